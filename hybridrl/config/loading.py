@@ -1,0 +1,156 @@
+"""From YAML and `key=value` overrides to typed settings, with errors that name the key."""
+
+import difflib
+import re
+import typing
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from hybridrl.errors import InputError
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML in which `1e-6` is a number, and a key that is given twice is an error."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"'{key.value}' is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that `_Loader` would read as a number."""
+
+
+for _class in (_Loader, _Dumper):
+    _class.add_implicit_resolver(
+        "tag:yaml.org,2002:float",
+        re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+        list("-+.0123456789"),
+    )
+
+
+def to_yaml(settings: BaseModel) -> str:
+    return yaml.dump(settings.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False)
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    try:
+        values = yaml.load(Path(path).expanduser().read_bytes(), _Loader)
+    except OSError as error:
+        raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise InputError(f"{where}: not valid YAML: {getattr(error, 'problem', error)}.") from None
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path} must hold keys and values, such as 'train: {{steps: 10}}'.")
+    return values or {}
+
+
+def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+    values = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise InputError(f"'{override}' is not a setting. Write key=value, as in train.lr=1e-6.")
+        try:
+            values[key] = yaml.load(text, _Loader)
+        except yaml.YAMLError:
+            raise InputError(
+                f"{key}: {text} is not valid YAML. To pass it as text, write \"{key}='...'\"."
+            ) from None
+    return values
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win. A top-level key may be dotted: `train.lr`."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            for part in reversed(str(key).split(".")):
+                value = {part: value}
+            merged = _overlay(merged, value)
+    return merged
+
+
+def _overlay(below: Any, above: Any) -> Any:
+    if not (isinstance(below, Mapping) and isinstance(above, Mapping)):
+        return above
+    return {**below, **{key: _overlay(below.get(key), value) for key, value in above.items()}}
+
+
+def validate(kind: type[Settings], values: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Build `kind`, or raise an InputError with one line for each key at fault."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, list[str]] = {}
+        for problem in error.errors():
+            key = prefix + _key_of(problem, values)
+            problems.setdefault(key, []).append(_explain(problem, key, kind, prefix))
+        lines = [
+            (f"{key}: " if key else "") + ", or ".join(dict.fromkeys(texts)).rstrip(".")
+            for key, texts in problems.items()
+        ]
+        raise InputError("\n".join(x if x.endswith("?") else x + "." for x in lines)) from None
+
+
+def _key_of(problem: Any, values: Any) -> str:
+    """The dotted key, without the names that pydantic gives to the members of a union."""
+    parts = []
+    for part in problem["loc"]:
+        in_mapping = isinstance(values, Mapping) and part in values
+        if in_mapping or (isinstance(values, list) and part in range(len(values))):
+            parts.append(str(part))
+            values = values[part]
+        elif problem["type"] == "missing":
+            parts.append(str(part))
+    return ".".join(parts)
+
+
+def _explain(problem: Any, key: str, kind: type[BaseModel], prefix: str) -> str:
+    if problem["type"] == "extra_forbidden":
+        known = list(all_keys(kind, prefix))
+        value = problem["input"]
+        typed = f"{key}.{next(iter(value))}" if isinstance(value, dict) and value else key
+        same_leaf = [name for name in known if name.endswith("." + typed.rpartition(".")[2])]
+        close = difflib.get_close_matches(re.sub(r"\.\d+", "", typed), same_leaf or known, 1, 0.3)
+        return "unknown key." + (f" Did you mean {close[0]}?" if close else "")
+    if problem["type"] == "missing":
+        return "this key is required"
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    if problem["type"] == "model_type":
+        return f"this is a section with keys of its own, not {problem['input']!r:.60}"
+    return f"{problem['msg'].removeprefix('Input ')} (got {problem['input']!r:.60})"
+
+
+def all_keys(kind: type[BaseModel], prefix: str = "") -> dict[str, Any]:
+    """Every dotted key under `kind`, with its pydantic field."""
+    keys = {}
+    for name, field in kind.model_fields.items():
+        sections = list(_sections_in(field.annotation))
+        if sections != [field.annotation]:
+            keys[prefix + name] = field
+        for section in sections:
+            keys.update(all_keys(section, f"{prefix}{name}."))
+    return keys
+
+
+def _sections_in(annotation: Any) -> Iterable[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _sections_in(argument)

@@ -1,0 +1,37 @@
+"""The one family of exceptions."""
+
+
+class HybridRLError(Exception):
+    """A failure whose message says all that the user needs. Commands print it with no traceback."""
+
+    exit_status = 1
+
+
+class InputError(HybridRLError):
+    """The user's input is at fault. The message names the key, or the file and row, and the mend."""
+
+    exit_status = 2
+
+
+class RunError(HybridRLError):
+    """Something failed while the run was going."""
+
+
+class WeightUpdateError(RunError):
+    """A generator may not hold the trainer's weights."""
+
+
+class WorkerError(RunError):
+    """A worker raised an exception. The message has its role, rank and traceback."""
+
+
+class WorkerLostError(RunError):
+    """A worker died or hung. Starting the workers again may cure it."""
+
+
+class DeviceMemoryError(WorkerLostError):
+    """A worker ran out of device memory."""
+
+
+class StopRequested(HybridRLError):
+    """SIGTERM or Ctrl-C asked the run to stop."""

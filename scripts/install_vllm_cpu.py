@@ -1,0 +1,121 @@
+"""Install vLLM for an x86-64 CPU into the running environment, from its makers' own files.
+
+The published wheel holds CUDA kernels only. This installs its Python code, and compiles the AVX2
+kernels of the matching source release beside it. It needs g++ and takes about four minutes.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+VERSION = "0.32.0"
+KERNELS = [
+    "cpu_attn",
+    "torch_bindings",
+    "cpu_fused_moe",
+    "sgl-kernels/fla",
+    "utils",
+    "spec_decode_utils",
+    "cpu_isa",
+    "mamba_cpu",
+    "sampling_kernels",
+    "activation",
+    "layernorm",
+    "mla_decode",
+    "pos_encoding",
+    "dynamic_4bit_int_moe_cpu",
+]
+PACKAGE = Path(sysconfig.get_path("platlib")) / "vllm"
+LIBRARY = PACKAGE / "_C_AVX2.abi3.so"
+
+
+def pip(*arguments: str) -> None:
+    environment = {**os.environ, "VLLM_TARGET_DEVICE": "empty", "VLLM_VERSION_OVERRIDE": VERSION}
+    subprocess.run([sys.executable, "-m", "pip", "-q", *arguments], check=True, env=environment)
+
+
+def fetch_source(folder: Path) -> Path:
+    pip("install", "setuptools>=77.0.3,<81", "setuptools-scm", "setuptools-rust", "wheel")
+    flags = ["--no-deps", "--no-binary=vllm", "--no-build-isolation", f"--dest={folder}"]
+    pip("download", *flags, f"vllm=={VERSION}")
+    with tarfile.open(folder / f"vllm-{VERSION}.tar.gz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / f"vllm-{VERSION}"
+
+
+def substitute(path: Path, pattern: str, replacement: str) -> None:
+    text, count = re.subn(pattern, replacement, path.read_text(), count=1, flags=re.DOTALL)
+    if not count:
+        sys.exit(f"{path} is not as vLLM {VERSION} shipped it. Delete .venv and try again.")
+    path.write_text(text)
+
+
+def mend_python_code() -> None:
+    # The fallback for this Triton kernel takes its arguments in an order its caller no longer uses.
+    substitute(
+        PACKAGE / "utils/cpu_triton_utils.py",
+        r"    block_size: int,\n(    slot_mapping: [^\n]*\n).*?(    TOTAL_CP_WORLD_SIZE: )",
+        r"\1    block_size: int,\n\2",
+    )
+    substitute(
+        PACKAGE / "utils/cpu_triton_utils.py", r"    if BLOCKS_PER_KV_BLOCK != 1:\n[^\n]*\n", ""
+    )
+    # Only the AVX2 kernels exist, so vLLM must not reach for wider ones on a CPU that has them.
+    probe = re.compile(r"torch\.cpu\._is_(avx512|amx)\w*_supported\(\)")
+    for path in PACKAGE.rglob("*.py"):
+        text, count = probe.subn("False", path.read_text())
+        if count:
+            path.write_text(text)
+
+
+def compile_kernels(source: Path) -> None:
+    from torch.utils.cpp_extension import include_paths, library_paths
+
+    folder = source / "csrc/cpu"
+    subprocess.run([sys.executable, "generate_cpu_attn_dispatch.py"], cwd=folder, check=True)
+    # oneDNN's source is not in the release. Without its operators vLLM uses PyTorch's matmul, and
+    # keeps linear weights in a layout that can be updated in place.
+    substitute(folder / "torch_bindings.cpp", r"  // Helper function to release oneDNN.*?(#endif)", r"\1")
+    includes = [source / "csrc", sysconfig.get_path("include"), *include_paths()]
+    flags = [
+        *("-std=c++20", "-O2", "-fPIC", "-fopenmp", "-mavx2", "-mfma", "-mf16c", "-w"),
+        *("-DVLLM_CPU_EXTENSION", "-DVLLM_NUMA_DISABLED", "-DPy_LIMITED_API=3"),
+        "-DTORCH_EXTENSION_NAME=_C",
+        *(f"-I{path}" for path in includes),
+    ]
+
+    def compile_one(name: str) -> str:
+        target = str(folder / f"{name}.o")
+        subprocess.run(["g++", *flags, "-c", folder / f"{name}.cpp", "-o", target], check=True)
+        print(f"  compiled {name}", file=sys.stderr)
+        return target
+
+    with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
+        objects = list(pool.map(compile_one, KERNELS))
+    libraries = [*(f"-L{path}" for path in library_paths()), "-ltorch", "-ltorch_cpu", "-lc10"]
+    partial = LIBRARY.with_suffix(".partial")
+    subprocess.run(["g++", "-shared", "-fopenmp", *objects, *libraries, "-o", partial], check=True)
+    partial.rename(LIBRARY)
+
+
+def main() -> None:
+    if LIBRARY.exists() and (PACKAGE.parent / f"vllm-{VERSION}.dist-info").exists():
+        return
+    print(f"Building vLLM {VERSION} for this CPU. This happens once.", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        source = fetch_source(Path(folder))
+        pip("install", "-r", str(source / "requirements/common.txt"), "numba==0.65.0")
+        pip("uninstall", "--yes", "triton")  # A dependency brings the GPU build, which vLLM would try.
+        pip("install", "--no-deps", "--force-reinstall", f"vllm=={VERSION}")
+        mend_python_code()
+        compile_kernels(source)
+
+
+if __name__ == "__main__":
+    main()

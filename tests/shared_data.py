@@ -1,0 +1,15 @@
+"""Public data sets, which live beside the checkout and are never committed."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def shared_file(name):
+    path = ROOT / name
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is absent")
+    return path
