@@ -1,0 +1,34 @@
+"""`hybridrl data`: each row of a data set as it is understood, one JSON line a row."""
+
+import argparse
+import json
+
+from hybridrl.config.data import DataSettings
+from hybridrl.config.loading import merge, parse_overrides, validate
+from hybridrl.data import check_files, understand_sources
+from hybridrl.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a file, a folder or a hub data set")
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="key=value",
+        help="keys of the data section, such as data.columns.prompt=task or data.train.split=test",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    values = merge({"data.train.path": arguments.file}, parse_overrides(arguments.overrides))
+    section = values.pop("data")
+    if values:
+        raise InputError(f"{next(iter(values))}: this command takes only keys that start 'data.'.")
+    settings = validate(DataSettings, section, "data.")
+    check_files(settings)
+    for _, prompts in understand_sources(settings):
+        for prompt, _ in prompts:
+            shown = {"prompt": prompt.messages, "answer": prompt.answer}
+            if prompt.reward:
+                shown["reward"] = prompt.reward
+            print(json.dumps(shown, default=str))

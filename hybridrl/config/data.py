@@ -1,0 +1,133 @@
+"""The recipe's `data` section."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import Field, field_serializer, field_validator, model_validator
+
+from hybridrl.config.section import Section
+
+PROMPT_COLUMNS = (
+    "messages",
+    "prompt",
+    "conversations",
+    "question",
+    "problem",
+    "instruction",
+    "query",
+    "input",
+)
+"""Where a row's prompt is looked for, in this order."""
+
+
+class Source(Section):
+    """One data set, and its part in a mix."""
+
+    path: str | None = Field(None, min_length=1)
+    """A file, a folder, or a hub data set as owner/name."""
+    rows: Any = Field(None, repr=False)
+    """The rows themselves, in place of `path`: a list of mappings or a `datasets.Dataset`."""
+    name: str | None = Field(None, min_length=1)
+    """The name in metrics. Default: each row's data_source or dataset, else taken from `path`."""
+    config: str | None = None
+    """The config of a hub data set, or the subfolder of a folder."""
+    split: str | None = None
+    """Default: train for `data.train`; test or validation for `data.eval`."""
+    weight: float | None = Field(None, gt=0)
+    """This source's share of the training prompts, relative to the other sources' weights."""
+    fraction: float | None = Field(None, gt=0, le=1000)
+    """Use this share of the rows. Above 1, rows repeat."""
+    count: int | None = Field(None, gt=0)
+    """Use this many rows. Above the source's size, rows repeat."""
+    columns: dict[str, str] = {}
+    """Like `data.columns`, for this source alone."""
+    reward: str | None = None
+    """The reward for this source's rows: a built-in name or file.py:function."""
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _path_as_text(cls, path: Any) -> Any:
+        return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+    @field_serializer("rows", when_used="json-unless-none")
+    def _rows_as_list(self, rows: Any) -> list[Any]:
+        return list(rows)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.path is None) == (self.rows is None):
+            raise ValueError("a source needs either 'path' or 'rows'")
+        if not (self.rows is None or isinstance(self.rows, list | tuple) or _is_dataset(self.rows)):
+            raise ValueError("'rows' must be a list of mappings or a datasets.Dataset")
+        if self.fraction and self.count:
+            raise ValueError("give 'fraction' or 'count', not both")
+        return self
+
+
+class DataSettings(Section):
+    """Where the prompts come from, and how they are put to the model."""
+
+    train: list[Source] | None = None
+    """A file, a folder, a hub data set, a source with settings of its own, or a list of them."""
+    eval: list[Source] | None = None
+    """Like `train`. Each source is one evaluation set."""
+    max_prompt_tokens: int = Field(1024, gt=0)
+    """Longer prompts, with their chat template, are dropped and counted."""
+    shuffle: bool = True
+    """Draw a new order in each epoch, from `run.seed`."""
+    eval_fraction: float = Field(0.0, ge=0, lt=1)
+    """Hold this share of each training source out, as the evaluation set `held_out`."""
+    system_prompt: str | None = None
+    """The system message of every prompt. It replaces a row's own."""
+    prompt_template: str | None = None
+    """Text of the last user message, in which {prompt} and any {column} are filled in."""
+    chat_template: str | None = Field(None, min_length=1)
+    """In place of the model's own: a Jinja file, Jinja text, or `plain` for a base model."""
+    chat_template_args: dict[str, Any] = {}
+    """Arguments to the chat template, such as {enable_thinking: false}."""
+    columns: dict[str, str] = {}
+    """Where to find columns that go by other names: {prompt: task, answer: meta.gold}."""
+
+    @field_validator("train", "eval", mode="before")
+    @classmethod
+    def _as_sources(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        if not isinstance(value, list | tuple) or (value and _is_row(value[0])):
+            value = [value]
+        return [_as_source(item) for item in value] or None
+
+    @field_validator("eval")
+    @classmethod
+    def _check_eval(cls, sources: list[Source] | None) -> list[Source] | None:
+        names = [source.name for source in sources or () if source.name]
+        if len(set(names)) < len(names):
+            raise ValueError(f"each set needs a name of its own (got {', '.join(names)})")
+        if any(source.weight for source in sources or ()):
+            raise ValueError("sets are not mixed, so 'weight' has no meaning. Use 'count'")
+        return sources
+
+
+def _is_dataset(value: Any) -> bool:
+    return hasattr(value, "features") and hasattr(value, "num_rows")
+
+
+def _is_row(item: Any) -> bool:
+    if not isinstance(item, Mapping):
+        return False
+    keys = {str(key).strip().lower() for key in item}
+    return not keys.isdisjoint(PROMPT_COLUMNS) or keys.isdisjoint({"path", "rows", "split"})
+
+
+def _as_source(item: Any) -> Any:
+    if isinstance(item, str | os.PathLike):
+        return {"path": item}
+    if isinstance(item, list | tuple) or _is_dataset(item):
+        return {"rows": item}
+    if isinstance(item, Mapping) and item and all(map(_is_dataset, item.values())):
+        if "rows" not in item:
+            raise ValueError(f"pick one of this data set's splits: {', '.join(item)}")
+    elif not isinstance(item, Mapping | Source):
+        raise ValueError(f"give a file, a folder, a hub data set or a list (got {item!r:.60})")
+    return item

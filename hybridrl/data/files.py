@@ -1,0 +1,119 @@
+"""Rows from a local file or folder, in any of the formats."""
+
+import re
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from hybridrl.data.json_files import read_json
+from hybridrl.data.row import Row, is_blank, make_row
+from hybridrl.data.tables import read_table
+from hybridrl.data.text import open_bytes
+from hybridrl.errors import InputError
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+_SPLIT_WORDS = {
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    "validation": "validation",
+    "valid": "validation",
+    "val": "validation",
+    "dev": "validation",
+    "eval": "validation",
+}
+_METADATA = ("dataset_info.json", "dataset_infos.json", "metadata.json", "config.json")
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"version https://git-lfs": "a Git LFS pointer, which `git lfs pull` replaces with the data",
+}
+
+
+def read_rows(path: str | Path, expected_columns: Collection[str] = ()) -> Iterator[Row]:
+    """The rows of one file that are not blank. `expected_columns` help to find a table's header."""
+    path = Path(path).expanduser()
+    found = False
+    try:
+        for row in _read(path, expected_columns):
+            if not all(map(is_blank, row.values.values())):
+                found = True
+                yield row
+    except FileNotFoundError:
+        raise InputError(f"The file {path} does not exist.") from None
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
+        raise InputError(f"Cannot read {path}: {reason}.") from None
+    if not found:
+        raise InputError(f"{path} has no rows.")
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def files_in(folder: Path, splits: Sequence[str], split_required: bool) -> list[Path]:
+    """The files of the first of `splits` that the folder has; all, if none is named for a split."""
+    words = {
+        path: re.split(r"[\W_]+", str(path.relative_to(folder)).lower())
+        for path in sorted(folder.rglob("*"))
+        if suffix_of(path) in SUFFIXES
+        and path.is_file()
+        and path.name not in _METADATA
+        and not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
+    }
+    if not words:
+        raise InputError(f"The folder {folder} has no {', '.join(SUFFIXES)} file.")
+    for split in splits:
+        wanted = "_" + "_".join(_canonical(re.split(r"[\W_]+", split.lower()))) + "_"
+        if files := [x for x in words if wanted in "_" + "_".join(_canonical(words[x])) + "_"]:
+            return files
+    present = {_SPLIT_WORDS[x] for name in words.values() for x in name if x in _SPLIT_WORDS}
+    if present or split_required:
+        raise InputError(
+            f"The folder {folder} has no file of the split {' or '.join(splits)}. Name a file"
+            + (
+                f", or set the source's 'split' to {' or '.join(sorted(present))}."
+                if present
+                else "."
+            )
+        )
+    return list(words)
+
+
+def _canonical(words: list[str]) -> list[str]:
+    return [_SPLIT_WORDS.get(word, word) for word in words]
+
+
+def _read(path: Path, expected_columns: Collection[str]) -> Iterator[Row]:
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise InputError(f"{path} is a pipe or a device. Save the rows to a file.")
+    with open_bytes(path) as file:
+        head = file.read(64)
+    for mark, kind in _OTHER_FORMATS.items():
+        if head.startswith(mark):
+            raise InputError(f"{path} is {kind}. Give JSONL, JSON, Parquet, CSV or TSV.")
+    suffix = suffix_of(path)
+    if head.startswith(b"PAR1") or suffix == ".parquet":
+        return _read_parquet(path)
+    if suffix in (".csv", ".tsv"):
+        return read_table(path, expected_columns)
+    if suffix in SUFFIXES or head.lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:1] in (b"{", b"["):
+        return read_json(path)
+    return read_table(path, expected_columns)
+
+
+def _read_parquet(path: Path) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with open_bytes(path) as file:
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
+            records = (x for batch in batches for x in batch.to_pylist(maps_as_pydicts="strict"))
+            for number, record in enumerate(records, 1):
+                yield make_row(record, f"{path}, row {number}")
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path} is not a whole Parquet file: {error}") from None

@@ -1,0 +1,170 @@
+"""From the recipe's sources to their rows, wherever those are kept."""
+
+import dataclasses
+import datetime
+import decimal
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from hybridrl.config.data import DataSettings, Source
+from hybridrl.data import hub
+from hybridrl.data.files import SUFFIXES, files_in, read_rows, suffix_of
+from hybridrl.data.json_files import DECODER
+from hybridrl.data.layouts import data_set_of, understand
+from hybridrl.data.row import Row, column_name, is_blank, make_row
+from hybridrl.data.templates import read_chat_template
+from hybridrl.errors import InputError
+from hybridrl.prompt import Prompt
+
+log = logging.getLogger("hybridrl")
+
+_DEFAULT_SPLITS = {"train": ("train",), "eval": ("test", "validation")}
+_HUB_NAME = re.compile(r"(?!(data|datasets?)/)\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (*SUFFIXES, ".txt", ".xlsx", ".xls", ".arrow", ".zip", ".zst", ".yaml")
+_GENERIC_NAME = re.compile(r"(train|test|val|valid|validation|dev|eval|data|prompts)([-_]\d.*)?")
+
+
+def check_files(settings: DataSettings) -> None:
+    """Raise an InputError if a local file that `settings` names is missing."""
+    for role in _DEFAULT_SPLITS:
+        for source in getattr(settings, role) or ():
+            if source.path and not _is_hub_name(source.path):
+                _local_path(source.path, role)
+    read_chat_template(settings.chat_template)
+
+
+def store_rows(settings: DataSettings, folder: Path) -> DataSettings:
+    """Write the rows that came from Python under `folder`. Return settings that name the files."""
+    stored = {}
+    for role in _DEFAULT_SPLITS:
+        if sources := getattr(settings, role):
+            stored[role] = [
+                _store(source, folder / f"{role}-{number}", role)
+                for number, source in enumerate(sources, 1)
+            ]
+    return settings.model_copy(update=stored)
+
+
+def understand_sources(
+    settings: DataSettings, role: str = "train"
+) -> Iterator[tuple[str, Iterator[tuple[Prompt, str]]]]:
+    """For each source of "train" or "eval": its name, and its prompts, each with its place."""
+    sources = getattr(settings, role) or ()
+    taken = {source.name for source in sources}
+    for source in sources:
+        name = source.name or unused_name(_default_name(source), taken)
+        taken.add(name)
+        yield name, _prompts_of(source, name, role, settings)
+
+
+def unused_name(wish: str, taken: Iterable[str]) -> str:
+    name, number = wish, 1
+    while name in taken:
+        number += 1
+        name = f"{wish}-{number}"
+    return name
+
+
+def _prompts_of(
+    source: Source, name: str, role: str, settings: DataSettings
+) -> Iterator[tuple[Prompt, str]]:
+    settings = settings.model_copy(update={"columns": settings.columns | source.columns})
+    for row in _rows_of(source, role, [column_name(x) for x in settings.columns.values()]):
+        prompt = understand(row, settings)
+        label = source.name or data_set_of(prompt.columns) or name
+        reward = source.reward or prompt.reward
+        yield dataclasses.replace(prompt, source=label, reward=reward), row.where
+
+
+def _rows_of(source: Source, role: str, expected_columns: list[str]) -> Iterator[Row]:
+    splits = (source.split,) if source.split else _DEFAULT_SPLITS[role]
+    if source.path is None:
+        # Through JSON, so that these rows are exactly those that `store_rows` keeps.
+        yield from _numbered(map(DECODER.decode, _json_lines(source.rows, role)), f"data.{role}")
+    elif _is_hub_name(source.path):
+        yield from _numbered(hub.open_hub(source.path, source.config, splits), source.path)
+    elif not (path := _local_path(source.path, role)).is_dir():
+        if source.split or source.config:
+            raise InputError(f"data.{role}: {path} is one file, so it has no 'split' or 'config'.")
+        yield from read_rows(path, expected_columns)
+    elif hub.is_saved_dataset(path):
+        yield from _numbered(hub.open_saved(path, splits), source.path)
+    else:
+        if source.config or (path / "main").is_dir():
+            path = _local_path(str(path / (source.config or "main")), role)
+        files = files_in(path, splits, split_required=source.split is not None)
+        listing = ", ".join(str(file.relative_to(path)) for file in files[:5])
+        log.info(f"data.{role}: from {path}, reading {listing}{', ...' * (len(files) > 5)}")
+        for file in files:
+            yield from read_rows(file, expected_columns)
+
+
+def _numbered(records: Iterable[Any], origin: str) -> Iterator[Row]:
+    for number, record in enumerate(records, 1):
+        row = make_row(record, f"{origin}, row {number}")
+        if not all(map(is_blank, row.values.values())):
+            yield row
+
+
+def _is_hub_name(text: str) -> bool:
+    return bool(
+        _HUB_NAME.fullmatch(text)
+        and suffix_of(Path(text)) not in _FILE_SUFFIXES
+        and not text.lower().endswith(".gz")
+        and not os.path.exists(text.partition("/")[0])
+    )
+
+
+def _local_path(text: str, role: str) -> Path:
+    path = Path(os.path.expanduser(text))
+    if not os.path.exists(path):
+        hint = "" if path.suffix else " A hub data set is named owner/name, as in openai/gsm8k."
+        raise InputError(f"data.{role}: the file or folder {text} does not exist.{hint}")
+    return path
+
+
+def _default_name(source: Source) -> str:
+    """`gsm8k/train.jsonl` is called gsm8k, since `train` tells nothing about it."""
+    if source.path is None:
+        return "rows"
+    path = Path(os.path.abspath(os.path.expanduser(source.path)))
+    name = path.name.removesuffix(".gz")
+    name = Path(name).stem if suffix_of(path) in _FILE_SUFFIXES else name
+    return path.parent.name or name if _GENERIC_NAME.fullmatch(name.lower()) else name
+
+
+def _store(source: Source, folder: Path, role: str) -> Source:
+    if source.rows is None:
+        return source
+    # The file's name gives the source the default name that it had before.
+    path = folder.absolute() / f"{_default_name(source)}.jsonl"
+    partial = path.with_suffix(".partial")
+    folder.mkdir(parents=True, exist_ok=True)
+    with partial.open("w") as file:
+        file.writelines(line + "\n" for line in _json_lines(source.rows, role))
+    partial.replace(path)
+    update = {"rows": None, "path": str(path), "split": None, "config": None}
+    return source.model_copy(update=update)
+
+
+def _json_lines(rows: Iterable[Any], role: str) -> Iterator[str]:
+    for number, row in enumerate(rows, 1):
+        try:
+            yield json.dumps(row, default=_as_json)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(
+                f"data.{role}, row {number}: {error}. Use text, numbers, lists and mappings."
+            ) from None
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal | Path):
+        return str(value)
+    raise TypeError(f"a value of type {type(value).__name__} cannot be saved with the run")
