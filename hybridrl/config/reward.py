@@ -1,0 +1,69 @@
+"""The recipe's `reward` key and its `scoring` section."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+)
+
+from hybridrl import plugins
+from hybridrl.config.section import Section
+
+
+class RewardSettings(Section):
+    """One part of the reward."""
+
+    name: str | Callable[..., Any]
+    """A built-in reward, `file.py:function` or `module:function`. From Python, a function too."""
+    weight: float = 1.0
+    """The reward is the weighted sum of its parts."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the function."""
+    on_timeout: float | None = None
+    """The value of a call that runs out of time or memory. By default 0 for a built-in reward,
+    while a function of your own leaves the response unscored."""
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _names_something(cls, name: Any) -> Any:
+        if not (callable(name) or (isinstance(name, str) and name)):
+            raise ValueError(f"{name!r:.60} names no reward. Write gsm8k or file.py:function, say")
+        return name
+
+    @field_serializer("name", when_used="json")
+    def _name_as_text(self, name: str | Callable[..., Any]) -> str:
+        return name if isinstance(name, str) else plugins.name_of(name)
+
+
+def _as_parts(value: Any) -> list[Any]:
+    parts = value if isinstance(value, list | tuple) else [value]
+    if not parts:
+        raise ValueError("name at least one reward")
+    return [x if isinstance(x, Mapping | RewardSettings) else {"name": x} for x in parts]
+
+
+Rewards = Annotated[tuple[RewardSettings, ...], BeforeValidator(_as_parts)]
+"""One name, function or mapping, or a list of those."""
+
+AUTO = (RewardSettings(name="auto"),)
+"""The default: each row's own reward, else `gsm8k` where its answer is a plain number."""
+
+
+class ScoringSettings(Section):
+    """The processes in which rewards run."""
+
+    timeout_s: PositiveFloat = 30.0
+    """Time for one call of one reward function, counted from when it starts."""
+    memory: Annotated[ByteSize, Field(ge=64 * 2**20)] = ByteSize(2 * 2**30)
+    """Resident memory of one reward process, such as `2GiB`."""
+    processes: PositiveInt | None = None
+    """Reward processes on each node. By default one a core, up to 8."""
+    concurrency: PositiveInt = 64
+    """Calls of async reward functions that may be under way at once on each node."""

@@ -1,0 +1,185 @@
+"""One part of a reward: a function, in a form that can travel, and the arguments it asks for."""
+
+import difflib
+import inspect
+import pickle
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from hybridrl import plugins
+from hybridrl.errors import InputError
+from hybridrl.prompt import Prompt
+from hybridrl.rewards.catalog import BUILT_INS, BuiltIn
+from hybridrl.rewards.reasoning import reply_of
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    """A function that stays packed until it reaches a reward process."""
+
+    pickled: bytes | None
+    name: str | None
+
+    def load(self) -> Function:
+        if self.pickled is not None:
+            try:
+                return pickle.loads(self.pickled)
+            except (ImportError, AttributeError):
+                # Some objects, such as cached functions, are only ever pickled by reference.
+                if self.name is None:
+                    raise
+        assert self.name is not None
+        return plugins.resolve(self.name, "reward")
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    name: str
+    code: Code
+    built_in: BuiltIn | None
+    is_async: bool
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    takes_everything: bool
+    weight: float = 1.0
+    args: Mapping[str, Any] = field(default_factory=dict)
+    on_timeout: float | None = None
+
+    @property
+    def verifies(self) -> bool:
+        return self.built_in is not None and self.built_in.verifies
+
+    def arguments(self, prompt: Prompt, response: str, tokens: int) -> dict[str, Any] | None:
+        """The keywords to call with, or None if there is no reply for a verifier to read."""
+        if self.built_in and not self.built_in.reads_reasoning:
+            reply = reply_of(response, prompt.opens_reasoning)
+            if reply is None:
+                return None
+            response = reply
+        offered = self._offered(prompt) | {"response": response, "response_tokens": tokens}
+        if not self.takes_everything:
+            offered = {x: offered[x] for x in (*self.required, *self.optional) if x in offered}
+        # An empty cell and an absent column mean the same, so a default applies to both.
+        given = {k: v for k, v in offered.items() if v is not None or k not in self.optional}
+        return given | dict(self.args)
+
+    def check(self, prompt: Prompt) -> None:
+        offered = self._offered(prompt)
+        if prompt.answer is None:
+            del offered["answer"]
+        for name in self.required:
+            if name not in (*offered, *self.args, "response", "response_tokens"):
+                columns = ", ".join(x for x in offered if x != "opens_reasoning")
+                raise InputError(
+                    f"The reward {self.name} needs '{name}', which this row lacks (it has: "
+                    f"{columns}). Add the column, or give it in the reward's args."
+                )
+
+    @staticmethod
+    def _offered(prompt: Prompt) -> dict[str, Any]:
+        return {
+            **prompt.columns,
+            "prompt": prompt.messages,
+            "answer": prompt.answer,
+            "opens_reasoning": prompt.opens_reasoning,
+        }
+
+
+def make_part(
+    target: str | Function,
+    weight: float = 1.0,
+    args: Mapping[str, Any] | None = None,
+    on_timeout: float | None = None,
+) -> Part:
+    """Resolve a reward's name, and check `args` against its signature."""
+    built_in = BUILT_INS.get(target) if isinstance(target, str) else None
+    if built_in:
+        name, code = str(target), Code(None, built_in.function)
+        function = code.load()
+        on_timeout = on_timeout or 0.0
+    elif isinstance(target, str):
+        function = _resolve(target)
+        name, code = target.rpartition(":")[2], _pack(function, target)
+    else:
+        function = target
+        named = getattr(function, "func", function)
+        name = getattr(named, "__name__", type(named).__name__).strip("<>")
+        code = _pack(function, None)
+
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        raise InputError(f"reward: {name} has no signature. Wrap it in a function.") from None
+    if any(x.kind is x.POSITIONAL_ONLY and x.default is x.empty for x in parameters):
+        raise InputError(f"reward: {name} must take its parameters by name. Remove the '/'.")
+    by_name = [x for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
+    takes_everything = any(x.kind is x.VAR_KEYWORD for x in parameters)
+    names = [x.name for x in by_name]
+    for key in args or {}:
+        if key not in names and not takes_everything:
+            raise InputError(f"reward: {name} has no parameter '{key}', only {', '.join(names)}.")
+    return Part(
+        name,
+        code,
+        built_in,
+        is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
+        required=tuple(x.name for x in by_name if x.default is x.empty),
+        optional=tuple(x.name for x in by_name if x.default is not x.empty),
+        takes_everything=takes_everything,
+        weight=weight,
+        args=dict(args or {}),
+        on_timeout=on_timeout,
+    )
+
+
+def _resolve(name: str) -> Function:
+    if ":" not in name:
+        close = difflib.get_close_matches(name.lower(), BUILT_INS, 1)
+        raise InputError(
+            f"reward: there is no reward '{name}'. "
+            + (f"Did you mean {close[0]}? " if close else "")
+            + f"Use {', '.join(BUILT_INS)}, or file.py:function."
+        )
+    function = plugins.resolve(name, "reward")
+    if not callable(function) or inspect.isclass(function):
+        raise InputError(f"reward: {name} is not a function.")
+    return function
+
+
+def _pack(function: Function, name: str | None) -> Code:
+    """Pickle a user's own module by value, since other nodes may lack its file."""
+    module = inspect.getmodule(getattr(function, "func", function))
+    path = getattr(module, "__file__", None)
+    own = bool(module and path and module.__name__ != "__main__")
+    if name is None and own and "<" not in getattr(function, "__qualname__", "<"):
+        name = plugins.name_of(function)
+    if name and name.rpartition(":")[0].endswith(".py"):
+        file, _, attribute = name.rpartition(":")
+        name = f"{Path(file).expanduser().resolve()}:{attribute}"
+    register = (
+        module is not None
+        and own
+        and not str(path).startswith((sys.prefix, sys.base_prefix))
+        and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+    )
+    if register:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return Code(cloudpickle.dumps(function), name)
+    except Exception as error:
+        if name is None:
+            raise InputError(
+                f"reward: {plugins.name_of(function)} cannot be sent to a reward process: {error}. "
+                "Create clients and locks inside the function, or move it to a file of its own."
+            ) from None
+        return Code(None, name)
+    finally:
+        if register:
+            cloudpickle.unregister_pickle_by_value(module)

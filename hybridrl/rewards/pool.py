@@ -1,0 +1,166 @@
+"""A node's pool of reward processes."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine, Iterable, Mapping
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import cloudpickle
+
+from hybridrl.errors import InputError, RunError
+from hybridrl.prompt import Prompt
+from hybridrl.rewards.part import Code, Part
+from hybridrl.rewards.process import RewardProcess
+from hybridrl.rewards.score import NO_ANSWER, Outcome, Score
+from hybridrl.rewards.scorer import Scorer, combine
+
+if TYPE_CHECKING:
+    from hybridrl.config.reward import ScoringSettings
+
+Result = TypeVar("Result")
+
+_MOST_PROCESSES = 8
+_SELF_TEST_TIMEOUT_S = 120.0
+# An async call is cancelled inside its process. The process is killed only if that fails.
+_CANCEL_GRACE_S = 1.0
+
+
+class RewardPool:
+    """Scores responses in processes that start when they are needed. Safe from any thread.
+
+    A plain function has a process to itself for each call. Async functions share one more.
+    """
+
+    def __init__(self, scorer: Scorer, settings: "ScoringSettings") -> None:
+        self._scorer = scorer
+        self._settings = settings
+        self._slots = asyncio.Semaphore(settings.processes or min(_cores(), _MOST_PROCESSES))
+        self._async_slots = asyncio.Semaphore(settings.concurrency)
+        self._processes: list[RewardProcess] = []
+        self._idle: list[RewardProcess] = []
+        self._shared: RewardProcess | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rewards", daemon=True)
+        self._thread.start()
+
+    def submit(self, prompt: Prompt, response: str, response_tokens: int = 0) -> Future[Score]:
+        """Return at once. Whatever a reward function does, the future gives a Score."""
+        parts = self._scorer.parts(prompt)
+        arguments = [x.arguments(prompt, response, response_tokens) for x in parts]
+        return self._start(self._score(parts, arguments))
+
+    def self_test(self, prompts: Iterable[Prompt]) -> None:
+        """Try each reward on the first row that uses it. Raise InputError if it cannot work."""
+        tried = set()
+        for prompt in prompts:
+            for part in self._scorer.parts(prompt):
+                if (part.name, part.code) not in tried:
+                    tried.add((part.name, part.code))
+                    self._scorer.check(prompt)
+                    self.test_built_in(part)
+                    self._try_row(part, prompt)
+
+    def test_built_in(self, part: Part) -> None:
+        """Raise InputError unless a built-in verifier works here, whatever the data."""
+        if part.built_in and part.built_in.self_test:
+            code, keywords = Code(None, part.built_in.self_test), dict(part.args)
+        elif part.built_in and part.built_in.example:
+            response, answer = part.built_in.example
+            code, keywords = part.code, {**part.args, "response": response, "answer": answer}
+        else:
+            return
+        call = self._call_alone(code, cloudpickle.dumps(keywords), _SELF_TEST_TIMEOUT_S)
+        outcome = self._start(call).result()
+        if outcome.error or outcome.value not in (None, 1):
+            raise InputError(f"The reward {part.name} {outcome.error or 'refused a right answer.'}")
+
+    def close(self) -> None:
+        """End every process, and cancel the futures that are not done."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _try_row(self, part: Part, prompt: Prompt) -> None:
+        opened = "Let me think.</think>" if prompt.opens_reasoning else ""
+        answer = "0" if prompt.answer is None else prompt.answer
+        # A function that parses its response may fairly choke on one of these, but not on all.
+        for reply in (f"The answer is {answer}.", f"{answer}", f"\\boxed{{{answer}}}\n#### 0"):
+            outcome = self._start(self._run(part, part.arguments(prompt, opened + reply, 8)))
+            if outcome.result().status != "error":
+                return
+        raise InputError(f"On a trial response, the reward {part.name} {outcome.result().error}")
+
+    def _start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+        with self._lock:
+            if self._closed:
+                work.close()
+                raise RunError("The reward pool is closed.")
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    async def _score(self, parts: tuple[Part, ...], arguments: list[Any]) -> Score:
+        return combine(parts, await asyncio.gather(*map(self._run, parts, arguments)))
+
+    async def _run(self, part: Part, arguments: Mapping[str, Any] | None) -> Outcome:
+        if arguments is None:
+            return NO_ANSWER
+        try:
+            keywords = cloudpickle.dumps(arguments)
+        except Exception as error:
+            return Outcome(status="error", error=f"cannot be sent its arguments: {error}.")
+        timeout_s = self._settings.timeout_s
+        if not part.is_async:
+            return await self._call_alone(part.code, keywords, timeout_s)
+        async with self._async_slots:
+            if self._shared is None or self._shared.ending:
+                self._shared = self._new_process()
+            process = self._shared
+            call = process.call(part.code, keywords, timeout_s + _CANCEL_GRACE_S)
+            outcome = await asyncio.shield(call)
+            if outcome is process.ending:
+                # One call blocked or broke the shared process. Alone, each shows if it was the one.
+                return await self._call_alone(part.code, keywords, timeout_s)
+            return outcome
+
+    async def _call_alone(self, code: Code, keywords: bytes, timeout_s: float) -> Outcome:
+        async with self._slots:
+            self._idle = [x for x in self._idle if not x.ending]
+            process = self._idle.pop() if self._idle else self._new_process()
+            try:
+                outcome = await process.call(code, keywords, timeout_s)
+            except asyncio.CancelledError:
+                process.kill(Outcome(status="error", error="was cancelled."))
+                raise
+            self._idle.append(process)
+            return outcome
+
+    def _new_process(self) -> RewardProcess:
+        process = RewardProcess(self._settings.timeout_s, self._settings.memory)
+        self._processes = [*(x for x in self._processes if not x.ending), process]
+        return process
+
+    async def _shut_down(self) -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        for process in self._processes:
+            process.kill(Outcome(status="error", error="was cancelled."))
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

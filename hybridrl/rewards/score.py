@@ -1,0 +1,40 @@
+"""What scoring gives back."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["ok", "timeout", "error", "unscored"]
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """The result for one response."""
+
+    reward: float | None
+    """The weighted sum of the parts. None leaves the response out of baseline and loss."""
+    status: Status = "ok"
+    """A wrong answer is "ok". A built-in verifier's "timeout" has the reward of a wrong answer."""
+    parts: dict[str, float] = field(default_factory=dict)
+    """The unweighted value of each part that has one."""
+    correct: float | None = None
+    """The value of the main part: the task verifier, else the first part."""
+    answered: bool | None = None
+    """Whether a readable final answer was found, where the verifier can tell."""
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """The result of one call of one part."""
+
+    value: float | None = None
+    status: Status = "ok"
+    answered: bool | None = None
+    error: str | None = None
+    over_limit: bool = False
+    """The call was stopped for its time or memory."""
+
+
+RIGHT = Outcome(1.0, answered=True)
+WRONG = Outcome(0.0, answered=True)
+NO_ANSWER = Outcome(0.0, answered=False)
