@@ -81,7 +81,9 @@ def compile_kernels(source: Path) -> None:
     subprocess.run([sys.executable, "generate_cpu_attn_dispatch.py"], cwd=folder, check=True)
     # oneDNN's source is not in the release. Without its operators vLLM uses PyTorch's matmul, and
     # keeps linear weights in a layout that can be updated in place.
-    substitute(folder / "torch_bindings.cpp", r"  // Helper function to release oneDNN.*?(#endif)", r"\1")
+    substitute(
+        folder / "torch_bindings.cpp", r"  // Helper function to release oneDNN.*?(#endif)", r"\1"
+    )
     includes = [source / "csrc", sysconfig.get_path("include"), *include_paths()]
     flags = [
         *("-std=c++20", "-O2", "-fPIC", "-fopenmp", "-mavx2", "-mfma", "-mf16c", "-w"),
@@ -111,7 +113,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         source = fetch_source(Path(folder))
         pip("install", "-r", str(source / "requirements/common.txt"), "numba==0.65.0")
-        pip("uninstall", "--yes", "triton")  # A dependency brings the GPU build, which vLLM would try.
+        pip(
+            "uninstall", "--yes", "triton"
+        )  # A dependency brings the GPU build, which vLLM would try.
         pip("install", "--no-deps", "--force-reinstall", f"vllm=={VERSION}")
         mend_python_code()
         compile_kernels(source)

@@ -64,7 +64,9 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
-            raise InputError(f"'{override}' is not a setting. Write key=value, as in train.lr=1e-6.")
+            raise InputError(
+                f"'{override}' is not a setting. Write key=value, as in train.lr=1e-6."
+            )
         try:
             values[key] = yaml.load(text, _Loader)
         except yaml.YAMLError:

@@ -1,0 +1,105 @@
+"""Spreading trajectories over ranks and micro-batches, by what they really cost."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+ACCEPTED_IMBALANCE = 1.1
+
+
+class Size(NamedTuple):
+    """One trajectory. Neighbours in a group compute their first `shared` tokens once."""
+
+    row: int
+    group: object
+    shared: int
+    length: int
+
+
+Unit = list[Size]
+
+
+def tokens_of(unit: Unit) -> int:
+    return unit[0].shared + sum(size.length - size.shared for size in unit)
+
+
+def cost_of(unit: Unit, attention_span: float) -> float:
+    """Cost in tokens. At a length of `attention_span`, attention costs as much as the matmuls."""
+    pairs = unit[0].shared ** 2 + sum(size.length**2 - size.shared**2 for size in unit)
+    return tokens_of(unit) + pairs / attention_span
+
+
+def over_ranks(sizes: Sequence[Size], ranks: int, attention_span: float) -> list[list[int]]:
+    """Each rank's rows, in order. A group is split only if ranks would otherwise idle."""
+    units = _groups(sizes)
+    best: list[list[Unit]] = []
+    best_load = math.inf
+    while True:
+        bins = _fill(units, ranks, attention_span, math.inf)
+        assert bins is not None
+        loads = [sum(cost_of(unit, attention_span) for unit in each) for each in bins]
+        if max(loads) * ACCEPTED_IMBALANCE < best_load:
+            best, best_load = bins, max(loads)
+        even = max(loads) <= ACCEPTED_IMBALANCE * sum(loads) / ranks
+        if even or len(units) == len(sizes):
+            return [_rows(each) for each in best]
+        units = [half for unit in units for half in _halves(unit)]
+
+
+def into_microbatches(
+    sizes: Sequence[Size], token_limit: int, attention_span: float, at_least: int = 0
+) -> list[list[int]]:
+    """The rows of each micro-batch. A trajectory above the limit gets one to itself.
+
+    `at_least` matches another rank's count. Micro-batches are empty only when rows run out.
+    """
+    units = [piece for unit in _groups(sizes) for piece in _cut(unit, token_limit)]
+    while len(units) < min(at_least, len(sizes)):
+        largest = max(range(len(units)), key=lambda i: (len(units[i]) > 1, tokens_of(units[i])))
+        units[largest : largest + 1] = _halves(units[largest])
+    needed = math.ceil(sum(min(tokens_of(unit), token_limit) for unit in units) / token_limit)
+    count = max(at_least, needed)
+    while (bins := _fill(units, count, attention_span, token_limit)) is None:
+        count += 1 + count // 32
+    rows = [_rows(each) for each in bins if each]
+    return rows + [[] for _ in range(at_least - len(rows))]
+
+
+def _groups(sizes: Sequence[Size]) -> list[Unit]:
+    return [list(unit) for _, unit in itertools.groupby(sizes, lambda size: size.group)]
+
+
+def _halves(unit: Unit) -> list[Unit]:
+    return [half for half in (unit[: len(unit) // 2], unit[len(unit) // 2 :]) if half]
+
+
+def _cut(unit: Unit, token_limit: int) -> list[Unit]:
+    pieces = [unit[:1]]
+    for size in unit[1:]:
+        if tokens_of([*pieces[-1], size]) > token_limit:
+            pieces.append([])
+        pieces[-1].append(size)
+    return pieces
+
+
+def _fill(
+    units: list[Unit], count: int, attention_span: float, token_limit: float
+) -> list[list[Unit]] | None:
+    """Costliest unit first, each into the lightest bin that has room. None if one has none."""
+    bins: list[list[Unit]] = [[] for _ in range(count)]
+    costs, tokens = [0.0] * count, [0] * count
+    for unit in sorted(units, key=lambda unit: -cost_of(unit, attention_span)):
+        size = tokens_of(unit)
+        roomy = [i for i in range(count) if not bins[i] or tokens[i] + size <= token_limit]
+        if not roomy:
+            return None
+        lightest = min(roomy, key=costs.__getitem__)
+        bins[lightest].append(unit)
+        costs[lightest] += cost_of(unit, attention_span)
+        tokens[lightest] += size
+    return bins
+
+
+def _rows(units: list[Unit]) -> list[int]:
+    return sorted(size.row for unit in units for size in unit)

@@ -1,0 +1,227 @@
+"""The recipe: everything that decides a run. Sizes are global, and named for their unit."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from hybridrl.config import loading
+from hybridrl.config.algorithm import (
+    AlgorithmSettings,
+    CriticSettings,
+    Named,
+    ReferenceSettings,
+    RewardModelSettings,
+)
+from hybridrl.config.conflicts import conflicts
+from hybridrl.config.data import DataSettings
+from hybridrl.config.reward import AUTO, Rewards, ScoringSettings
+from hybridrl.config.section import Section
+from hybridrl.errors import InputError
+
+Auto = Literal["auto"]
+Saving = Literal["share_prompts", "skip_groups", "reuse_logprobs", "chunk_head", "overlap_scoring"]
+TopP = Annotated[float, Field(gt=0, le=1)]
+Size = Annotated[ByteSize, Field(gt=0)]
+Location = Annotated[
+    str, Field(min_length=1), BeforeValidator(lambda x: str(x) if isinstance(x, Path | int) else x)
+]
+OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+
+
+class ModelSettings(Section):
+    path: Location | None = None
+    """A hub name or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    tokenizer: Location | None = None
+    """A hub name or a folder, if the tokenizer is not the model's own."""
+    trust_remote_code: bool = False
+    """Allow Python code that comes with the model to run."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Compute type: bfloat16 on a GPU that has it, float16 on an older one, float32 on a CPU."""
+    lora_rank: NonNegativeInt = 0
+    """0 trains every weight."""
+    lora_alpha: PositiveFloat | None = None
+    """By default twice the rank."""
+    lora_targets: Annotated[tuple[str, ...], OneOrMany] = ()
+    """Names of the linear layers to adapt, such as `q_proj`. By default all but the head."""
+
+
+class RolloutSettings(Section):
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """`auto` is vLLM where it is installed."""
+    prompts_per_step: PositiveInt = 32
+    """Groups in a step."""
+    group_size: PositiveInt = 8
+    """Responses to each prompt."""
+    max_new_tokens: PositiveInt = 512
+    """The longest response."""
+    temperature: PositiveFloat = 1.0
+    """For the sampler and for every log-probability."""
+    top_p: TopP = 1.0
+    """Sample among the likeliest tokens that together have this probability."""
+    top_k: NonNegativeInt = 0
+    """Sample among so many of the likeliest tokens. 0 keeps all."""
+    stop_strings: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], OneOrMany] = ()
+    """Text that ends a response, and stays part of it."""
+    stop_tokens: Annotated[tuple[NonNegativeInt | str, ...], OneOrMany] = ()
+    """Tokens or ids that end a response, beside the endings that the model declares."""
+    tensor_parallel: PositiveInt = 1
+    """Devices for each vLLM replica."""
+    kv_cache: Size | Auto = "auto"
+    """The engine's cache on each device, such as `8GiB`."""
+    bucket_size: Size | Auto = "auto"
+    """Each of the two buffers through which weights reach the engine."""
+    vllm_args: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments for vLLM's `EngineArgs`."""
+    replay: Location | None = None
+    """Another run's `rollouts` folder, to train on in place of generating."""
+
+
+class TrainSettings(Section):
+    steps: PositiveInt = 100
+    """The length of the run."""
+    epochs: PositiveFloat | None = None
+    """The length of the run in passes over the data. It takes the place of `train.steps`."""
+    lr: NonNegativeFloat = 1e-6
+    """The learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls towards 0 after the warm-up."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises to `train.lr`."""
+    updates_per_step: PositiveInt = 1
+    """Parts into which a step's trajectories are cut, with an optimizer step after each."""
+    passes_per_step: PositiveInt = 1
+    """Times that a step's trajectories are trained on (PPO's epochs)."""
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """AdamW has betas 0.9 and 0.999. SGD has no momentum."""
+    weight_decay: NonNegativeFloat = 0.0
+    """For every trained weight."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """0 turns clipping off."""
+    tokens_per_microbatch: PositiveInt | Auto = "auto"
+    """Affects memory and speed only."""
+    checkpointed_layers: NonNegativeInt | Literal["auto", "all"] = "auto"
+    """Layers whose activations are computed again in the backward pass, to save memory."""
+    offload: Literal["auto", "none", "optimizer", "all"] = "auto"
+    """What waits on the host while it is not in use. `all` adds every role's weights."""
+    compile: bool = False
+    """Run each layer through `torch.compile`."""
+
+
+class EvalSettings(Section):
+    every: PositiveInt | None = None
+    """In steps. `data.eval` is always evaluated before the first step and after the last."""
+    samples: PositiveInt = 1
+    """Responses to each prompt. Above 1, pass@k is reported too."""
+    temperature: NonNegativeFloat | None = None
+    """By default 0 (the likeliest token) for one sample, and the rollouts' for several."""
+    top_p: TopP = 1.0
+    """As `rollout.top_p`."""
+    top_k: NonNegativeInt = 0
+    """As `rollout.top_k`."""
+    max_new_tokens: PositiveInt | None = None
+    """By default the rollouts'."""
+    max_prompts: PositiveInt | None = None
+    """Use only the first prompts of each set."""
+
+
+class ClusterSettings(Section):
+    devices: PositiveInt | None = None
+    """By default every GPU, else one CPU device. CPU devices may outnumber cores."""
+    address: str | None = None
+    """A running Ray cluster to join. By default a private one starts and stops with the run."""
+    device_memory: Size | None = None
+    """Such as `80GiB`. It lets `plan` answer for GPUs that are not present."""
+    timeout_s: PositiveFloat = 600.0
+    """Time without any progress after which workers count as hung."""
+    max_restarts: NonNegativeInt = 3
+    """Times that dead or hung workers are started again."""
+    debug: bool = False
+    """Run one device's workers in this process, with no deadlines or restarts."""
+
+
+class CheckpointSettings(Section):
+    every: PositiveInt | None = None
+    """In steps. The last step is always saved."""
+    every_s: PositiveFloat | None = 1800.0
+    """In seconds since the last checkpoint."""
+    keep: PositiveInt = 2
+    """The newest checkpoints to keep."""
+    best: str | None = None
+    """A metric, such as `eval/gsm8k/accuracy`. The checkpoint where it is highest is kept too."""
+
+
+class RunSettings(Section):
+    dir: Location | None = None
+    """By default a folder under `runs/`, named after the model and the recipe."""
+    seed: NonNegativeInt = 0
+    """Decides the order of the data and every random draw."""
+    log_rollouts_every: NonNegativeInt = 1
+    """In steps. 0 logs none."""
+    log_rollouts_limit: Size = ByteSize(2**30)
+    """Past this size, the oldest files in `rollouts/` are deleted."""
+    profile: Annotated[tuple[PositiveInt, ...], OneOrMany] = ()
+    """Steps to record in `trace.json.gz`, for Perfetto."""
+    savings_off: Annotated[tuple[Saving, ...], OneOrMany] = ()
+    """Savings to switch off, to measure what they are worth. The gradient stays the same."""
+
+
+class RoleSettings(Section):
+    group: Named | None = None
+    """A subclass of `Role`, for a role of your own."""
+    worker: Named | None = None
+    """A subclass of a built-in role's worker: `policy`, `reference`, `critic`, `reward_model`."""
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """Checked against the group's `Settings`."""
+
+
+class Recipe(Section):
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    reward: Rewards = AUTO
+    """A built-in reward, `file.py:function`, or a weighted list of them."""
+    scoring: ScoringSettings = ScoringSettings()
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    critic: CriticSettings = CriticSettings()
+    reference: ReferenceSettings = ReferenceSettings()
+    reward_model: RewardModelSettings = RewardModelSettings()
+    roles: dict[str, RoleSettings] = Field(default_factory=dict)
+    """Your own roles, and your subclasses of the built-in ones, by name."""
+    rollout: RolloutSettings = RolloutSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    run: RunSettings = RunSettings()
+
+    @classmethod
+    def load(cls, *layers: str | Path | Mapping[str, Any] | Iterable[str]) -> Self:
+        """Each layer is a YAML file, a mapping (keys may be dotted), or a list of `key=value`.
+
+        Later layers win. Raises InputError, with a line for each key at fault.
+        """
+        return loading.validate(cls, loading.merge(*map(_values_of, layers)))
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if problems := list(conflicts(self)):
+            raise InputError("\n".join(problems))
+        return self
+
+
+def _values_of(layer: str | Path | Mapping[str, Any] | Iterable[str]) -> Mapping[str, Any]:
+    if isinstance(layer, str | Path):
+        return loading.read_yaml(layer)
+    return layer if isinstance(layer, Mapping) else loading.parse_overrides(layer)

@@ -1,0 +1,26 @@
+"""Operations that mean the same on a GPU and on a CPU device."""
+
+import torch
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """Give memory that this process has freed back to the other processes on the device."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def uuid_of(device: torch.device) -> str | None:
+    """What names a GPU in every process, whatever its index there. A CPU device has none."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy from the host without waiting for the work that the device has queued."""
+    if device.type != "cuda":
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)

@@ -1,0 +1,148 @@
+"""An engine on plain transformers, for machines without vLLM.
+
+It decodes one prompt's samples at a time. They need no padding, their prompt is computed once, and
+their bits do not depend on what else is waiting, which is what makes a resumed run identical.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import torch
+import transformers
+
+from hybridrl.devices import release_cached_memory
+from hybridrl.errors import WeightUpdateError
+from hybridrl.generation.engine import Completion, EngineSettings, Request
+from hybridrl.models.names import from_checkpoint, stored_tensors
+from hybridrl.models.skeleton import build_skeleton
+from hybridrl.resharding.protocol import Endpoint
+from hybridrl.resharding.receiver import endpoint_for, receiving
+from hybridrl.sampling import filtered
+
+
+class TransformersEngine:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings = settings
+        self._model = build_skeleton(settings.source, settings.dtype).requires_grad_(False)
+        for parameter in self._model.parameters():  # In place, so that tied weights stay tied.
+            real = torch.nn.Parameter(torch.empty_like(parameter, device=settings.device), False)
+            torch.utils.swap_tensors(parameter, real)
+        self._model.to(settings.device)
+        config = self._model.config
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            config._attn_implementation = "eager"  # SDPA would ignore the cap.
+        if settings.stop_strings:
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
+                settings.tokenizer_folder, trust_remote_code=settings.source.trust_remote_code
+            )
+        self._waiting: deque[Iterator[list[Completion]]] = deque()
+
+    def add(self, requests: Sequence[Request]) -> None:
+        for _, alike in itertools.groupby(requests, lambda r: (list(r.tokens), r.distribution)):
+            group, size = list(alike), self._settings.max_sequences
+            self._waiting += (self._decode(group[i : i + size]) for i in range(0, len(group), size))
+
+    @torch.no_grad()
+    def step(self) -> list[Completion]:
+        while self._waiting:
+            if (finished := next(self._waiting[0], None)) is not None:
+                return finished
+            self._waiting.popleft()
+        return []
+
+    def abort(self) -> None:
+        self._waiting.clear()
+
+    def sleep(self) -> None:
+        self.abort()
+        if self._settings.device.type == "cuda":
+            for parameter in self._model.parameters():
+                parameter.untyped_storage().resize_(0)
+            release_cached_memory(self._settings.device)
+
+    def wake_weights(self) -> None:
+        for parameter in self._model.parameters():
+            if parameter.untyped_storage().nbytes() == 0:
+                parameter.untyped_storage().resize_(parameter.nbytes)
+
+    @torch.no_grad()
+    def update_weights(self, endpoints: Sequence[Endpoint]) -> None:
+        device = self._settings.device
+        unwritten = stored_tensors(self._model)
+        with receiving(endpoint_for(endpoints, device, 0), device) as tensors:
+            for name, tensor in from_checkpoint(self._model, tensors):
+                if name not in unwritten or unwritten[name].shape != tensor.shape:
+                    raise WeightUpdateError(f"The engine has no place for {name}.")
+                unwritten.pop(name).copy_(tensor)
+            if unwritten:
+                raise WeightUpdateError(f"The update left {', '.join(unwritten)} unwritten.")
+
+    def wake_cache(self) -> None:
+        pass  # Each prompt's cache is made as it is decoded.
+
+    def close(self) -> None:
+        self.abort()
+
+    def _decode(self, requests: list[Request]) -> Iterator[list[Completion]]:
+        """Yields after every token, with the requests that it ended."""
+        device, share = self._settings.device, self._settings.share_prompts
+        prompt = torch.tensor([list(requests[0].tokens)] * (1 if share else len(requests)))
+        output = self._model(input_ids=prompt.to(device), use_cache=True, logits_to_keep=1)
+        cache = output.past_key_values
+        rows = torch.arange(len(requests), device=device) * (not share)
+        logits = output.logits[rows, -1]
+        generators = [torch.Generator().manual_seed(request.seed) for request in requests]
+        tokens: list[list[int]] = [[] for _ in requests]
+        logprobs: list[list[float]] = [[] for _ in requests]
+        live = list(range(len(requests)))
+        while True:
+            drawn, chances = self._draw(logits, requests[0], [generators[i] for i in live])
+            finished, kept = [], []
+            for row, (i, token, chance) in enumerate(
+                zip(live, drawn.tolist(), chances.tolist(), strict=True)
+            ):
+                tokens[i].append(token)
+                logprobs[i].append(chance)
+                if self._stops(tokens[i]):
+                    finished.append(Completion(requests[i].id, tokens[i], logprobs[i], "stop"))
+                elif len(tokens[i]) >= requests[i].max_new_tokens:
+                    finished.append(Completion(requests[i].id, tokens[i], logprobs[i], "length"))
+                else:
+                    kept.append(row)
+            yield finished
+            if not kept:
+                return
+            if finished or len(tokens[live[0]]) == 1:
+                cache.reorder_cache(rows[kept])
+                rows = torch.arange(len(kept), device=device)
+            live = [live[row] for row in kept]
+            output = self._model(input_ids=drawn[kept, None], past_key_values=cache, use_cache=True)
+            logits = output.logits[:, -1]
+
+    def _draw(
+        self, logits: torch.Tensor, request: Request, generators: list[torch.Generator]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        distribution = request.distribution
+        logits = filtered(logits.float() / (distribution.temperature or 1), distribution)
+        logprobs = logits.log_softmax(-1)
+        if distribution.temperature == 0:
+            drawn = logits.argmax(-1, keepdim=True)
+        else:
+            # One number a token, drawn on the host, so that the seed alone decides it.
+            uniform = torch.cat(
+                [torch.rand(1, generator=g, dtype=torch.double) for g in generators]
+            )
+            cumulative = logprobs.exp().cumsum(-1, dtype=torch.double)
+            levels = uniform.to(logits.device)[:, None] * cumulative[:, -1:]
+            drawn = torch.searchsorted(cumulative, levels, right=True)
+        return drawn[:, 0], logprobs.gather(1, drawn)[:, 0]
+
+    def _stops(self, tokens: list[int]) -> bool:
+        if tokens[-1] in self._settings.stop_tokens:
+            return True
+        if not (strings := self._settings.stop_strings):
+            return False
+        # A token is at least one byte, so this tail holds any string that ends here.
+        tail = self._tokenizer.decode(tokens[-max(len(each.encode()) for each in strings) - 1 :])
+        return any(each in tail for each in strings)

@@ -1,0 +1,140 @@
+"""vLLM, stepped inside the generator's own process."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from hybridrl.errors import InputError, WeightUpdateError, WorkerLostError
+from hybridrl.generation.engine import Completion, EngineSettings, Request
+from hybridrl.resharding.protocol import Endpoint
+
+
+def environment(settings: EngineSettings) -> dict[str, str]:
+    """What vLLM must find in its environment when it is imported."""
+    variables = {
+        "VLLM_NO_USAGE_STATS": "1",
+        # A replica never spans nodes. Unless told, vLLM finds its address by way of a public one.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_LOOPBACK_IP": "127.0.0.1",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    }
+    if settings.device.type == "cpu":
+        variables |= {
+            "VLLM_TARGET_DEVICE": "cpu",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_CPU_SGL_KERNEL": "0",  # It repacks weights out of an update's reach.
+        }
+    return variables
+
+
+def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        "model": settings.source.folder,
+        "tokenizer": settings.tokenizer_folder,
+        "skip_tokenizer_init": not settings.stop_strings,
+        "trust_remote_code": settings.source.trust_remote_code,
+        "dtype": str(settings.dtype).removeprefix("torch."),
+        "load_format": "dummy",
+        "tensor_parallel_size": settings.tensor_parallel,
+        "distributed_executor_backend": "mp" if settings.tensor_parallel > 1 else "uni",
+        "worker_extension_cls": "hybridrl.generation.vllm_worker.WeightReceiver",
+        "max_model_len": settings.max_tokens,
+        "max_num_seqs": settings.max_sequences,
+        "max_num_batched_tokens": max(2048, settings.max_sequences),
+        "kv_cache_memory_bytes": settings.kv_cache_bytes,
+        # With the cache's size given, this is only the share that must be free at the start.
+        "gpu_memory_utilization": 0.1,
+        "enable_prefix_caching": settings.share_prompts,
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",
+        "disable_log_stats": True,
+    }
+    if settings.device.type == "cuda":
+        arguments["enable_sleep_mode"] = True
+    else:
+        # Samples share their prompt in whole blocks, and the default block here is 128 tokens.
+        arguments |= {"enforce_eager": True, "block_size": 32}
+    return arguments | dict(settings.vllm_args)
+
+
+class VllmEngine:
+    def __init__(self, settings: EngineSettings) -> None:
+        os.environ.update(environment(settings))
+        from vllm import EngineArgs, LLMEngine
+
+        self._settings = settings
+        try:
+            arguments = EngineArgs(**engine_arguments(settings))
+        except TypeError as error:
+            raise InputError(f"rollout.vllm_args: {error}.") from None
+        self._engine = LLMEngine.from_engine_args(arguments)
+        self._open: set[str] = set()
+
+    def add(self, requests: Sequence[Request]) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        for request in requests:
+            parameters = SamplingParams(
+                temperature=request.distribution.temperature,
+                top_p=request.distribution.top_p,
+                top_k=request.distribution.top_k,
+                seed=request.seed,
+                max_tokens=request.max_new_tokens,
+                ignore_eos=True,  # The stop tokens already hold every declared ending.
+                stop_token_ids=list(self._settings.stop_tokens),
+                stop=list(self._settings.stop_strings),
+                detokenize=bool(self._settings.stop_strings),
+                skip_special_tokens=False,
+                spaces_between_special_tokens=False,
+                logprobs=0,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            prompt = {"prompt_token_ids": list(request.tokens)}
+            self._engine.add_request(request.id, prompt, parameters)
+            self._open.add(request.id)
+
+    def step(self) -> list[Completion]:
+        completions = []
+        for output in self._engine.step() if self._open else []:
+            if not output.finished:
+                continue
+            self._open.remove(output.request_id)
+            sample = output.outputs[0]
+            if sample.finish_reason not in ("stop", "length"):
+                raise WorkerLostError(f"vLLM ended a request with '{sample.finish_reason}'.")
+            tokens = list(sample.token_ids)
+            logprobs = [
+                at[token].logprob for token, at in zip(tokens, sample.logprobs, strict=True)
+            ]
+            completions.append(
+                Completion(output.request_id, tokens, logprobs, sample.finish_reason)
+            )
+        return completions
+
+    def abort(self) -> None:
+        self._engine.abort_request(list(self._open))
+        self._open.clear()
+
+    def sleep(self) -> None:
+        self.abort()
+        self._engine.sleep(level=2)
+
+    def wake_weights(self) -> None:
+        if self._engine.is_sleeping():
+            self._engine.wake_up(tags=["weights"])
+
+    def update_weights(self, endpoints: Sequence[Endpoint]) -> None:
+        errors = self._engine.collective_rpc("receive_weights", args=(list(endpoints),))
+        for error in filter(None, errors):
+            raise error
+        if not self._engine.reset_prefix_cache():
+            raise WeightUpdateError("vLLM kept cached keys and values of the old weights.")
+
+    def wake_cache(self) -> None:
+        if self._engine.is_sleeping():
+            self._engine.wake_up(tags=["kv_cache"])
+
+    def close(self) -> None:
+        self._engine.engine_core.shutdown()

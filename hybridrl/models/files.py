@@ -1,0 +1,70 @@
+"""Finding a model's files on disk or on the hub, and reading its weights lazily."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from hybridrl.errors import InputError
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+_INDEX = "model.safetensors.index.json"
+
+
+def locate(path: str, key: str, revision: str | None = None, weights: bool = False) -> str:
+    """The local folder of a folder or hub name. Weights are downloaded only if asked for."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        if path.startswith((".", "/", "~")) or path.count("/") > 1 or folder.exists():
+            raise InputError(f"{key}: {path} is not a folder. Give a model's folder or hub name.")
+        folder = _download(path, key, revision, weights)
+    if weights and not all(file.exists() for file in weight_files(folder)):
+        raise InputError(
+            f"{key}: {path} has no complete safetensors weights. Convert it with "
+            "AutoModelForCausalLM.from_pretrained(...).save_pretrained(...)."
+        )
+    return str(folder.resolve())
+
+
+def weight_files(folder: str | Path) -> list[Path]:
+    index = Path(folder, _INDEX)
+    if not index.exists():
+        return [Path(folder, "model.safetensors")]
+    names = set(json.loads(index.read_text())["weight_map"].values())
+    return [Path(folder, name) for name in sorted(names)]
+
+
+def lazy_weights(folder: str | Path) -> Iterator[tuple[str, Any]]:
+    """Each tensor in layer order, as a slice that reads from its file only the rows asked for."""
+    from safetensors import SafetensorError, safe_open
+    from transformers.core_model_loading import dot_natural_key
+
+    with ExitStack() as stack:
+        owners = {}
+        for path in weight_files(folder):
+            try:
+                file = stack.enter_context(safe_open(path, "pt"))
+            except SafetensorError as error:
+                raise InputError(f"{path} is damaged ({error}). Download it again.") from None
+            owners.update(dict.fromkeys(file.keys(), file))
+        for name in sorted(owners, key=dot_natural_key):
+            yield name, owners[name].get_slice(name)
+
+
+def _download(name: str, key: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = _SMALL_FILES + (["model*.safetensors"] if weights else [])
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+        )
+    except Exception as error:  # The hub's client raises many unrelated kinds.
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"{key}: {name} is not a folder here, and the hub did not give it ({cause}). "
+            "Check the name, and for a gated model set HF_TOKEN."
+        ) from None

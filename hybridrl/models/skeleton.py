@@ -1,0 +1,81 @@
+"""A model's modules, with parameters that take no memory yet."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import transformers
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from hybridrl.errors import InputError
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    targets: tuple[str, ...] | Literal["all-linear"] = "all-linear"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    folder: str
+    trust_remote_code: bool = False
+    head: Literal["tokens", "score"] = "tokens"
+    """What the model gives at each position: logits over the vocabulary, or one number."""
+    lora: Lora | None = None
+
+    def config(self) -> Any:
+        return transformers.AutoConfig.from_pretrained(
+            self.folder, trust_remote_code=self.trust_remote_code
+        )
+
+
+def build_skeleton(source: ModelSource, dtype: torch.dtype) -> Any:
+    """Parameters are on the meta device. Buffers, which checkpoints lack, are real."""
+    config = source.config()
+    kind: Any = transformers.AutoModelForCausalLM
+    if source.head == "score":
+        kind, config.num_labels = transformers.AutoModelForSequenceClassification, 1
+    with register_module_parameter_registration_hook(_onto_meta):
+        model = kind.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
+        if source.lora:
+            _add_adapters(model, source.lora)
+    # Dropout would make the trainer's probabilities differ from the sampler's.
+    return model.eval()
+
+
+def blocks_of(model: Any) -> dict[str, nn.Module]:
+    """The repeated layers, which are sharded, checkpointed and streamed one at a time."""
+    stacks = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.ModuleList)]
+    if not stacks:
+        return {}
+    name, stack = max(stacks, key=lambda item: sum(p.numel() for p in item[1].parameters()))
+    return {f"{name}.{index}": block for index, block in enumerate(stack)}
+
+
+def attention_span(config: Any) -> float:
+    """The sequence length at which causal attention costs as much as a layer's matmuls."""
+    text = config.get_text_config()
+    return 4 * text.hidden_size + 3 * (getattr(text, "intermediate_size", 0) or text.hidden_size)
+
+
+def _onto_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    if parameter.is_meta:  # Already moved: a second object would untie it.
+        return None
+    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+def _add_adapters(model: Any, lora: Lora) -> None:
+    import peft
+
+    targets = lora.targets if isinstance(lora.targets, str) else list(lora.targets)
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+    try:
+        peft.inject_adapter_in_model(config, model)
+    except ValueError as error:
+        raise InputError(f"model.lora_targets: {error}") from None
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()

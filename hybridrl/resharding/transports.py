@@ -1,0 +1,83 @@
+"""Memory that two processes on one device both see. The protocol above it is the same for all."""
+
+import mmap
+import os
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+
+class Transport(Protocol):
+    """Holds no state: the sender's transport is pickled to the receiver."""
+
+    def share(self, connection: Connection, size: int, device: torch.device) -> Tensor:
+        """Allocate a bucket of `size` bytes, and send the other side what it needs to `open` it."""
+
+    def open(self, connection: Connection, device: torch.device) -> Tensor: ...
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """May return before the bytes have moved."""
+
+    def synchronize(self, device: torch.device) -> None:
+        """Wait for every copy."""
+
+    def release(self) -> None:
+        """Give back the memory of buckets that nothing refers to any more."""
+
+
+class SharedMemory:
+    """Anonymous files: the kernel frees them with their last user, so none can be left behind."""
+
+    def share(self, connection: Connection, size: int, device: torch.device) -> Tensor:
+        descriptor = os.memfd_create("hybridrl-bucket")
+        os.ftruncate(descriptor, size)
+        send_handle(connection, descriptor, 0)
+        return self._map(descriptor)
+
+    def open(self, connection: Connection, device: torch.device) -> Tensor:
+        return self._map(recv_handle(connection))
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source)
+
+    def synchronize(self, device: torch.device) -> None:
+        pass
+
+    def release(self) -> None:
+        pass
+
+    def _map(self, descriptor: int) -> Tensor:
+        try:
+            return torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
+        finally:
+            os.close(descriptor)
+
+
+class CudaIpc:
+    """Needs expandable segments off in the sender, which the workers' environment sees to."""
+
+    DEVICE_ARGUMENT = 6
+
+    def share(self, connection: Connection, size: int, device: torch.device) -> Tensor:
+        bucket = torch.empty(size, dtype=torch.uint8, device=device)
+        connection.send(reduce_tensor(bucket)[1])
+        return bucket
+
+    def open(self, connection: Connection, device: torch.device) -> Tensor:
+        handle = list(connection.recv())
+        handle[self.DEVICE_ARGUMENT] = device.index  # The same GPU has another index here.
+        return rebuild_cuda_tensor(*handle)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source, non_blocking=True)
+
+    def synchronize(self, device: torch.device) -> None:
+        torch.cuda.synchronize(device)
+
+    def release(self) -> None:
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()

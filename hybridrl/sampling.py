@@ -1,0 +1,32 @@
+"""The distribution that tokens are drawn from, defined once for sampler and trainer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Distribution:
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+
+    @property
+    def is_filtered(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
+
+
+def filtered(logits: Tensor, distribution: Distribution) -> Tensor:
+    """[rows, vocabulary] with -inf for what top-k, and then top-p, leave out."""
+    if 0 < distribution.top_k < logits.shape[-1]:
+        least = logits.topk(distribution.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < least, -torch.inf)
+    if distribution.top_p < 1:
+        ascending, order = logits.sort()
+        dropped = ascending.softmax(-1).cumsum(-1) <= 1 - distribution.top_p
+        dropped[:, -1] = False
+        logits = logits.masked_fill(dropped.scatter(1, order, dropped), -torch.inf)
+    return logits

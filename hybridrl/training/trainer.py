@@ -1,0 +1,167 @@
+"""One update of a sharded model: gradients over micro-batches, then the optimizer."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hybridrl.errors import StopRequested
+from hybridrl.training.head import Scores
+from hybridrl.training.model import ShardedModel, most_on_any_rank
+from hybridrl.training.offload import Offloader
+from hybridrl.training.packing import Packed, Row
+from hybridrl.training.sharding import local
+
+Objective = Callable[[Scores, Packed], tuple[Tensor, dict[str, Tensor]]]
+"""A micro-batch's share of the update's loss, and statistics to be summed over the update."""
+
+_FIRST_LOSS_SCALE = 2.0**16
+_UPDATES_BEFORE_SCALE_GROWS = 200
+
+
+@dataclass(frozen=True)
+class Optimization:
+    kind: Literal["adamw", "sgd"] = "adamw"
+    max_grad_norm: float = 1.0
+    weight_decay: float = 0.0
+    offload: bool = False
+    """Keep the optimizer's state on the host, except while it steps."""
+
+
+class Trainer:
+    def __init__(self, model: ShardedModel, settings: Optimization) -> None:
+        self.model, self.settings = model, settings
+        self.parameters = {name: p for name, p in model.tensors.items() if p.requires_grad}
+        parameters = list(self.parameters.values())
+        self._optimizer: torch.optim.Optimizer
+        if settings.kind == "sgd":
+            self._optimizer = torch.optim.SGD(parameters, weight_decay=settings.weight_decay)
+        else:
+            self._optimizer = torch.optim.AdamW(
+                parameters, weight_decay=settings.weight_decay, fused=True
+            )
+            # Made now, not in the first step, so that a checkpoint has somewhere to load into.
+            for parameter in parameters:
+                self._optimizer.state[parameter] = {
+                    "step": torch.zeros((), device=model.device),
+                    "exp_avg": torch.zeros_like(parameter),
+                    "exp_avg_sq": torch.zeros_like(parameter),
+                }
+        moments = [t for state in self._optimizer.state.values() for t in state.values() if t.ndim]
+        self.offloader = Offloader(moments, model.device)
+        self._scales_loss = model.execution.dtype == torch.float16
+        self._loss_scale = torch.tensor(_FIRST_LOSS_SCALE if self._scales_loss else 1.0)
+        self._updates_at_scale = torch.tensor(0)
+        self.rest()
+
+    def update(
+        self,
+        rows: Sequence[Row],
+        objective: Objective,
+        lr: float,
+        should_stop: Callable[[], bool] | None = None,
+    ) -> dict[str, float]:
+        """Returns the summed statistics, `grad_norm`, and `skipped` (1 for a non-finite gradient).
+
+        If `should_stop` says so on any rank, all raise StopRequested with the weights unchanged.
+        """
+        while True:
+            statistics = self.accumulate(rows, objective, should_stop)
+            norm = self._gradient_norm() / float(self._loss_scale)
+            finite = norm < torch.inf
+            if finite or not self._scales_loss or self._loss_scale <= 1:
+                break
+            # Rollouts are too costly to drop on a float16 overflow, so go again at a lower scale.
+            self._loss_scale /= 4
+            self._updates_at_scale.zero_()
+        if finite:
+            self._step(lr, norm)
+        self.discard_gradients()
+        return {**statistics, "grad_norm": norm, "skipped": float(not finite)}
+
+    def accumulate(
+        self,
+        rows: Sequence[Row],
+        objective: Objective,
+        should_stop: Callable[[], bool] | None = None,
+    ) -> dict[str, float]:
+        """Leave the gradient of the loss, times the loss scale, on the parameters."""
+        self.discard_gradients()
+        self.model.offloader.onload()
+        sums: dict[str, Tensor] = {}
+        for indices in self.model.microbatches(rows):
+            if should_stop and most_on_any_rank(should_stop()):
+                self.discard_gradients()
+                raise StopRequested("The update was abandoned.")
+            packed = self.model.pack([rows[index] for index in indices])
+            scores = self.model(packed)
+            loss, statistics = objective(scores, packed) if indices else (scores.values * 0, {})
+            (loss.sum() * float(self._loss_scale)).backward()
+            for name, value in statistics.items():
+                sums[name] = sums.get(name, 0) + value.detach().double()
+            self.model.execution.on_progress()
+        return _summed_over_ranks({name: float(value) for name, value in sums.items()})
+
+    def discard_gradients(self) -> None:
+        self._optimizer.zero_grad()
+
+    def state(self) -> dict[str, Any]:
+        """All that the next update depends on, as live tensors. Call `rest` when done with it."""
+        self.model.offloader.onload()
+        self.offloader.onload()
+        return {
+            "model": {name: parameter.detach() for name, parameter in self.parameters.items()},
+            "optimizer": {
+                name: self._optimizer.state.get(parameter, {})
+                for name, parameter in self.parameters.items()
+            },
+            "loss_scale": self._loss_scale,
+            "updates_at_scale": self._updates_at_scale,
+        }
+
+    def rest(self) -> None:
+        if self.settings.offload:
+            self.offloader.offload()
+
+    def _gradient_norm(self) -> float:
+        for parameter in self.parameters.values():
+            if parameter.grad is None:  # Every row was skipped, and the optimizer steps anyway.
+                parameter.grad = torch.zeros_like(parameter)
+        # A CPU's float32 norm of a whole matrix loses digits, so take the rows' norms first.
+        rows = [torch.linalg.vector_norm(each, dim=-1).flatten() for each in self._gradients()]
+        squares = torch.cat(rows).double().square().sum().cpu()
+        dist.all_reduce(squares)
+        return float(squares.sqrt())
+
+    def _gradients(self) -> list[Tensor]:
+        return [local(p.grad) for p in self.parameters.values() if p.grad is not None]
+
+    def _step(self, lr: float, norm: float) -> None:
+        factor = 1 / float(self._loss_scale)
+        if 0 < self.settings.max_grad_norm < norm:
+            factor *= self.settings.max_grad_norm / norm
+        if factor != 1:
+            torch._foreach_mul_(self._gradients(), factor)
+        self._optimizer.param_groups[0]["lr"] = lr
+        self.offloader.onload()
+        self._optimizer.step()
+        self.rest()
+        if self._scales_loss:
+            self._updates_at_scale += 1
+            if self._updates_at_scale % _UPDATES_BEFORE_SCALE_GROWS == 0:
+                self._loss_scale *= 2
+
+
+def _summed_over_ranks(values: dict[str, float]) -> dict[str, float]:
+    """By name, since a rank that had only fillers has no statistics."""
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, values)
+    sums: dict[str, float] = defaultdict(float)
+    for each in gathered:
+        for name, value in each.items():
+            sums[name] += value
+    return dict(sums)

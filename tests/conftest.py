@@ -1,0 +1,30 @@
+import functools
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("needs --slow")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A function from `tiny.save_model`'s settings to a folder, made once."""
+
+    @functools.cache
+    def folder(family="llama", **settings):
+        from tests import tiny
+
+        return tiny.save_model(tmp_path_factory.mktemp(family), family, **settings)
+
+    return folder
