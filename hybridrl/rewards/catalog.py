@@ -9,6 +9,8 @@ class BuiltIn:
     verifies: bool = True
     """It decides whether the task was solved, and so yields to a row's own reward."""
     reads_reasoning: bool = False
+    reads_all: bool = False
+    """It judges the whole reply, so the tags that `format` asks for must not count against it."""
     example: tuple[str, str] | None = None
     """A response and an answer that must score 1 wherever it runs."""
     self_test: str | None = None
@@ -20,8 +22,8 @@ _HERE = "hybridrl.rewards"
 BUILT_INS = {
     "gsm8k": BuiltIn(f"{_HERE}.gsm8k:gsm8k", example=("#### $1,250.00", "1250")),
     "math": BuiltIn(f"{_HERE}.math:math", example=(r"\boxed{\sqrt{8}}", r"2\sqrt{2}")),
-    "ifeval": BuiltIn(f"{_HERE}.ifeval:ifeval"),
-    "code": BuiltIn(f"{_HERE}.code:code", self_test=f"{_HERE}.code:self_test"),
+    "ifeval": BuiltIn(f"{_HERE}.ifeval:ifeval", reads_all=True),
+    "code": BuiltIn(f"{_HERE}.code:code", reads_all=True, self_test=f"{_HERE}.code:self_test"),
     "exact_match": BuiltIn(f"{_HERE}.matching:exact_match", example=("Paris", "Paris")),
     "multiple_choice": BuiltIn(f"{_HERE}.matching:multiple_choice", example=("Answer: B", "B")),
     "final_answer": BuiltIn(f"{_HERE}.gsm8k:final_answer", verifies=False),

@@ -34,11 +34,20 @@ _SENTENCE = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]|.*?(?=\n|(?<!\\)[.?](?:\s|$)|$)
 _HEADING = re.compile(r"[*_]*\d+(?:\.\d+)*[.):][*_]* +[*_]*[A-Za-z]")
 _NUMERIC = re.compile(r"[\s*_$€£+\-\u2212(.]*(?:\\[$(]\s*)?\d")
 _DOUBT = (
-    r"(?:or|maybe|perhaps|possibly|alternatively|otherwise"
+    r"(?:or|vs|versus|maybe|perhaps|possibly|(?:alternatively|otherwise)(?=,? \S{1,30}(?:\n|$))"
     r"|(?:(?:but|though|although) )?(?:it|the answer) (?:could|might|may) (?:also )?be)\b"
 )
-_ALTERNATIVE = re.compile(rf"\b{_DOUBT}(?:[, ]{{1,3}}(?:{_DOUBT}|it is|it's|even))*[, ]*", re.I)
-_BEFORE_ALTERNATIVE = re.compile(r"(?:\\[)\]]|[\s$*.,;(?]){0,12}")
+_ALTERNATIVE = re.compile(rf"\b{_DOUBT}(?:[, ]{{1,3}}(?:{_DOUBT}|it is|it's|even))*[,. }}]*", re.I)
+_BEFORE_ALTERNATIVE = re.compile(r"(?:\\[)\]]|\\text\{|[\s$*.,;(?]){0,12}")
+_BOLD_IN_PROSE = re.compile(
+    r"(?!.*(?:n't|\b(?:not|never|than|least|most)\b))[A-Za-z][^\d*]*\*\*([^*]*\d[^*]*)\*\*[^\d*]*"
+)
+_VAGUE = re.compile(r"(?:more|less|fewer|so|higher|lower)\W*", re.I)
+_SUPPOSING = re.compile(
+    r"\b(?:if|whether|suppose|assume|doubt|(?:not|\w+n't) (?:think|believe|sure))(?: that)?"
+    r"(?: the| my| our)?(?: final| correct)? $",
+    re.I,
+)
 _CORRECTION = re.compile(
     r"\b(?:wait|actually|oops|sorry|correction|corrected|scratch that|on second thought"
     r"|re-?(?:do|calculat|comput|consider)\w*|mis(?:calculat|count|read)\w*|I forgot"
@@ -65,18 +74,21 @@ class _Claim:
 def final_answers(reply: str, read: Reader[Value]) -> list[Value]:
     """The value of each claim that stands. Empty if there is none, or if one is unreadable."""
     claims = _claims_in(reply)
-    if len(claims) > _MOST_CLAIMS:
-        return []
     marked = any(x.kind == "enclosed" or _is_numeric_hashes(x) for x in claims)
     standing: list[Value | None] = []
     end = 0
     for claim in claims:
+        if claim.kind == "alternative":
+            if claim.start != end:
+                continue  # What it is an alternative to was no answer.
+            if _VAGUE.fullmatch(claim.text):
+                standing.append(None)
         # Beside a marked answer, "the answer is 3 times the cost" is prose and not a rival.
         whole = claim.kind == "enclosed" or (marked and claim.kind == "phrase")
         value = read(claim.text, whole) if claim.text else None
         if value is None and claim.kind != "enclosed" and not _is_numeric_hashes(claim):
             continue
-        if marked and claim.kind != "enclosed" and re.fullmatch(r"[A-Za-z *:]{2,}", claim.text):
+        if marked and claim.kind != "enclosed" and _is_aside(claim):
             continue
         if claim.kind != "alternative" and _corrects(reply[end : claim.start]):
             standing.clear()
@@ -111,11 +123,9 @@ def _claims_in(reply: str) -> list[_Claim]:
         text = found[0].partition("</answer>")[0] if found else ""
         if doubt := _ALTERNATIVE.search(text):
             text = text[: doubt.start()].rstrip(" ,;(")
-        elif position + len(text) == limit < len(reply) and not text.rstrip().endswith(("$", ",")):
-            # It runs into the next marker, as in "the answer is 3 + 4 = \boxed{7}".
-            text = text if re.fullmatch(r"[\d.,$\s]+", text) else ""
-        elif position + len(text) == limit < len(reply):
-            text = text if text.count("$") != 1 else ""
+        elif position + len(text) == limit < len(reply) and not re.search(r"[\d$,]\s*$", text):
+            # It leads up to the next marker, as in "the answer is 3 + 4 = \boxed{7}".
+            text = ""
         return _Claim(position, position + len(text), text.strip(), kind)
 
     claims = list(_boxes(reply))
@@ -129,7 +139,12 @@ def _claims_in(reply: str) -> list[_Claim]:
         line, _, below = reply[hashes.end() : hashes.end() + _LONGEST].partition("\n")
         if not (below.strip() and (_HEADING.match(line) or not _NUMERIC.match(line))):
             claims.append(sentence(hashes.end(), "hashes"))
-    claims += [sentence(x.end(), "phrase") for x in _PHRASE.finditer(reply)]
+    for phrase in _PHRASE.finditer(reply):
+        claim = sentence(phrase.end(), "phrase")
+        supposed = _SUPPOSING.search(reply, max(0, phrase.start() - 40), phrase.start())
+        if not supposed and not reply.startswith("?", claim.end):
+            bold = _BOLD_IN_PROSE.fullmatch(claim.text)
+            claims.append(replace(claim, text=bold[1]) if bold else claim)
     for claim in list(claims):
         gap = _BEFORE_ALTERNATIVE.match(reply, claim.end)
         if gap and (doubt := _ALTERNATIVE.match(reply, gap.end())):
@@ -162,6 +177,12 @@ def _boxes(text: str) -> Iterator[_Claim]:
 
 def _is_numeric_hashes(claim: _Claim) -> bool:
     return claim.kind == "hashes" and bool(_NUMERIC.match(claim.text))
+
+
+def _is_aside(claim: _Claim) -> bool:
+    """Such as "the answer is correct", or a first line of working such as "Answer: 3 + 4 = 7"."""
+    working = claim.kind == "phrase" and re.search(r"\d\W{0,3}=", claim.text)
+    return bool(working or re.fullmatch(r"[A-Za-z *:]{2,}", claim.text))
 
 
 def _corrects(between: str) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 from hybridrl.rewards.claims import final_answers, last_box
 from hybridrl.rewards.score import NO_ANSWER, RIGHT, WRONG, Outcome
 
-SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-SCALES |= {"trillion": 10**12}
+SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _MOST_REPEATS = 3
+_LONGEST_NUMBER = 100
 
 _PLAIN_SPELLINGS = [
     (re.compile(pattern), plain)
@@ -32,11 +32,12 @@ _NUMBER = re.compile(
     rf"(?P<power>[eE][-+]?\d{{1,3}})?)(?!\d)(?: *(?P<scale>{'|'.join(SCALES)})\b)?"
 )
 _WORKING = re.compile(r"\s*(?:[A-Za-z]\w*\s*=|[-+x/()\d.,\s\xd7\xf7]*[\d)]\s*=)+")
-_UNIT = re.compile(r"(?: *(?:[^\W\d_]|/)+[²³]?){0,3}+[\s.!,]*")
+_UNIT = re.compile(r"(?: *(?:[^\W\d_]|/)+[²³]?){0,4}+[\s.!,]*")
 _LINKS = "for|in|of|per|over|after|from|with|since|because|as|on|at|when|if|across|among|each"
 _MORE_MATHS = re.compile(
     # An operator, a second number ("3 hours and 20 minutes", "16 to 18"), or words that change it.
-    rf"\s*[\\^=+<>?π√½¼¾⅓⅔²³_]|[.:!(]\S*\d|[kKMx]\b|[\s,;&/\xd7-]*\(?[-+]?\.?\d+(?!\d| [a-z])"
+    rf"\s*(?!<\|)[\\^=+<>?π√½¼¾⅓⅔²³_]|[.:!(]\S*\d|[kKMx]\b"
+    r"|[\s,;&|/\xd7-]*\(?[-+]?\.?\d+(?!\d| [a-z])"
     rf"|\s*(?:(?!(?:{_LINKS})\b)[a-zA-Z]+)?[\s,;/\xd7-]*(?:and |to )?-?\d"
     r"| +(?:pi|squared|cubed|factorial|dozen|and a half|halves|thirds?|fourths|fifths)\b"
 )
@@ -70,14 +71,12 @@ def expected_number(answer: Any, plain: bool = False) -> Fraction | None:
 
 def read_number(text: str, whole: bool) -> Fraction | None:
     """The number with which `text` starts, if nothing after it changes its meaning."""
-    if len(text) > 1000:
-        return None
     for pattern, plain in _PLAIN_SPELLINGS:
         text = pattern.sub(plain, text)
     if working := _WORKING.match(text):
         text = text[working.end() :]
     number = _NUMBER.match(text)
-    if number is None:
+    if number is None or len(number[0]) > _LONGEST_NUMBER:
         return None
     rest = text[number.end() :]
     if _MORE_MATHS.match(rest) or (whole and not _UNIT.fullmatch(rest)):

@@ -59,7 +59,7 @@ class Expression:
 def read_expression(text: str, whole: bool, prose: bool = True) -> Expression | None:
     """Read an answer. With `prose`, words may follow it: a unit, or unless `whole`, anything."""
     text = text.strip().removesuffix(".").replace("**", "").strip()
-    rest = ""
+    text, rest = re.sub(rf"^{_TEXT}\{{(\d[^{{}}]*)\}}$", r"\1", text), ""
     if delimited := _DELIMITED_LIST.match(text):
         rest = text[delimited.end() :]
         text = ", ".join("".join(x) for x in re.findall(_DELIMITED, delimited[0], re.S))
@@ -74,7 +74,9 @@ def read_expression(text: str, whole: bool, prose: bool = True) -> Expression | 
         text, rest = rf"{text} \times {SCALES[scale[1]]}", rest[scale.end() :]
     if _ALTERS.match(rest.strip()) or (whole and not _UNIT_WORDS.fullmatch(rest)):
         return None
-    return _parse(text.strip().rstrip(".,")) if text.strip(" .,$") else None
+    text = text.strip().rstrip(".,")
+    unfinished = prose and re.search(r"^\\[\[(]|^\$\$|=$", text.rstrip("$ "))
+    return _parse(text) if text.strip("$ ") and not unfinished else None
 
 
 def _parse(text: str) -> Expression:

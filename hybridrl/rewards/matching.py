@@ -11,14 +11,14 @@ from hybridrl.rewards.score import NO_ANSWER, RIGHT, WRONG, Outcome
 
 _WRAPPER = re.compile(r"\\(?:text\w*|math(?:rm|bf))\s*\{([^{}]*)\}")
 _CHOICE = re.compile(
-    r"(?:(?i:option|choice|letter) )?(?:[(\[]([A-Za-z])[)\]]|([A-Za-z])(?![\w'’]))"
+    r"(?:(?i:option|choice|letter) )?(?:[(\[]([A-Za-z])[)\]]|([A-Za-z])(?![\w'\u2019]))"
 )
 _RIVAL = re.compile(
     r"\s*(?:[,/&]|and\b|or\b|\s)\s*(?:and |or )?[(\[]?[A-Z](?:[)\].,]|\s*$| [A-Z]\b)"
 )
 
 
-def exact_match(response: str, answer: Any, ignore_case: bool = True) -> Outcome:
+def exact_match(response: str, answer: Any, *, ignore_case: bool = True) -> Outcome:
     """1 if the response, or its one final answer, is the answer or one of a list of answers."""
 
     def read(text: str, whole: bool = True) -> str | None:

@@ -53,12 +53,16 @@ def _equal(expected: Expression, given: Expression) -> bool:
             return True
         if expected.percent != given.percent and all(isinstance(x, sympy.Expr) for x in (a, b)):
             return _equal_values(a / 100, b) if expected.percent else _equal_values(a, b / 100)
-    except (ArithmeticError, RecursionError, TypeError, ValueError):
-        pass  # sympy's ways of saying that a response's expression has no value.
+    except Exception:
+        # sympy raises many types for an expression with no value. Were that an error, writing one
+        # would spare a response the cost of being wrong. The self-test shows that sympy works.
+        pass
     return False
 
 
 def _equal_values(a: Any, b: Any) -> bool:
+    if isinstance(a, sympy.Rational) and isinstance(b, sympy.Rational):
+        return a == b
     for one, other in ((a, b), (b, a)):
         # math-verify lets a point pass for a list of roots, and `2x + y = 0` for 0.
         if isinstance(one, sympy.FiniteSet) and isinstance(other, sympy.Tuple | sympy.Interval):

@@ -5,7 +5,7 @@ import inspect
 import pickle
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from hybridrl import plugins
 from hybridrl.errors import InputError
 from hybridrl.prompt import Prompt
 from hybridrl.rewards.catalog import BUILT_INS, BuiltIn
-from hybridrl.rewards.reasoning import reply_of
+from hybridrl.rewards.reasoning import reply_of, without_answer_tags
 
 Function = Callable[..., Any]
 
@@ -26,9 +26,11 @@ class Code:
 
     pickled: bytes | None
     name: str | None
+    source: bytes | None = None
+    """The text of the file in `name`. Where that file is unchanged, it gives better tracebacks."""
 
     def load(self) -> Function:
-        if self.pickled is not None:
+        if self.pickled is not None and not (self.source and self.source == _source_of(self.name)):
             try:
                 return pickle.loads(self.pickled)
             except (ImportError, AttributeError):
@@ -62,7 +64,7 @@ class Part:
             reply = reply_of(response, prompt.opens_reasoning)
             if reply is None:
                 return None
-            response = reply
+            response = without_answer_tags(reply) if self.built_in.reads_all else reply
         offered = self._offered(prompt) | {"response": response, "response_tokens": tokens}
         if not self.takes_everything:
             offered = {x: offered[x] for x in (*self.required, *self.optional) if x in offered}
@@ -74,6 +76,8 @@ class Part:
         offered = self._offered(prompt)
         if prompt.answer is None:
             del offered["answer"]
+        if not prompt.messages:
+            del offered["prompt"]
         for name in self.required:
             if name not in (*offered, *self.args, "response", "response_tokens"):
                 columns = ", ".join(x for x in offered if x != "opens_reasoning")
@@ -107,6 +111,7 @@ def make_part(
     elif isinstance(target, str):
         function = _resolve(target)
         name, code = target.rpartition(":")[2], _pack(function, target)
+        code = replace(code, source=_source_of(code.name))
     else:
         function = target
         named = getattr(function, "func", function)
@@ -125,6 +130,12 @@ def make_part(
     for key in args or {}:
         if key not in names and not takes_everything:
             raise InputError(f"reward: {name} has no parameter '{key}', only {', '.join(names)}.")
+    if built_in:
+        # Its settings, such as allow_no_sandbox, must come from the recipe and never from a row.
+        for setting in (x for x in by_name if x.kind is x.KEYWORD_ONLY):
+            if setting.default is setting.empty and setting.name not in (args or {}):
+                raise InputError(f"reward: {name} needs '{setting.name}' in its args.")
+        by_name = [x for x in by_name if x.kind is not x.KEYWORD_ONLY]
     return Part(
         name,
         code,
@@ -151,6 +162,11 @@ def _resolve(name: str) -> Function:
     if not callable(function) or inspect.isclass(function):
         raise InputError(f"reward: {name} is not a function.")
     return function
+
+
+def _source_of(name: str | None) -> bytes | None:
+    file = Path((name or "").rpartition(":")[0])
+    return file.read_bytes() if file.suffix == ".py" and file.is_file() else None
 
 
 def _pack(function: Function, name: str | None) -> Code:

@@ -49,6 +49,7 @@ class RewardProcess:
                 start_new_session=True,
                 env={"OMP_NUM_THREADS": "1", **os.environ},
             )
+        self._usage = psutil.Process(self._child.pid)
         self._streams = asyncio.ensure_future(asyncio.open_unix_connection(sock=self._socket))
         self._reading = asyncio.ensure_future(self._read_replies())
 
@@ -89,12 +90,14 @@ class RewardProcess:
             elif number == next(iter(self._replies)):
                 self._check_memory()
         del self._replies[number]
+        # A function that leaks is replaced between calls, however quick they are.
+        self._check_memory()
         return reply.result()
 
     def _check_memory(self) -> None:
-        # Resident memory, not an rlimit on address space, of which many libraries reserve gigabytes.
+        # Resident memory, not an rlimit on address space, of which libraries reserve gigabytes.
         with contextlib.suppress(psutil.NoSuchProcess):
-            if psutil.Process(self._child.pid).memory_info().rss > self._memory_bytes:
+            if not self.ending and self._usage.memory_info().rss > self._memory_bytes:
                 error = f"used more than scoring.memory={self._memory_bytes / 2**20:g}MiB."
                 self.kill(Outcome(status="error", error=error, over_limit=True))
 

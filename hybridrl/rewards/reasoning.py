@@ -9,3 +9,10 @@ def reply_of(response: str, opens_reasoning: bool = False) -> str | None:
     if OPEN in reply or (opens_reasoning and not closed):
         return None
     return reply.lstrip() if closed else reply
+
+
+def without_answer_tags(reply: str) -> str:
+    """The inside of a reply that is one `<answer>` block. Any other reply is left as it is."""
+    before, opened, rest = reply.partition("<answer>")
+    inside, closed, after = rest.partition("</answer>")
+    return inside.strip("\n") if opened and closed and not (before + after).strip() else reply

@@ -7,7 +7,7 @@ from hybridrl.rewards.reasoning import CLOSE, OPEN
 _TAGS = re.compile(r"(</?(?:think|answer)>)")
 
 
-def tag_format(response: str, opens_reasoning: bool = False, answer_tags: bool = True) -> float:
+def tag_format(response: str, opens_reasoning: bool = False, *, answer_tags: bool = True) -> float:
     """1 for exactly `<think>...</think> <answer>...</answer>`, with something in both.
 
     Without `answer_tags`, for one block of reasoning and then a reply.
@@ -21,7 +21,7 @@ def tag_format(response: str, opens_reasoning: bool = False, answer_tags: bool =
     return float((pieces[1::2], filled) == wanted)
 
 
-def length(response_tokens: int, max_tokens: int, free_tokens: int = 0) -> float:
+def length(response_tokens: int, *, max_tokens: int, free_tokens: int = 0) -> float:
     """0 up to `free_tokens`, then falling in a line to -1 at `max_tokens`.
 
     This is DAPO's soft overlong punishment (Yu et al. 2025).
