@@ -1,0 +1,76 @@
+"""Finds the program in a response, and the code that a prompt begins it with."""
+
+import ast
+import re
+import textwrap
+from collections.abc import Sequence
+from contextlib import suppress
+
+FENCED = re.compile(
+    r"^(?P<indent>[ \t]*)(?:[^\n`]*[^\s`][ \t]*(?=```py))?```[ \t]*(?P<language>[\w+#-]*)[^\n`]*\n"
+    r"(?P<code>.*?)(?:^[ \t]*```|```[ \t]*\r?$|\Z)",
+    re.MULTILINE | re.DOTALL,
+)
+CODE_START = re.compile(r"\n*(?:  |\t|def |import |from )")
+PYTHON = {"", "py", "py3", "python", "python3"}
+
+
+def program_in(response: str, definitions: Sequence[str] = ()) -> str:
+    """The last block that defines what is asked for, since examples of use often follow it."""
+    if tagged := re.search(r"^\s?<answer>(.*)</answer>\s*\Z", response, re.MULTILINE | re.DOTALL):
+        response = tagged[1]
+    # A base model that goes on from an open fence writes only the closing one.
+    before = re.split(r"\n```(?!\w)", response)[0]
+    if response.count("```") == 1 and "```" not in before and CODE_START.match(before):
+        return before
+    blocks = _python_blocks(response)
+    if not blocks:
+        return response
+
+    def promise(block: tuple[str, str]) -> tuple[bool, bool]:
+        language, code = block
+        if definitions:
+            return any(defines(code, name) for name in definitions), bool(language)
+        return bool(re.search(r"\b(?:input|stdin|open)\b", code)), bool(language)
+
+    return max(reversed(blocks), key=promise)[1]
+
+
+def defines(code: str, name: str) -> bool:
+    """By pattern, because a model's code is parsed only inside the sandbox."""
+    pattern = rf"^(?:[ \t]*(?:async +)?(?:def|class) +{name}\b|{name} *=)"
+    return bool(re.search(pattern, code, re.MULTILINE))
+
+
+def stub_in(prompt: str, entry_point: str) -> str:
+    """The prompt's code up to the body of `entry_point`, as in HumanEval, or "" if it has none."""
+    for code in (prompt, *(code for _, code in _python_blocks(prompt))):
+        for stub in (code.rstrip() + "\n", code.rstrip() + "\n    pass\n"):
+            with suppress(SyntaxError, ValueError):
+                if _ends_in_empty_function(ast.parse(stub), entry_point):
+                    return stub
+    return ""
+
+
+def _ends_in_empty_function(module: ast.Module, name: str) -> bool:
+    match module.body:
+        case [*_, ast.FunctionDef() as function] if function.name == name:
+            return all(isinstance(line, ast.Expr | ast.Pass | ast.Import) for line in function.body)
+    return False
+
+
+def readings(program: str, stub: str, entry_point: str | None) -> list[str]:
+    """The ways to make a module of the program, most literal first."""
+    whole = textwrap.dedent(program)
+    if not stub or not entry_point or defines(program, entry_point):
+        return [program, whole, program.lstrip()]
+    # A body may have lost the indentation of its first line, or of every line.
+    return [stub + body for body in (program, "    " + program, textwrap.indent(whole, "    "))]
+
+
+def _python_blocks(text: str) -> list[tuple[str, str]]:
+    return [
+        (block["language"], re.sub(rf"(?m)^{block['indent']}", "", block["code"]))
+        for block in FENCED.finditer(text)
+        if block["language"].lower() in PYTHON
+    ]
