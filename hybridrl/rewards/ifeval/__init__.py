@@ -1,0 +1,16 @@
+"""Checkable instructions from IFEval (Zhou et al. 2023, arXiv:2311.07911)."""
+
+from typing import Any
+
+from hybridrl.rewards.ifeval.rows import read_instructions
+
+__all__ = ["ifeval"]
+
+
+def ifeval(
+    response: str, answer: Any = None, instruction_id_list: Any = None, kwargs: Any = None
+) -> float:
+    """1 if the response follows every instruction of the row, by the paper's strict measure."""
+    instructions = read_instructions(answer, instruction_id_list, kwargs)
+    # A blank response would otherwise follow every "do not".
+    return float(bool(response.strip()) and all(follows(response) for follows in instructions))
