@@ -1,0 +1,137 @@
+"""Settings held against the model and the machine."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from hybridrl.config.conflicts import roles_of
+from hybridrl.config.data import DataSettings
+from hybridrl.config.recipe import Recipe, RolloutSettings
+from hybridrl.errors import InputError
+from hybridrl.planning.hardware import Hardware
+from hybridrl.planning.shape import Shape
+
+_VLLM_CPU_HEAD_SIZES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
+
+
+def policy_devices(recipe: Recipe, devices: int) -> int:
+    own = {role: count for role, count in roles_of(recipe).items() if count}
+    taken = sum(own.values())
+    if taken >= devices:
+        keys = " and ".join(f"{role}.devices={count}" for role, count in own.items())
+        raise InputError(
+            f"With {keys}, none of the run's {devices} devices is left for the policy. "
+            f"Set cluster.devices to {taken + 1} or more, or a role's devices to 0 to share."
+        )
+    return devices - taken
+
+
+def tensor_parallel_sizes(shape: Shape) -> list[int]:
+    """vLLM splits the query heads evenly, and splits or repeats the key heads evenly."""
+    return [
+        size
+        for size in range(1, shape.heads + 1)
+        if shape.heads % size == 0 and (shape.kv_heads % size == 0 or size % shape.kv_heads == 0)
+    ]
+
+
+def check_tensor_parallel(size: int, shape: Shape, devices: int) -> None:
+    sizes = tensor_parallel_sizes(shape)
+    if size not in sizes:
+        fault = f"does not divide the model's {shape.heads} attention heads"
+        if shape.heads % size == 0:
+            fault = f"neither divides nor is a multiple of the model's {shape.kv_heads} key heads"
+        raise InputError(f"rollout.tensor_parallel={size} {fault}. Use {_either(sizes)}.")
+    if size > devices:
+        raise InputError(
+            f"rollout.tensor_parallel={size} is more than the policy's devices ({devices}). "
+            f"Use {_either([each for each in sizes if each <= devices])}, or raise cluster.devices."
+        )
+
+
+def compute_type(asked: str, hardware: Hardware) -> str:
+    if hardware.kind == "cpu":
+        return "float32" if asked == "auto" else asked
+    if asked == "bfloat16" and not hardware.bfloat16:
+        raise InputError("model.dtype=bfloat16 needs an Ampere GPU or later. Use auto or float16.")
+    return ("bfloat16" if hardware.bfloat16 else "float16") if asked == "auto" else asked
+
+
+def engine_for(
+    rollout: RolloutSettings, shape: Shape, hardware: Hardware, hypothetical: bool
+) -> Literal["vllm", "transformers"]:
+    if rollout.engine == "transformers":
+        return "transformers"
+    # What is installed here says nothing of a machine that is elsewhere.
+    obstacle = None if hypothetical else _why_not_vllm(shape, hardware)
+    if obstacle is None:
+        return "vllm"
+    for key, needs_vllm in (
+        ("rollout.engine=vllm", rollout.engine == "vllm"),
+        (f"rollout.tensor_parallel={rollout.tensor_parallel}", rollout.tensor_parallel > 1),
+        ("rollout.vllm_args", bool(rollout.vllm_args)),
+    ):
+        if needs_vllm:
+            raise InputError(f"{key} cannot work: {obstacle}, or leave that key out.")
+    return "transformers"
+
+
+def prompt_that_fits(
+    recipe: Recipe, shapes: Mapping[str, Shape], longest_prompt: int
+) -> tuple[int, list[str]]:
+    """The longest prompt to plan for, and a note if that is less than was asked."""
+    key, new_tokens = "rollout.max_new_tokens", recipe.rollout.max_new_tokens
+    if (recipe.eval.max_new_tokens or 0) > new_tokens:
+        key, new_tokens = "eval.max_new_tokens", recipe.eval.max_new_tokens or 0
+    prompt, notes = longest_prompt, []
+    only_the_default = prompt == recipe.data.max_prompt_tokens == DataSettings().max_prompt_tokens
+    # A reward model has its own tokenizer, and a critic never sees an evaluation.
+    for role, owner in (("policy", "model"), ("critic", "critic")):
+        if role == "critic":
+            key, new_tokens = "rollout.max_new_tokens", recipe.rollout.max_new_tokens
+        context = shapes[role].context if role in shapes else None
+        if context is None or prompt + new_tokens <= context:
+            continue
+        limit = f"the {owner}'s context of {context} tokens"
+        if new_tokens >= context:
+            raise InputError(
+                f"{key}={new_tokens} leaves no room for a prompt in {limit}. "
+                f"Use {context - prompt if prompt < context else context // 2} or less."
+            )
+        if not only_the_default:
+            shorter = f", or {key}={context - prompt}" if prompt < context else ""
+            raise InputError(
+                f"A prompt of {prompt} tokens and {key}={new_tokens} exceed {limit}. "
+                f"Set data.max_prompt_tokens={context - new_tokens}{shorter}."
+            )
+        prompt = context - new_tokens
+        notes = [f"A prompt may have at most {prompt} tokens, to leave {new_tokens} in {limit}."]
+    return prompt, notes
+
+
+def vllm_folder() -> Path | None:
+    """Importing vLLM takes many seconds, so this only looks for it."""
+    spec = find_spec("vllm")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _why_not_vllm(shape: Shape, hardware: Hardware) -> str | None:
+    folder = vllm_folder()
+    if folder is None:
+        return "vLLM is not installed. Run scripts/setup"
+    if hardware.kind == "cuda":
+        return None
+    if not (any(folder.glob("_C_AVX*.so")) or any(folder.parent.glob("vllm*cpu*.dist-info"))):
+        return "the installed vLLM has no CPU kernels. Run scripts/setup"
+    if shape.head_size not in _VLLM_CPU_HEAD_SIZES:
+        return (
+            f"vLLM's CPU kernels do not take the model's head size of {shape.head_size}. "
+            f"Use a model with {_either(_VLLM_CPU_HEAD_SIZES)}"
+        )
+    return None
+
+
+def _either(values: list[int] | tuple[int, ...]) -> str:
+    *others, last = map(str, values)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -1,0 +1,153 @@
+"""Deciding what the recipe leaves `auto`: the fastest choices that fit."""
+
+import bisect
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+from hybridrl.errors import InputError
+from hybridrl.planning import engine_memory
+from hybridrl.planning.job import TRAINED_ROLES, Job
+from hybridrl.planning.phases import plan_with
+from hybridrl.planning.plan import Choices, Plan
+from hybridrl.planning.units import GIB, MIB, ceil_div
+
+Offload = Literal["none", "optimizer", "all"]
+
+_CPU_TOKENS = 1280
+_GPU_TOKENS = 16384
+_FEWEST_TOKENS = 128
+_BUCKET_BYTES = {"cpu": 16 * MIB, "cuda": 256 * MIB}
+_PAGE_BYTES = 4096
+_MOST_CPU_CACHE_BYTES = 4 * GIB
+
+# Rough costs, which only rank choices that all fit.
+_OFFLOAD_SLOWDOWN = {"none": 1.0, "optimizer": 1.05, "all": 1.1}
+_MICROBATCH_OVERHEAD_TOKENS = 256
+_SEQUENCES_THAT_BUSY_AN_ENGINE = 32
+
+
+def best_plan(job: Job) -> Plan:
+    """If nothing fits, the plan that misses by least."""
+    plans = [
+        _fitted(job, _leanest(job, offload, tokens))
+        for offload in _offloads(job)
+        for tokens in _microbatch_sizes(job)
+    ]
+    if fitting := [plan for plan in plans if plan.fits]:
+        return min(fitting, key=lambda plan: _slowdown(job, plan.choices))
+    return min(plans, key=lambda plan: plan.missing_bytes)
+
+
+def _offloads(job: Job) -> list[Offload]:
+    if job.recipe.train.offload != "auto":
+        return [job.recipe.train.offload]
+    return ["none", "optimizer", "all"] if job.on_gpu else ["none"]
+
+
+def _microbatch_sizes(job: Job) -> list[int]:
+    if job.recipe.train.tokens_per_microbatch != "auto":
+        return [job.recipe.train.tokens_per_microbatch]
+    # A lower limit than one trajectory saves nothing, since a trajectory is never cut.
+    least, group = job.trajectory_tokens, job.group_tokens
+    most = max(least, _GPU_TOKENS if job.on_gpu else _CPU_TOKENS)
+    if not job.on_gpu and job.shares_prompts and most < group <= 2 * most:
+        most = group
+    most = min(most, group * max(map(job.groups_per_rank, job.shapes)))
+    halves = (most >> shift for shift in range(most.bit_length()))
+    sizes = {most, min(group, most), least}
+    return sorted(sizes | {n for n in halves if n >= max(least, _FEWEST_TOKENS)}, reverse=True)
+
+
+def _leanest(job: Job, offload: Offload, tokens: int) -> Choices:
+    """With every free layer recomputed, and the smallest cache."""
+    layers = job.recipe.train.checkpointed_layers
+    chunk = min(max(tokens // 8, 256), 1024) if job.on_gpu else 256
+    if "chunk_head" in job.recipe.run.savings_off:
+        chunk = max(tokens, job.trajectory_tokens)
+    cache = _given_cache(job) or engine_memory.least_cache(job)
+    return Choices(
+        device_type=job.hardware.kind,
+        devices=job.hardware.count,
+        policy_devices=job.policy_devices,
+        dtype=job.dtype,
+        engine=job.engine,
+        max_tokens=job.max_tokens,
+        tokens_per_microbatch=tokens,
+        tokens_per_head_chunk=chunk,
+        checkpointed_layers=min(layers, _depth(job)) if isinstance(layers, int) else _depth(job),
+        offload=offload,
+        kv_cache_bytes=cache,
+        max_sequences=_sequences(job, cache),
+        bucket_bytes=_bucket_bytes(job),
+    )
+
+
+def _fitted(job: Job, choices: Choices) -> Plan:
+    """Spend what memory is left: first on not recomputing layers, then on the cache."""
+    plan = plan_with(job, choices)
+    if not plan.fits:
+        return plan
+    if job.recipe.train.checkpointed_layers == "auto":
+        options = [replace(choices, checkpointed_layers=n) for n in range(_depth(job) + 1)]
+        choices = options[bisect.bisect(options, False, key=lambda c: plan_with(job, c).fits)]
+    if job.recipe.rollout.kv_cache == "auto":
+        most = engine_memory.useful_cache(job, engine_memory.most_sequences(job))
+        if not job.on_gpu and job.engine == "vllm":
+            most = max(choices.kv_cache_bytes, min(most, _MOST_CPU_CACHE_BYTES))
+        sizes = range(choices.kv_cache_bytes, most + 1, engine_memory.cache_block_bytes(job))
+
+        def sized(cache: int) -> Choices:
+            return replace(choices, kv_cache_bytes=cache, max_sequences=_sequences(job, cache))
+
+        too_large = bisect.bisect(sizes, False, key=lambda n: not plan_with(job, sized(n)).fits)
+        return plan_with(job, sized(sizes[too_large - 1]))
+    return plan_with(job, choices)
+
+
+def _slowdown(job: Job, choices: Choices) -> float:
+    tokens = choices.tokens_per_microbatch
+    computed = sum(_pieces_of_group(job, tokens))
+    training = computed / job.group_tokens * (1 + _MICROBATCH_OVERHEAD_TOKENS / tokens)
+    training *= 1 + choices.checkpointed_layers / _depth(job) / 3  # One more pass out of three.
+    busy = min(engine_memory.most_sequences(job), _SEQUENCES_THAT_BUSY_AN_ENGINE)
+    generation = max(1, engine_memory.useful_cache(job, busy) / choices.kv_cache_bytes)
+    return (training + generation) * _OFFLOAD_SLOWDOWN[choices.offload]
+
+
+def _pieces_of_group(job: Job, token_limit: int) -> Iterator[int]:
+    """The tokens in each piece of a group that is cut. Each computes the prompt again."""
+    shared = job.prompt_tokens - 1 if job.shares_prompts else 0
+    own, size = job.trajectory_tokens - shared, job.recipe.rollout.group_size
+    together = max(1, (token_limit - shared) // own)
+    return (shared + own * min(together, size - first) for first in range(0, size, together))
+
+
+def _depth(job: Job) -> int:
+    return max(shape.layers for role, shape in job.shapes.items() if role in TRAINED_ROLES)
+
+
+def _given_cache(job: Job) -> int | None:
+    given, least = job.recipe.rollout.kv_cache, engine_memory.least_cache(job)
+    if given == "auto":
+        return None
+    if given < least:
+        raise InputError(
+            f"rollout.kv_cache={given.human_readable()} cannot hold one sequence of "
+            f"{job.max_tokens} tokens. Use {ceil_div(least, MIB)}MiB or more, or auto."
+        )
+    return int(given)
+
+
+def _sequences(job: Job, cache_bytes: int) -> int:
+    most = engine_memory.most_sequences(job)
+    if job.engine == "vllm":  # It sets sequences aside by itself when its cache is full.
+        return most
+    return min(most, cache_bytes // engine_memory.cache_block_bytes(job))
+
+
+def _bucket_bytes(job: Job) -> int:
+    given = job.recipe.rollout.bucket_size
+    size = _BUCKET_BYTES[job.hardware.kind] if given == "auto" else int(given)
+    size = min(size, job.shapes["policy"].parameters * job.itemsize)
+    return max(1, size // _PAGE_BYTES) * _PAGE_BYTES

@@ -1,0 +1,103 @@
+"""The tensors of the engine on one device, and of moving weights into it."""
+
+from hybridrl.planning.job import Job
+from hybridrl.planning.trainer_memory import FLOAT32, forward_bytes
+from hybridrl.planning.units import ceil_div
+from hybridrl.planning.usage import Usage
+from hybridrl.resharding.protocol import BUCKETS
+
+_VLLM_BATCHED_TOKENS = 2048
+_VLLM_VOCABULARY_MULTIPLE = 64
+_COPIES_OF_LOGITS = 6
+_MOST_SEQUENCES = {"cuda": 256, "cpu": 128}
+_SEQUENCES_FOR_EVALUATION = 32
+
+
+def engine_weights(job: Job) -> int:
+    return ceil_div(job.shapes["policy"].parameters * job.itemsize, _parts(job))
+
+
+def most_sequences(job: Job) -> int:
+    """The responses that one replica has reason to decode at once."""
+    rollout = job.recipe.rollout
+    most = _MOST_SEQUENCES[job.hardware.kind]
+    if job.engine == "transformers":
+        return min(most, max(rollout.group_size, job.recipe.eval.samples))
+    replicas = job.policy_devices // rollout.tensor_parallel
+    in_step = ceil_div(rollout.prompts_per_step, replicas) * rollout.group_size
+    wanted = max(in_step, _SEQUENCES_FOR_EVALUATION if _evaluates(job) else 1)
+    return rollout.vllm_args.get("max_num_seqs") or min(most, wanted)
+
+
+def cache_block_bytes(job: Job) -> int:
+    """The unit in which the cache grows. The transformers engine's is a whole sequence."""
+    shape = job.shapes["policy"]
+    heads = ceil_div(shape.kv_heads, _parts(job))
+    return 2 * shape.layers * heads * shape.head_size * job.itemsize * _block_tokens(job)
+
+
+def least_cache(job: Job) -> int:
+    """For one longest sequence. vLLM keeps one block back."""
+    blocks = ceil_div(job.max_tokens, _block_tokens(job)) + (job.engine == "vllm")
+    return blocks * cache_block_bytes(job)
+
+
+def useful_cache(job: Job, sequences: int) -> int:
+    """What so many sequences fill if all run to their limit."""
+    if job.engine == "transformers":
+        return sequences * cache_block_bytes(job)
+    size = _block_tokens(job)
+    # The prompt's last token is always computed again, so its block is not shared.
+    shared = (job.prompt_tokens - 1) // size if job.shares_prompts else 0
+
+    def blocks(group_size: int, tokens: int) -> int:
+        own = ceil_div(tokens, size) - shared
+        return ceil_div(sequences, group_size) * shared + sequences * own
+
+    most = blocks(job.recipe.rollout.group_size, job.trajectory_tokens)
+    if _evaluates(job):
+        most = max(most, blocks(job.recipe.eval.samples, job.max_tokens))
+    return max(least_cache(job), (most + 1) * cache_block_bytes(job))
+
+
+def generating(job: Job, sequences: int) -> Usage:
+    """What decoding adds to the engine's weights and cache."""
+    shape = job.shapes["policy"]
+    tokens = job.prompt_tokens * (1 if job.shares_prompts else sequences)
+    if job.engine == "vllm":
+        tokens = job.recipe.rollout.vllm_args.get("max_num_batched_tokens") or _VLLM_BATCHED_TOKENS
+    logits = _COPIES_OF_LOGITS * FLOAT32 * sequences * shape.vocabulary
+    return Usage(activations=forward_bytes(shape, tokens, job.itemsize) // _parts(job) + logits)
+
+
+def resharding(job: Job, bucket_bytes: int) -> Usage:
+    """What an update adds to the trainer's and the engine's weights."""
+    shape = job.shapes["policy"]
+    # Fused experts are taken apart a layer at a time.
+    unit = max(shape.largest_tensor, shape.block if shape.experts_per_token else 0)
+    copies = job.policy_devices > 1 or (job.itemsize < FLOAT32 and not shape.adapters)
+    sending = unit * job.itemsize if copies else 0
+    if shape.adapters:  # Merged in float32, and a layer's largest matrix is under a third of it.
+        sending = max(sending, (2 * FLOAT32 + job.itemsize) * shape.block // 3)
+    receiving = unit
+    if job.engine == "vllm":
+        # It holds a layer's tensors as they came, and builds its own part of the layer beside them.
+        layer = max(unit, shape.block)
+        receiving = layer + layer // _parts(job)
+        if shape.vocabulary % _VLLM_VOCABULARY_MULTIPLE:  # Padded embeddings wait for the end.
+            receiving += shape.root
+    return Usage(gathered=sending + receiving * job.itemsize, buckets=BUCKETS * bucket_bytes)
+
+
+def _parts(job: Job) -> int:
+    return job.recipe.rollout.tensor_parallel
+
+
+def _block_tokens(job: Job) -> int:
+    if job.engine == "transformers":
+        return job.max_tokens
+    return job.recipe.rollout.vllm_args.get("block_size") or (16 if job.on_gpu else 32)
+
+
+def _evaluates(job: Job) -> bool:
+    return bool(job.recipe.data.eval or job.recipe.data.eval_fraction)

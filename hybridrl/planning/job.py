@@ -1,0 +1,89 @@
+"""A recipe on given hardware, checked, with all settled that does not depend on memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from hybridrl.config.conflicts import roles_of
+from hybridrl.config.recipe import Recipe
+from hybridrl.planning import checks
+from hybridrl.planning.hardware import Hardware, hardware_for
+from hybridrl.planning.shape import Shape
+from hybridrl.planning.units import ceil_div
+
+TRAINED_ROLES = ("policy", "critic")
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    shapes: Mapping[str, Shape]
+    hardware: Hardware
+    hypothetical: bool
+    policy_devices: int
+    dtype: str
+    engine: Literal["vllm", "transformers"]
+    prompt_tokens: int
+    extra_bytes: Mapping[str, int]
+    notes: tuple[str, ...]
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.hardware.kind == "cuda"
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def shares_prompts(self) -> bool:
+        return "share_prompts" not in self.recipe.run.savings_off
+
+    @property
+    def trajectory_tokens(self) -> int:
+        """The longest that is trained on."""
+        return self.prompt_tokens + self.recipe.rollout.max_new_tokens
+
+    @property
+    def max_tokens(self) -> int:
+        """The longest that is generated."""
+        return max(
+            self.trajectory_tokens, self.prompt_tokens + (self.recipe.eval.max_new_tokens or 0)
+        )
+
+    @property
+    def group_tokens(self) -> int:
+        size = self.recipe.rollout.group_size
+        shared = self.prompt_tokens - 1 if self.shares_prompts else 0
+        return shared + size * (self.trajectory_tokens - shared)
+
+    def ranks_of(self, role: str) -> int:
+        return roles_of(self.recipe).get(role) or self.policy_devices
+
+    def groups_per_rank(self, role: str) -> int:
+        return ceil_div(self.recipe.rollout.prompts_per_step, self.ranks_of(role))
+
+
+def job_for(
+    recipe: Recipe,
+    shapes: Mapping[str, Shape],
+    longest_prompt: int,
+    extra_bytes: Mapping[str, int],
+    present: Hardware,
+) -> Job:
+    hardware, hypothetical = hardware_for(recipe.cluster, present)
+    devices = checks.policy_devices(recipe, hardware.count)
+    checks.check_tensor_parallel(recipe.rollout.tensor_parallel, shapes["policy"], devices)
+    prompt, notes = checks.prompt_that_fits(recipe, shapes, longest_prompt)
+    return Job(
+        recipe=recipe,
+        shapes=shapes,
+        hardware=hardware,
+        hypothetical=hypothetical,
+        policy_devices=devices,
+        dtype=checks.compute_type(recipe.model.dtype, hardware),
+        engine=checks.engine_for(recipe.rollout, shapes["policy"], hardware, hypothetical),
+        prompt_tokens=prompt,
+        extra_bytes=extra_bytes,
+        notes=tuple(notes),
+    )

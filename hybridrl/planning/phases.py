@@ -1,0 +1,117 @@
+"""A step, phase by phase, on each device: what given choices come to."""
+
+from collections.abc import Iterator, Sequence
+
+from hybridrl.config.conflicts import roles_of
+from hybridrl.planning import engine_memory
+from hybridrl.planning.job import TRAINED_ROLES, Job
+from hybridrl.planning.plan import Choices, Plan
+from hybridrl.planning.trainer_memory import FLOAT32, trainer_memory, worst_microbatch
+from hybridrl.planning.units import GIB, MIB
+from hybridrl.planning.usage import Placement, Usage
+
+# None of these has been measured on a GPU.
+_CUDA_CONTEXT_BYTES = 512 * MIB
+_NCCL_BYTES = GIB
+_CUDA_GRAPH_BYTES = GIB
+_FRAGMENTATION_SHARE = 0.05
+_PROCESS_BYTES = 768 * MIB
+
+
+def plan_with(job: Job, choices: Choices) -> Plan:
+    placements = tuple(_placements(job, choices))
+    trained = [trainer_memory(job, role) for role in job.shapes if role in TRAINED_ROLES]
+    checkpoint = sum(FLOAT32 * m.trained_parameters * (3 if m.adamw else 1) for m in trained)
+    saving, policy = job.recipe.checkpoint, job.shapes["policy"]
+    generators = sum(len(each.devices) for each in placements if "generator" in each.roles)
+    return Plan(
+        choices=choices,
+        hardware=job.hardware,
+        hypothetical=job.hypothetical,
+        placements=placements,
+        host={
+            "checkpoint staging": checkpoint,
+            "offloaded": _offloaded(job, choices),
+            "processes": _PROCESS_BYTES * (1 + choices.devices + generators),
+        },
+        checkpoint_bytes=checkpoint,
+        checkpoints_on_disk=saving.keep + 1 + bool(saving.best),
+        export_bytes=policy.parameters * policy.stored_itemsize,
+        notes=job.notes,
+    )
+
+
+def _placements(job: Job, choices: Choices) -> Iterator[Placement]:
+    own = roles_of(job.recipe)
+    shared = ["policy", *(role for role, devices in own.items() if not devices)]
+    end = job.policy_devices
+    generating = 0 if job.recipe.rollout.replay else end - end % job.recipe.rollout.tensor_parallel
+    if generating:
+        yield _placement(job, choices, range(generating), shared, generates=True)
+    if generating < end:
+        yield _placement(job, choices, range(generating, end), shared)
+    for role, devices in own.items():
+        if devices:
+            yield _placement(job, choices, range(end, end + devices), [role])
+            end += devices
+
+
+def _placement(
+    job: Job, choices: Choices, devices: range, roles: Sequence[str], generates: bool = False
+) -> Placement:
+    memories = {role: trainer_memory(job, role) for role in roles}
+    extra = job.extra_bytes if "policy" in roles else {}
+    engine = Usage(engine=engine_memory.engine_weights(job))
+    cache = Usage(kv_cache=choices.kv_cache_bytes)
+
+    def resident(active: str | None = None, stepping: bool = False) -> Usage:
+        usage = Usage(own_roles=sum(extra.values()))
+        for role, memory in memories.items():
+            if choices.offload != "all" or role == active:
+                usage = usage.plus(Usage(weights=memory.weights))
+            if choices.offload == "none" or (role == active and stepping):
+                usage = usage.plus(Usage(optimizer=memory.moments))
+        if generates and not job.on_gpu:  # Nothing sleeps on a CPU.
+            return usage.plus(engine, cache if job.engine == "vllm" else Usage())
+        return usage
+
+    phases = {}
+    if generates:
+        resharding = resident("policy").plus(engine_memory.resharding(job, choices.bucket_bytes))
+        decoding = resident().plus(engine_memory.generating(job, choices.max_sequences))
+        phases["reshard"] = resharding._replace(engine=engine.engine)
+        phases["generate"] = decoding._replace(engine=engine.engine, kv_cache=cache.kv_cache)
+    limits = choices.tokens_per_microbatch, choices.tokens_per_head_chunk
+    for role in ("reference", "reward_model", "critic"):
+        if role in roles:
+            scoring = memories[role].scoring(worst_microbatch(job, role, *limits))
+            phases[f"{role} scores"] = resident(role).plus(scoring)
+    for role in TRAINED_ROLES:
+        if role in roles:
+            memory, batch = memories[role], worst_microbatch(job, role, *limits)
+            backward = memory.backward(batch, choices.checkpointed_layers)
+            phases[f"{role} backward"] = resident(role).plus(backward)
+            phases[f"{role} step"] = resident(role, True).plus(Usage(gradients=memory.gradients))
+    names = (*roles, *extra, *["generator"] * generates)
+    return Placement(devices, names, phases, _reserves(job, job.ranks_of(roles[0]), generates))
+
+
+def _reserves(job: Job, ranks: int, generates: bool) -> dict[str, int]:
+    if not job.on_gpu:
+        return {}
+    rollout = job.recipe.rollout
+    graphs = generates and job.engine == "vllm" and not rollout.vllm_args.get("enforce_eager")
+    return {
+        "CUDA contexts": _CUDA_CONTEXT_BYTES * (1 + generates),
+        "NCCL": _NCCL_BYTES * ((ranks > 1) + (generates and rollout.tensor_parallel > 1)),
+        "CUDA graphs": _CUDA_GRAPH_BYTES * graphs,
+        "fragmentation": int(_FRAGMENTATION_SHARE * job.hardware.device_bytes),
+    }
+
+
+def _offloaded(job: Job, choices: Choices) -> int:
+    """The host's copies stay allocated between uses."""
+    if choices.offload == "none":
+        return 0
+    memories = [trainer_memory(job, role) for role in job.shapes]
+    return sum(m.ranks * (m.moments + m.weights * (choices.offload == "all")) for m in memories)

@@ -1,0 +1,63 @@
+"""From a recipe to its plan."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+
+from hybridrl.config.conflicts import conflicts, roles_of
+from hybridrl.config.recipe import Recipe
+from hybridrl.errors import InputError
+from hybridrl.models.skeleton import Lora, ModelSource
+from hybridrl.planning.choosing import best_plan
+from hybridrl.planning.hardware import Hardware, local_hardware
+from hybridrl.planning.job import Job, job_for
+from hybridrl.planning.plan import Plan
+from hybridrl.planning.remedies import Changes, as_arguments, remedies
+from hybridrl.planning.shape import shape_of
+
+
+def make_plan(
+    recipe: Recipe,
+    sources: Mapping[str, ModelSource],
+    longest_prompt: int,
+    extra_bytes: Mapping[str, int],
+    hardware: Hardware | None = None,
+) -> Plan:
+    """Raises InputError for settings that cannot work. A run too large is a plan that does not fit.
+
+    `sources` has the policy and each role of `roles_of`, and only their configs are read.
+    `longest_prompt` is `data.max_prompt_tokens` when no data is loaded. `extra_bytes` is what each
+    of the user's own roles keeps on every policy device.
+    """
+    present = hardware or local_hardware()
+    shape = functools.cache(shape_of)
+
+    def job_with(changes: Changes) -> Job:
+        changed = _changed(recipe, changes)
+        shapes = {role: shape(sources[role]) for role in ("policy", *roles_of(changed))}
+        if rank := changes.get("model.lora_rank"):
+            shapes["policy"] = shape(replace(sources["policy"], lora=Lora(rank, 2 * rank)))
+        prompt = changes.get("data.max_prompt_tokens", longest_prompt)
+        return job_for(changed, shapes, prompt, extra_bytes, present)
+
+    def fits(changes: Changes) -> bool:
+        try:
+            return best_plan(job_with(changes)).fits
+        except InputError:
+            return False
+
+    job = job_with({})
+    plan = best_plan(job)
+    if plan.fits:
+        return plan
+    return replace(plan, remedies=tuple(map(as_arguments, remedies(job, fits))))
+
+
+def _changed(recipe: Recipe, changes: Changes) -> Recipe:
+    for key, value in changes.items():
+        section, name = key.split(".")
+        settings = getattr(recipe, section).model_copy(update={name: value})
+        recipe = recipe.model_copy(update={section: settings})
+    if problems := list(conflicts(recipe)):
+        raise InputError("\n".join(problems))
+    return recipe

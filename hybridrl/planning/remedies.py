@@ -1,0 +1,109 @@
+"""The smallest changes to a recipe that make it fit. Each is found by planning again."""
+
+import bisect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from hybridrl.planning.checks import tensor_parallel_sizes
+from hybridrl.planning.job import Job
+from hybridrl.planning.units import GIB
+
+Changes = Mapping[str, Any]
+"""Values by dotted key."""
+
+LORA_RANK = 16
+_MOST_DEVICES = 1024
+_DEVICES_ON_A_NODE = 8
+_FEWEST_TOKENS = 64
+_GPU_SIZES_GIB = (16, 24, 32, 40, 48, 80, 96, 141, 180, 288)
+_AUTO_KEYS = (
+    "train.tokens_per_microbatch",
+    "train.checkpointed_layers",
+    "train.offload",
+    "rollout.kv_cache",
+    "rollout.bucket_size",
+    "model.dtype",
+)
+
+
+def remedies(job: Job, fits: Callable[[Changes], bool]) -> list[Changes]:
+    """Those that change only speed come first, then those that change what is learnt."""
+    freed = {key: "auto" for key in _AUTO_KEYS if _value(job, key) != "auto"}
+    if job.recipe.run.savings_off:
+        freed["run.savings_off"] = ()  # type: ignore[assignment]
+    if alone := [{key: value} for key, value in freed.items() if fits({key: value})]:
+        return [*alone]
+
+    def trimmed(changes: Changes) -> Changes:
+        kept = {**freed, **changes}
+        for key in freed:
+            if fits(fewer := {k: v for k, v in kept.items() if k != key}):
+                kept = fewer
+        return kept
+
+    if freed and fits(freed):
+        return [trimmed({})]
+
+    def search(given: Changes) -> list[Changes]:
+        ladders = ([{**given, **step} for step in ladder] for ladder in _ladders(job))
+        firsts = (_first(ladder, lambda changes: fits({**freed, **changes})) for ladder in ladders)
+        return [trimmed(changes) for changes in firsts if changes]
+
+    found = search({})
+    if not job.recipe.model.lora_rank:
+        lora = {"model.lora_rank": LORA_RANK}
+        if fits({**freed, **lora}):
+            found.append(trimmed(lora))
+        elif not found:
+            found = search(lora)
+    return found
+
+
+def _ladders(job: Job) -> Iterator[Sequence[Changes]]:
+    """Ever larger changes of one kind, so that once one fits, all later ones do."""
+    recipe, count = job.recipe, job.hardware.count
+    if job.on_gpu:
+        size = recipe.rollout.tensor_parallel
+        sizes = tensor_parallel_sizes(job.shapes["policy"]) if job.engine == "vllm" else [size]
+        sizes = [each for each in sizes if size <= each <= max(size, _DEVICES_ON_A_NODE)]
+        yield [
+            {"rollout.tensor_parallel": each} for each in sizes if size < each <= job.policy_devices
+        ]
+        memory = job.hardware.device_bytes
+        absent = {} if recipe.cluster.device_memory else {"cluster.device_memory": memory}
+        for each in sizes:
+            wider = {"rollout.tensor_parallel": each} if each > size else {}
+            counts = range(max(count + 1, count - job.policy_devices + each), _MOST_DEVICES + 1)
+            yield [{"cluster.devices": n, **absent, **wider} for n in counts]
+        yield [{"cluster.device_memory": n * GIB} for n in _GPU_SIZES_GIB if n * GIB > memory]
+    else:
+        fewest = count - job.policy_devices + recipe.rollout.tensor_parallel
+        yield [{"cluster.devices": n} for n in range(count - 1, fewest - 1, -1)]
+    for key, tokens in (
+        ("rollout.max_new_tokens", recipe.rollout.max_new_tokens),
+        ("eval.max_new_tokens", recipe.eval.max_new_tokens or 0),
+        ("data.max_prompt_tokens", job.prompt_tokens),
+    ):
+        yield [{key: n} for n in reversed(range(_FEWEST_TOKENS, tokens, _FEWEST_TOKENS))]
+
+
+def _first(ladder: Sequence[Changes], fits: Callable[[Changes], bool]) -> Changes | None:
+    if not ladder or not fits(ladder[-1]):
+        return None
+    return ladder[bisect.bisect(ladder, False, key=fits)]
+
+
+def _value(job: Job, key: str) -> Any:
+    section, name = key.split(".")
+    return getattr(getattr(job.recipe, section), name)
+
+
+def as_arguments(changes: Changes) -> str:
+    """As they are typed after `hybridrl plan`."""
+
+    def text(key: str, value: Any) -> str:
+        if key == "cluster.device_memory":
+            return f"{value // GIB}GiB" if value % GIB == 0 else f"{value // 2**20}MiB"
+        return "[]" if value == () else str(value)
+
+    return " ".join(f"{key}={text(key, value)}" for key, value in changes.items())
