@@ -13,6 +13,10 @@ class InputError(HybridRLError):
     exit_status = 2
 
 
+class HubUnavailableError(InputError):
+    """A hub data set could not be fetched, and there is no copy in the cache."""
+
+
 class RunError(HybridRLError):
     """Something failed while the run was going."""
 

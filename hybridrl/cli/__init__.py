@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from hybridrl.errors import HybridRLError
+from hybridrl.monitoring.messages import show_messages
 
 COMMANDS = {
     "train": "Train a policy, or resume the run in run.dir.",
@@ -41,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def exit_status_of(action: Callable[[], object]) -> int:
     """Run `action`. Print an expected failure as a short message, and return the exit status."""
+    show_messages()
     try:
         action()
     except HybridRLError as error:

@@ -1,12 +1,12 @@
 """From files and hub data sets to tokenised prompts, mixed and in order."""
 
 from hybridrl.data.files import read_rows
-from hybridrl.data.hub import HubUnavailableError
 from hybridrl.data.layouts import understand
 from hybridrl.data.loading import Prompts, load_prompts
 from hybridrl.data.row import Row
 from hybridrl.data.sources import check_files, store_rows, understand_sources
 from hybridrl.data.stream import PromptStream
+from hybridrl.errors import HubUnavailableError
 
 __all__ = [
     "HubUnavailableError",

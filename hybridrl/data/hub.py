@@ -6,15 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hybridrl.errors import InputError
+from hybridrl.errors import HubUnavailableError, InputError
 
 log = logging.getLogger("hybridrl")
 
 _TIMEOUT_S = 10
-
-
-class HubUnavailableError(InputError):
-    """A hub data set could not be fetched, and there is no copy in the cache."""
 
 
 def is_saved_dataset(folder: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -27,14 +27,19 @@ class Prompts:
     eval: dict[str, list[Prompt]]
 
 
-def load_prompts(settings: DataSettings, tokenizer: Any, seed: int) -> Prompts:
-    """Read, check and tokenise every row."""
+def load_prompts(
+    settings: DataSettings, tokenizer: Any, seed: int, guess_rewards: bool = True
+) -> Prompts:
+    """Read, check and tokenise every row.
+
+    With `guess_rewards`, a row whose data set's name says which verifier it needs gets that one.
+    """
     check_files(settings)
     encoder = ChatEncoder(tokenizer, settings.chat_template, settings.chat_template_args)
     by_weight = any(source.weight for source in settings.train or ())
     parts: list[Part] = []
     held_out: list[Prompt] = []
-    for source, name, store in _load(settings, "train", encoder):
+    for source, name, store in _load(settings, "train", encoder, guess_rewards):
         is_held = _hold_out(store, settings.eval_fraction, seed, name)
         held_out += (store[row] for row in np.flatnonzero(is_held).tolist())
         rows = _select(np.flatnonzero(~is_held), source, seed if settings.shuffle else None)
@@ -42,7 +47,7 @@ def load_prompts(settings: DataSettings, tokenizer: Any, seed: int) -> Prompts:
         log.info(f"data.train: {len(rows):,} prompts from {name}.")
 
     sets = {}
-    for source, name, store in _load(settings, "eval", encoder):
+    for source, name, store in _load(settings, "eval", encoder, guess_rewards):
         # Not the run's seed, so that all runs are judged on the same prompts.
         rows = _select(np.arange(len(store)), source, 0 if settings.shuffle else None)
         sets[name] = [store[row] for row in rows.tolist()]
@@ -72,10 +77,12 @@ class _Tally:
 
 
 def _load(
-    settings: DataSettings, role: str, encoder: ChatEncoder
+    settings: DataSettings, role: str, encoder: ChatEncoder, guess_rewards: bool
 ) -> Iterator[tuple[Source, str, PromptStore]]:
     sources = getattr(settings, role) or ()
     for source, (name, prompts) in zip(sources, understand_sources(settings, role), strict=True):
+        if not guess_rewards:
+            prompts = ((replace(each, reward=source.reward), where) for each, where in prompts)
         yield source, name, _store(prompts, name, encoder, settings.max_prompt_tokens)
 
 

@@ -105,19 +105,19 @@ class ShardedModel:
         return self._root(functools.partial(path, packed))
 
     @torch.no_grad()
-    def score(self, rows: Sequence[Row]) -> list[Tensor]:
-        """For each row, `Scores.values` at its scored tokens and 0 elsewhere, on the host."""
+    def score(self, rows: Sequence[Row]) -> Scores:
+        """On the host, for the scored tokens of all rows, row after row."""
         self.offloader.onload()
-        pending = []
+        found: dict[int, Tensor] = {}
         for indices in self.microbatches(rows):
             packed = self.pack([rows[index] for index in indices])
-            pending += zip(indices, self(packed).values.split(packed.counts), strict=False)
+            parts = torch.stack([part for part in self(packed) if part is not None])
+            found.update(zip(indices, parts.split(packed.counts, dim=1), strict=False))
             self.execution.on_progress()
         self._root.reshard()
-        return [
-            torch.zeros(len(rows[index].tokens)).masked_scatter(rows[index].scored, values.cpu())
-            for index, values in sorted(pending, key=lambda item: item[0])
-        ]
+        if not rows:
+            return Scores(*torch.empty(3, 0))
+        return Scores(*torch.cat([found[index] for index in range(len(rows))], dim=1).cpu())
 
     def checkpoint_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their checkpoint names, gathered one at a time."""

@@ -106,6 +106,16 @@ class Trainer:
             self.model.execution.on_progress()
         return _summed_over_ranks({name: float(value) for name, value in sums.items()})
 
+    def rehearse(self, rows: Sequence[Row]) -> None:
+        """Run the fullest micro-batch of `rows` beside a whole set of gradients, to see it fit."""
+        self.model.offloader.onload()
+        self._fill_in_gradients()
+        fullest = max(self.model.microbatches(rows), key=len)
+        (
+            self.model(self.model.pack([rows[index] for index in fullest])).values * 0
+        ).sum().backward()
+        self.discard_gradients()
+
     def discard_gradients(self) -> None:
         self._optimizer.zero_grad()
 
@@ -127,10 +137,13 @@ class Trainer:
         if self.settings.offload:
             self.offloader.offload()
 
-    def _gradient_norm(self) -> float:
+    def _fill_in_gradients(self) -> None:
         for parameter in self.parameters.values():
-            if parameter.grad is None:  # Every row was skipped, and the optimizer steps anyway.
+            if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
+
+    def _gradient_norm(self) -> float:
+        self._fill_in_gradients()  # The optimizer steps even if every row was skipped.
         # A CPU's float32 norm of a whole matrix loses digits, so take the rows' norms first.
         rows = [torch.linalg.vector_norm(each, dim=-1).flatten() for each in self._gradients()]
         squares = torch.cat(rows).double().square().sum().cpu()

@@ -1,0 +1,114 @@
+"""From a checkpoint to a plain Hugging Face folder, on one CPU and one file's worth at a time."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from hybridrl.checkpoints.shards import tensor_reader
+from hybridrl.errors import InputError
+from hybridrl.models.files import lazy_weights, weight_files
+from hybridrl.models.names import from_checkpoint, is_adapter, stored_tensors, to_checkpoint
+from hybridrl.models.skeleton import ModelSource, build_skeleton
+
+FILE_BYTES = 2 * 2**30
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+def export(
+    checkpoint: Path,
+    source: ModelSource,
+    tokenizer: Any,
+    target: Path,
+    adapter_of: str | None = None,
+) -> None:
+    """`target` is replaced once the new one is whole. `adapter_of` names the base model, and asks
+    for the LoRA adapter alone."""
+    partial = target.with_name(target.name + ".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        if adapter_of:
+            _write_adapter(checkpoint, source, partial, adapter_of)
+        else:
+            _write_model(checkpoint, source, partial)
+        tokenizer.save_pretrained(partial)
+    except BaseException:
+        shutil.rmtree(partial)
+        raise
+    shutil.rmtree(target, ignore_errors=True)
+    partial.rename(target)
+
+
+def _write_model(checkpoint: Path, source: ModelSource, folder: Path) -> None:
+    model = build_skeleton(source, torch.float32)
+    trained = tensor_reader(checkpoint / "policy")
+    initial = from_checkpoint(model, lazy_weights(source.folder))
+    passed: dict[str, Any] = {}
+
+    def whole(name: str, dtype: torch.dtype) -> torch.Tensor:
+        if (tensor := trained(f"model.{name}")) is not None:
+            return tensor.to(dtype)
+        while name not in passed:  # Frozen weights and buffers are the initial model's.
+            key, value = next(initial)
+            if source.lora or key not in dict(model.named_parameters()):
+                passed[key] = value
+        return passed.pop(name)[...].to(dtype)
+
+    dtype = _stored_dtype(source.folder)
+    _write_weights(to_checkpoint(model, whole, dtype), folder)
+    for name in ("config.json", "generation_config.json", "*.py"):
+        for path in Path(source.folder).glob(name):
+            shutil.copyfile(path, folder / path.name)
+
+
+def _stored_dtype(folder: str) -> torch.dtype:
+    kinds = Counter(t.get_dtype() for _, t in lazy_weights(folder) if len(t.get_shape()) > 1)
+    return _DTYPES.get(kinds.most_common(1)[0][0], torch.float32)
+
+
+def _write_weights(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:
+    held: dict[str, torch.Tensor] = {}
+    files: dict[str, str] = {}
+    total = 0
+
+    def write(name: str) -> None:
+        save_file(held, folder / name, {"format": "pt"})
+        files.update(dict.fromkeys(held, name))
+        held.clear()
+
+    def numbered() -> str:
+        return f"model-{len(set(files.values())) + 1:05d}.safetensors"
+
+    for name, tensor in tensors:
+        if held and sum(each.nbytes for each in held.values()) + tensor.nbytes > FILE_BYTES:
+            write(numbered())
+        # Experts that were split off one tensor share its memory, which safetensors refuses.
+        held[name] = tensor.clone(memory_format=torch.contiguous_format)
+        total += tensor.nbytes
+    if not files:
+        write(weight_files(folder)[0].name)
+        return
+    write(numbered())
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+
+
+def _write_adapter(checkpoint: Path, source: ModelSource, folder: Path, base_model: str) -> None:
+    if not source.lora:
+        raise InputError("This run trained every weight, so it has no adapter. Drop --adapter.")
+    model = build_skeleton(source, torch.float32)
+    trained = tensor_reader(checkpoint / "policy")
+    tensors: dict[str, Any] = {
+        "base_model.model." + name.replace(".default.", "."): trained(f"model.{name}")
+        for name in filter(is_adapter, stored_tensors(model))
+    }
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    config = model.peft_config["default"]
+    config.base_model_name_or_path, config.task_type = base_model, "CAUSAL_LM"
+    config.save_pretrained(folder)

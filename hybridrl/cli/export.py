@@ -1,0 +1,32 @@
+import argparse
+from pathlib import Path
+
+from hybridrl.errors import InputError, RunError
+from hybridrl.running.stored import export_checkpoint, find_checkpoint
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", type=Path, help="a run's folder, or one of its checkpoints")
+    parser.add_argument("settings", nargs="*", metavar="model.path=...", help="if it has moved")
+    parser.add_argument("--step", help="a step's number, or `best` (default: the last)")
+    parser.add_argument("--output", type=Path, help="default: RUN_DIR/exports/STEP")
+    parser.add_argument("--adapter", action="store_true", help="the LoRA adapter, not merged")
+    parser.add_argument("--push", metavar="REPO", help="also upload it to this hub repository")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    checkpoint, manifest = find_checkpoint(arguments.run_dir, arguments.step)
+    target = arguments.output
+    if target and target.exists() and (target.is_file() or any(target.iterdir())):
+        raise InputError(f"--output: {target} exists and is not empty. Name a new folder.")
+    name = checkpoint.resolve().name + "-adapter" * arguments.adapter
+    target = (target or checkpoint.resolve().parents[1] / "exports" / name).resolve()
+    try:
+        export_checkpoint(checkpoint, manifest, target, arguments.adapter, arguments.settings)
+    except OSError as error:
+        raise RunError(f"Cannot write {target}: {error}.") from None
+    if arguments.push:
+        from hybridrl.models.files import push
+
+        push(target, arguments.push)
+    print(target)

@@ -1,0 +1,217 @@
+"""The process in which workers live. Roles that share a device share one."""
+
+import contextlib
+import ctypes
+import faulthandler
+import io
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from hybridrl.controller.worker import Pulse, Worker
+from hybridrl.errors import DeviceMemoryError, HybridRLError, WorkerError
+from hybridrl.processes import die_with_parent
+
+BEAT_S = 0.5
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Place(NamedTuple):
+    hostname: str
+    address: str
+    gpu: str
+    pid: int
+    cores: int
+
+
+class Beat(NamedTuple):
+    number: int
+    progress: tuple[int, int]
+    stack: list[str]
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    file: str | None
+    address: str
+    port: int
+
+
+class Host:
+    def __init__(self) -> None:
+        self._workers: dict[str, Worker | BaseException] = {}
+        self._pulse = Pulse()
+        self._label = "worker"
+        self._listener: socket.socket | None = None
+
+    def __repr__(self) -> str:
+        return "hybridrl"  # Ray puts it in front of what the process prints.
+
+    def run(self, payload: bytes) -> bytes:
+        """The one entry point. Errors come back as values, with their traceback as text."""
+        try:
+            self._label, name, arguments = pickle.loads(payload)
+            return cloudpickle.dumps((None, getattr(self, name)(*pickle.loads(arguments))))
+        except Exception as error:
+            traceback.print_exc()
+            return pickle.dumps((self._portable(error), None))
+        finally:
+            self._pulse.progress += 1
+            sys.stdout.flush()
+
+    def adopt(self, key: str, stop_key: str, log_file: str | None, path: list[str]) -> Place:
+        """Take charge of this Ray process. Called first."""
+        import ray
+
+        die_with_parent()
+        sys.path += [entry for entry in path if entry not in sys.path]
+        if log_file:
+            self._redirect_output(Path(log_file))
+        threading.Thread(target=self._beat, args=(key, stop_key), daemon=True).start()
+        gpus = ",".join(str(gpu) for gpu in ray.get_gpu_ids())
+        address, cores = ray.util.get_node_ip_address(), len(os.sched_getaffinity(0))
+        return Place(socket.gethostname(), address, gpus, os.getpid(), cores)
+
+    def set_environment(self, variables: dict[str, str]) -> None:
+        os.environ.update(variables)
+        # By default glibc returns each large tensor to the kernel, and faults it in again.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**28)
+
+    def open_rendezvous(self, address: str, one_node: bool) -> Rendezvous:
+        if one_node:  # A file, since PyTorch's TCP store looks its peers up in the DNS.
+            folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+            return Rendezvous(f"{folder}/hybridrl-{uuid.uuid4().hex}", address, 0)
+        self._listener = socket.create_server((address, 0))
+        return Rendezvous(None, address, self._listener.getsockname()[1])
+
+    def join(self, where: Rendezvous, rank: int, size: int, cuda: bool, timeout_s: float) -> None:
+        import torch
+        import torch.distributed as dist
+
+        timeout = timedelta(seconds=timeout_s)
+        store: dist.Store
+        if where.file:
+            store = dist.FileStore(where.file, size)
+            store.set_timeout(timeout)
+        else:
+            listener = self._listener.detach() if self._listener else None
+            store = dist.TCPStore(
+                where.address, where.port, size, rank == 0, timeout, master_listen_fd=listener
+            )
+        if cuda:
+            torch.cuda.set_device(0)
+        # gloo beside NCCL carries counts and flags without waiting for the GPU's queue.
+        backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+    def create(
+        self, role: str, kind: type[Worker], attributes: dict[str, Any], args: Any, kwargs: Any
+    ) -> None:
+        worker = kind.__new__(kind)
+        vars(worker).update(attributes, _pulse=self._pulse)
+        try:
+            kind.__init__(worker, *args, **kwargs)
+        except Exception as error:
+            self._workers[role] = error
+            raise
+        self._workers[role] = worker
+
+    def call(self, role: str, method: str | Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        worker = self._workers[role]
+        if isinstance(worker, BaseException):
+            raise worker
+        with _traced(f"{role}.{method if isinstance(method, str) else method.__name__}"):
+            if isinstance(method, str):
+                return getattr(worker, method)(*args, **kwargs)
+            return method(worker, *args, **kwargs)
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args)
+
+    def close(self) -> None:
+        for worker in self._workers.values():
+            if isinstance(worker, Worker):
+                worker.close()
+
+    def _portable(self, error: Exception) -> HybridRLError:
+        if type(error).__module__ == HybridRLError.__module__:
+            assert isinstance(error, HybridRLError)
+            return error
+        where = f"{self._label} on {socket.gethostname()}"
+        if is_out_of_memory(error):
+            return DeviceMemoryError(f"{where} ran out of device memory: {error!s:.300}")
+        frames = traceback.extract_tb(error.__traceback__)
+        own = sum(frame.filename == __file__ for frame in frames[:3])
+        lines = traceback.format_exception(type(error), error, _skip(error.__traceback__, own))
+        return WorkerError(f"{where} raised:\n{''.join(lines).rstrip()}")
+
+    def _redirect_output(self, path: Path) -> None:
+        """Libraries' chatter goes to a file. What Python prints goes on to the driver."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sys.stdout = _Labelled(os.dup(1), lambda: self._label)
+        with path.open("ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+        sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
+        faulthandler.enable(sys.stderr)
+
+    def _beat(self, key: str, stop_key: str) -> None:
+        from ray.experimental import internal_kv
+
+        main, last, number = threading.main_thread().ident or 0, None, 0
+        while True:
+            # A log that grows counts as progress, as when vLLM compiles.
+            progress = (self._pulse.progress, os.fstat(2).st_size)
+            frame = sys._current_frames().get(main) if progress == last else None
+            stack = traceback.format_stack(frame) if frame else []
+            del frame
+            last, number = progress, number + 1
+            internal_kv._internal_kv_put(key, pickle.dumps(Beat(number, progress, stack)))
+            self._pulse.stop_requested = internal_kv._internal_kv_exists(stop_key)
+            time.sleep(BEAT_S)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    kind = type(error).__name__
+    return kind in ("OutOfMemoryError", "MemoryError") or "can't allocate memory" in str(error)
+
+
+def _skip(trace: Any, frames: int) -> Any:
+    for _ in range(frames):
+        trace = trace.tb_next
+    return trace
+
+
+def _traced(name: str) -> contextlib.AbstractContextManager[Any]:
+    """Names the call in a profile, in processes that have PyTorch."""
+    profiler = sys.modules.get("torch.profiler")
+    return profiler.record_function(name) if profiler else contextlib.nullcontext()
+
+
+class _Labelled(io.TextIOWrapper):
+    """Starts each line with the role and rank that printed it."""
+
+    def __init__(self, descriptor: int, label: Callable[[], str]) -> None:
+        super().__init__(io.FileIO(descriptor, "w"), "utf-8", "replace", line_buffering=True)
+        self._label, self._at_line_start = label, True
+
+    def write(self, text: str) -> int:
+        for line in text.splitlines(keepends=True):
+            super().write(f"[{self._label}] {line}" if self._at_line_start else line)
+            self._at_line_start = line.endswith("\n")
+        return len(text)

@@ -1,0 +1,118 @@
+"""The driver's handle on one host: a Ray actor, or an object in the driver itself."""
+
+import contextlib
+import pickle
+import socket
+import threading
+import uuid
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import psutil
+
+from hybridrl.controller.host import Beat, Host, Place
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    process: "Process"
+    label: str
+    """Who is doing it, such as `policy rank 1`."""
+    future: Future[Any]
+
+
+class Process:
+    """Runs calls at once, in the caller's thread, so that `breakpoint()` works."""
+
+    def __init__(self) -> None:
+        self.place = Place(socket.gethostname(), "127.0.0.1", "", 0, 1)
+        self.label = "worker"
+        self._host = Host()
+
+    def submit(self, label: str, name: str, *args: Any, beside: bool = False) -> Call:
+        """`beside` marks a call that can only end if the caller goes on to make another."""
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(getattr(self._host, name)(*args))
+            except Exception as error:
+                future.set_exception(error)
+
+        if beside:
+            threading.Thread(target=run, daemon=True).start()
+        else:
+            future.set_result(getattr(self._host, name)(*args))
+        return Call(self, label, future)
+
+    def last_beat(self) -> Beat | None:
+        return None
+
+    def kill(self) -> None:
+        import torch.distributed as dist
+
+        if self._host._workers and dist.is_initialized():
+            dist.destroy_process_group()
+        self._host._workers.clear()
+
+
+class RayProcess(Process):
+    """Runs calls in order, one at a time."""
+
+    def __init__(self, name: str, placement: Any, bundle: int, gpu: bool) -> None:
+        import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        self.key = f"hybridrl/{uuid.uuid4().hex}"
+        self.bundle = bundle
+        self.name = self.label = name
+        self._local: psutil.Process | None = None
+        self._actor = (
+            ray.remote(Host)
+            .options(
+                num_cpus=0 if gpu else 0.01,
+                num_gpus=0.01 if gpu else 0,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(placement, bundle),
+            )
+            .remote()
+        )
+
+    def settle(self, place: Place) -> None:
+        self.place = place
+        for child in psutil.Process().children(recursive=True):
+            if child.pid == place.pid and place.hostname == socket.gethostname():
+                self._local = child
+
+    def submit(self, label: str, name: str, *args: Any, beside: bool = False) -> Call:
+        self.label = label
+        # Our own pickle: it carries a user's classes by value, and fails inside `Host.run`.
+        payload = pickle.dumps((label, name, cloudpickle.dumps(args)))
+        future: Future[Any] = Future()
+
+        def unpack(raw: Future[bytes]) -> None:
+            try:
+                error, value = pickle.loads(raw.result())
+            except Exception as failure:
+                error = failure
+            future.set_exception(error) if error else future.set_result(value)
+
+        self._actor.run.remote(payload).future().add_done_callback(unpack)
+        return Call(self, label, future)
+
+    def last_beat(self) -> Beat | None:
+        from ray.experimental import internal_kv
+
+        beat = internal_kv._internal_kv_get(self.key)
+        return pickle.loads(beat) if beat else None
+
+    def kill(self) -> None:
+        import ray
+        from ray.experimental import internal_kv
+
+        ray.kill(self._actor)
+        if self._local:  # Ray only asks it to exit, which a stopped process cannot do.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._local.kill()
+        internal_kv._internal_kv_del(self.key)

@@ -1,0 +1,62 @@
+"""The files under `rollouts/`: one JSON line for each trajectory."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from hybridrl.batch import Batch, Trajectory
+from hybridrl.errors import InputError
+
+_BY_TOKEN = ("tokens", "loss_mask", "logprobs", "versions")
+_FIELDS = tuple(Trajectory.__dataclass_fields__)
+
+
+def file_of(folder: Path, step: int) -> Path:
+    return folder / f"{step:06d}.jsonl"
+
+
+def json_line(values: dict[str, Any]) -> str:
+    """Strict JSON, which has no NaN or infinity."""
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in values.items()
+    }
+    return json.dumps(finite, default=_plain) + "\n"
+
+
+def lines_of(batch: Batch) -> Iterator[str]:
+    columns = {name: batch[name] for name in _FIELDS if name not in _BY_TOKEN}
+    if "advantages" in batch:  # Where it differs from token to token, this is the mean.
+        sampled = batch.per_row(batch["loss_mask"])
+        columns["advantage"] = batch.per_row(batch["advantages"]) / sampled
+    columns = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in columns.items()}
+    counted = batch.with_tokens(loss_mask=batch["loss_mask"].int())
+    columns |= {name: counted.split(name) for name in _BY_TOKEN}
+    for row in range(len(batch)):
+        yield json_line({name: column[row] for name, column in columns.items()})
+
+
+def read_rollouts(folder: Path, step: int) -> list[Trajectory]:
+    path, trajectories = file_of(folder, step), []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            values = json.loads(line)
+            trajectory = Trajectory(**{name: values[name] for name in _FIELDS if name in values})
+            if len({len(values[name]) for name in _BY_TOKEN}) > 1:
+                raise ValueError(f"{', '.join(_BY_TOKEN)} differ in length")
+            if trajectory.loss_mask[0] or not any(trajectory.loss_mask):
+                raise ValueError("loss_mask must start with 0 and hold a 1")
+        except (ValueError, TypeError, IndexError) as error:
+            raise InputError(f"{path}, line {number}: not a saved rollout ({error}).") from None
+        trajectories.append(trajectory)
+    if not trajectories:
+        raise InputError(f"{path} holds no rollouts.")
+    return trajectories
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

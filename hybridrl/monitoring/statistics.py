@@ -1,0 +1,50 @@
+"""How well a policy did on a set of prompts, and how sure that is."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from hybridrl.batch import Trajectory
+from hybridrl.monitoring.metrics import mean
+
+_Z = 1.959964  # 95%
+
+
+def summarise(groups: Sequence[Sequence[Trajectory]]) -> dict[str, float | None]:
+    """A response that could not be scored counts as wrong, and is counted in `unscored`."""
+    flat = [each for group in groups for each in group]
+    shares = [statistics.fmean(each.correct or 0 for each in group) for group in groups]
+    low, high = interval(shares)
+    summary = {"accuracy": statistics.fmean(shares), "accuracy_low": low, "accuracy_high": high}
+    samples = len(groups[0])
+    for k in sorted({2**power for power in range(1, samples.bit_length())} | {samples} - {1}):
+        rights = (sum((each.correct or 0) >= 1 for each in group) for group in groups)
+        summary[f"pass@{k}"] = statistics.fmean(pass_at(k, samples, right) for right in rights)
+    return summary | {
+        "reward": mean(each.reward for each in flat),
+        "no_answer": mean(None if each.answered is None else not each.answered for each in flat),
+        "unscored": mean(each.correct is None for each in flat),
+        "length": mean(sum(each.loss_mask) for each in flat),
+        "truncated": mean(each.finish_reason == "length" for each in flat),
+        "prompts": len(groups),
+    }
+
+
+def interval(shares: Sequence[float]) -> tuple[float, float]:
+    """95%, over prompts, since the responses to one prompt are not independent.
+
+    Wilson's for values in [0, 1], which with several samples a prompt errs on the wide side.
+    Other values get the normal interval.
+    """
+    n, p = len(shares), statistics.fmean(shares)
+    if min(shares) < 0 or max(shares) > 1:
+        half = _Z * statistics.stdev(shares) / math.sqrt(n) if n > 1 else math.inf
+        return p - half, p + half
+    centre = (p + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
+    half = _Z * math.sqrt(p * (1 - p) / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
+    return max(0.0, centre - half), min(1.0, centre + half)
+
+
+def pass_at(k: int, samples: int, right: int) -> float:
+    """The unbiased estimate of Chen et al., arXiv:2107.03374."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)

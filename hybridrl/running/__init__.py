@@ -1,0 +1,1 @@
+"""Everything around the loop: preparing a run, starting its workers, recording, and recovery."""

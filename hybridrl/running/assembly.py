@@ -1,0 +1,175 @@
+"""Starting the worker groups that a prepared recipe calls for."""
+
+import threading
+from typing import Any
+
+import torch
+
+from hybridrl.algorithms.algorithm import Algorithm
+from hybridrl.algorithms.schedule import Schedule
+from hybridrl.config.conflicts import roles_of
+from hybridrl.config.recipe import Recipe
+from hybridrl.controller.pending import Pending
+from hybridrl.controller.pool import ResourcePool
+from hybridrl.generation.engine import Completion, EngineSettings
+from hybridrl.models.skeleton import ModelSource
+from hybridrl.monitoring.display import Display
+from hybridrl.monitoring.stopwatch import Stopwatch
+from hybridrl.planning import Choices
+from hybridrl.rollouts.hybrid import HybridEngine
+from hybridrl.rollouts.sampler import Sampler
+from hybridrl.rollouts.scheduler import Scheduler
+from hybridrl.running.preparation import Prepared, subclass_of
+from hybridrl.sampling import Distribution
+from hybridrl.training.trainer import Optimization
+from hybridrl.workers.context import Context
+from hybridrl.workers.critic import CriticGroup, CriticWorker
+from hybridrl.workers.generator import GeneratorGroup, GeneratorWorker
+from hybridrl.workers.model import TrainedWorker
+from hybridrl.workers.policy import PolicyGroup, PolicyWorker, SendingGroup, SendingWorker
+from hybridrl.workers.reference import BaseWeightsReference, ReferenceGroup, ReferenceWorker
+from hybridrl.workers.reward_model import RewardModelGroup, RewardModelWorker
+from hybridrl.workers.rewards import RewardsGroup, RewardsWorker
+from hybridrl.workers.role import Role
+
+_WORKERS = {
+    "policy": PolicyWorker,
+    "reference": ReferenceWorker,
+    "critic": CriticWorker,
+    "reward_model": RewardModelWorker,
+}
+
+
+def algorithm_of(recipe: Recipe) -> Algorithm:
+    train = recipe.train
+    sizes = recipe.rollout.max_new_tokens, train.updates_per_step, train.passes_per_step
+    return Algorithm(recipe.algorithm, *sizes, recipe.run.savings_off)
+
+
+def worker_of(recipe: Recipe, role: str) -> Any:
+    named = recipe.roles[role].worker if role in recipe.roles else _WORKERS[role]
+    return subclass_of(_WORKERS[role], named, f"roles.{role}.worker")
+
+
+class Assembly:
+    """Every method returns as soon as it can, so that the groups start side by side."""
+
+    def __init__(self, prepared: Prepared, choices: Choices, pool: ResourcePool) -> None:
+        self._prepared, self._recipe, self._choices = prepared, prepared.recipe, choices
+        own = {role: devices for role, devices in roles_of(self._recipe).items() if devices}
+        self._shared, *others = pool.split(choices.policy_devices, *own.values())
+        self._pools = dict(zip(own, others, strict=True))
+        rollout = self._recipe.rollout
+        self.context = Context(
+            choices=choices,
+            distribution=Distribution(rollout.temperature, rollout.top_p, rollout.top_k),
+            seed=self._recipe.run.seed,
+            share_prompts="share_prompts" not in self._recipe.run.savings_off,
+            compile=self._recipe.train.compile,
+            trust_remote_code=self._recipe.model.trust_remote_code,
+            timeout_s=1e6
+            if self._recipe.cluster.debug
+            else 2 * self._recipe.cluster.timeout_s + 60,
+        )
+        self._all = pool
+
+    def start_generation(self) -> None:
+        recipe, prepared, choices = self._recipe, self._prepared, self._choices
+        settings = EngineSettings(
+            source=ModelSource(prepared.sources["policy"].folder, recipe.model.trust_remote_code),
+            device=torch.device("cuda:0" if choices.device_type == "cuda" else "cpu"),
+            dtype=getattr(torch, choices.dtype),
+            max_tokens=choices.max_tokens,
+            stop_tokens=prepared.stop_tokens,
+            stop_strings=recipe.rollout.stop_strings,
+            tokenizer_folder=prepared.tokenizer_folder,
+            tensor_parallel=recipe.rollout.tensor_parallel,
+            kv_cache_bytes=choices.kv_cache_bytes,
+            max_sequences=choices.max_sequences,
+            share_prompts=self.context.share_prompts,
+            vllm_args=recipe.rollout.vllm_args,
+        )
+        replicas = self._shared.own_processes("generator", settings.tensor_parallel)
+        self._generators = GeneratorGroup(replicas, GeneratorWorker, choices.engine, settings)
+        nodes = self._all.one_process_per_node("rewards")
+        self._rewards = RewardsGroup(
+            nodes, RewardsWorker, prepared.scorer, recipe.scoring, prepared.examples
+        )
+        self._rewards.ready.result()  # A reward that cannot work is found before any model loads.
+        if choices.device_type == "cuda":  # The engine must have slept before a trainer allocates.
+            self._generators.ready.result()
+
+    def sampler(
+        self, policy: SendingGroup, display: Display, stopwatch: Stopwatch, stop: threading.Event
+    ) -> Sampler:
+        Pending.all([self._generators.ready, policy.ready]).result()
+        tokenizer, endings = self._prepared.tokenizer, set(self._prepared.stop_tokens)
+
+        def text_of(completion: Completion) -> str:
+            tokens = completion.tokens
+            return tokenizer.decode(tokens[:-1] if tokens[-1] in endings else tokens)
+
+        overlap = "overlap_scoring" not in self._recipe.run.savings_off
+        scheduler = Scheduler(
+            self._generators, self._rewards, self._choices.max_sequences, text_of, stop, overlap
+        )
+        engine = HybridEngine(policy, self._generators, self._recipe.rollout.tensor_parallel)
+        return Sampler(engine, scheduler, display, stopwatch)
+
+    def frozen_policy(self, source: ModelSource) -> SendingGroup:
+        return SendingGroup(self._shared, SendingWorker, self.context, source)
+
+    def policy(self, algorithm: Algorithm) -> PolicyGroup:
+        return PolicyGroup(
+            *self._trained("policy"),
+            algorithm,
+            self._schedule(self._recipe.train.lr),
+            first_step=self._recipe.critic.warmup_steps + 1,
+        )
+
+    def roles(self, policy: PolicyGroup, algorithm: Algorithm) -> dict[str, Role[Any]]:
+        recipe, sources = self._recipe, self._prepared.sources
+        roles: dict[str, Role[Any]] = {}
+        if "reference" in sources:
+            roles["reference"] = ReferenceGroup(*self._placed("reference"))
+        elif recipe.algorithm.kl_coef:
+            roles["reference"] = BaseWeightsReference(policy)
+        if "reward_model" in sources:
+            weight = recipe.reward_model.weight
+            roles["reward_model"] = RewardModelGroup(*self._placed("reward_model"), weight)
+        if "critic" in sources:
+            schedule = self._schedule(recipe.critic.lr)
+            roles["critic"] = CriticGroup(
+                *self._trained("critic"), algorithm, schedule, recipe.critic.clip
+            )
+        for name, (kind, settings) in self._prepared.own_roles.items():
+            roles[name] = kind(self._shared, self.context, settings)  # type: ignore[arg-type]
+        return roles
+
+    def rehearse(self, groups: list[Any]) -> Pending[Any]:
+        rollout = self._recipe.rollout
+        sizes = rollout.max_new_tokens, rollout.group_size
+        calls = [
+            group.broadcast(
+                TrainedWorker.rehearse,
+                self._prepared.longest_prompt,
+                *sizes,
+                -(-rollout.prompts_per_step // len(group)),
+            )
+            for group in groups
+            if isinstance(group, PolicyGroup | CriticGroup)
+        ]
+        return Pending.all(calls)
+
+    def _placed(self, role: str) -> tuple[ResourcePool, Any, Context, ModelSource]:
+        pool = self._pools.get(role, self._shared)
+        return pool, worker_of(self._recipe, role), self.context, self._prepared.sources[role]
+
+    def _trained(self, role: str) -> tuple[ResourcePool, Any, Context, ModelSource, Optimization]:
+        train, offload = self._recipe.train, self._choices.offload != "none"
+        settings = Optimization(train.optimizer, train.max_grad_norm, train.weight_decay, offload)
+        return *self._placed(role), settings
+
+    def _schedule(self, lr: float) -> Schedule:
+        train = self._recipe.train
+        return Schedule(lr, train.lr_schedule, train.warmup_steps, self._prepared.steps)

@@ -1,0 +1,46 @@
+"""Evaluation on the named sets. Its seeds are its own, so it never changes what training draws."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from hybridrl.batch import Batch
+from hybridrl.monitoring.rollout_log import json_line, lines_of
+from hybridrl.monitoring.statistics import summarise
+from hybridrl.rollouts.sampler import Draws, Sampler
+from hybridrl.running.folder import write_whole
+from hybridrl.running.preparation import Prepared
+from hybridrl.sampling import Distribution
+
+log = logging.getLogger(__name__)
+
+SUMMARY = "summary.json"
+
+
+def evaluate(prepared: Prepared, sampler: Sampler, step: int, folder: Path) -> dict[str, Any]:
+    """Writes each set's responses and the summary into `folder`, and returns the summary."""
+    recipe, settings = prepared.recipe, prepared.recipe.eval
+    temperature = settings.temperature
+    if temperature is None:
+        temperature = recipe.rollout.temperature if settings.samples > 1 else 0.0
+    distribution = Distribution(temperature, settings.top_p, settings.top_k)
+    new_tokens = settings.max_new_tokens or recipe.rollout.max_new_tokens
+    draws = Draws(settings.samples, new_tokens, distribution)
+    metrics = {}
+    for name, prompts in prepared.prompts.eval.items():
+        seed = (recipe.run.seed, "eval", name)
+        flat = sampler.sample(prompts[: settings.max_prompts], draws, seed, step, 0, "evaluate")
+        file = re.sub(r"[^\w.-]", "_", name) + ".jsonl"
+        write_whole(folder / file, lines_of(Batch.of(flat)))
+        found = summarise([flat[i : i + draws.samples] for i in range(0, len(flat), draws.samples)])
+        metrics |= {f"eval/{name}/{key}": value for key, value in found.items()}
+        unanswered = "" if found["no_answer"] is None else f", no answer {found['no_answer']:.0%}"
+        log.info(
+            f"eval {name} after step {step}: accuracy {found['accuracy']:.1%} (95%: "
+            f"{found['accuracy_low']:.1%} to {found['accuracy_high']:.1%}){unanswered}, "
+            f"length {found['length']:.0f}"
+        )
+    sampler.sleep()
+    write_whole(folder / SUMMARY, [json_line({"step": step, **metrics})])
+    return metrics

@@ -1,0 +1,104 @@
+"""The logs in a run's folder. They are written in order by one thread, off the loop's path."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from hybridrl.batch import Batch
+from hybridrl.checkpoints.store import flush_to_disk
+from hybridrl.config.recipe import RunSettings
+from hybridrl.errors import RunError
+from hybridrl.monitoring.rollout_log import file_of, json_line, lines_of
+
+log = logging.getLogger(__name__)
+
+
+def write_whole(path: Path, lines: Iterable[str]) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("w") as file:
+        file.writelines(lines)
+    partial.replace(path)
+
+
+class RunFolder:
+    def __init__(self, path: Path, settings: RunSettings, step: int) -> None:
+        """Whatever was logged after `step` is dropped, since those steps will be run again."""
+        self.path, self._settings = path, settings
+        self._metrics, self._rollouts = path / "metrics.jsonl", path / "rollouts"
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._unwritten: list[str] = []
+        self._rewind(step)
+        self._sizes = {each: each.stat().st_size for each in sorted(self._rollouts.glob("*.jsonl"))}
+
+    def log_step(self, metrics: dict[str, Any], batch: Batch) -> None:
+        if self._writing:
+            self._writing.result()
+        self._writing = self._thread.submit(self._write_step, metrics, batch)
+
+    def flusher(self) -> Callable[[], None]:
+        """A function that returns once all that has been logged so far is on the disk."""
+        return self._thread.submit(self._flush).result
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        if self._writing:
+            self._writing.result()
+
+    def _write_step(self, metrics: dict[str, Any], batch: Batch) -> None:
+        """A full disk does not end the run. The metrics wait until there is room."""
+        step, every = metrics["step"], self._settings.log_rollouts_every
+        self._unwritten.append(json_line(metrics))
+        try:
+            if every and step % every == 0:
+                self._write_rollouts(file_of(self._rollouts, step), batch)
+            self._write_metrics()
+        except OSError as error:
+            log.warning(f"Step {step} could not be logged in {self.path}: {error.strerror}.")
+
+    def _write_metrics(self) -> None:
+        with self._metrics.open("ab", buffering=0) as file:
+            size, data = file.tell(), "".join(self._unwritten).encode()
+            if file.write(data) < len(data):
+                file.truncate(size)
+                raise OSError(28, "No space left on device")
+        self._unwritten.clear()
+
+    def _write_rollouts(self, path: Path, batch: Batch) -> None:
+        write_whole(path, lines_of(batch))
+        self._sizes[path] = path.stat().st_size
+        while (
+            len(self._sizes) > 1 and sum(self._sizes.values()) > self._settings.log_rollouts_limit
+        ):
+            oldest = next(iter(self._sizes))
+            del self._sizes[oldest]
+            oldest.unlink(missing_ok=True)
+
+    def _flush(self) -> None:
+        try:
+            self._write_metrics()
+            flush_to_disk(self._metrics)
+        except OSError as error:
+            raise RunError(f"{self._metrics}: {error.strerror}") from None
+
+    def _rewind(self, step: int) -> None:
+        lines = self._metrics.read_text().splitlines(True) if self._metrics.exists() else []
+        kept = [line for line in lines if line.endswith("\n") and _step_of(line) <= step]
+        write_whole(self._metrics, kept)
+        for path in (*self._rollouts.glob("*.jsonl*"), *self.path.glob("evals/*")):
+            number = path.name.partition(".")[0]
+            if number.isdigit() and (int(number) > step or path.suffix == ".partial"):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _step_of(line: str) -> int:
+    try:
+        return int(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return 0  # Not ours to judge, so it stays.

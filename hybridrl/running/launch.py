@@ -1,0 +1,55 @@
+"""The start of any command that runs workers. Nothing heavy is imported until the input is sane."""
+
+import contextlib
+import importlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from hybridrl.config.recipe import Recipe
+from hybridrl.controller.session import on_every_node, ray_session
+from hybridrl.data import check_files
+from hybridrl.errors import InputError
+
+if TYPE_CHECKING:
+    from hybridrl.planning import Hardware
+    from hybridrl.running.preparation import Prepared
+
+
+def check_inputs(recipe: Recipe) -> None:
+    if not recipe.model.path:
+        raise InputError("model.path is not set. Give a hub name or a folder.")
+    check_files(recipe.data)
+
+
+@contextlib.contextmanager
+def launched(recipe: Recipe) -> Iterator["Prepared"]:
+    """The recipe, checked and planned, with Ray up."""
+    with contextlib.ExitStack() as stack:
+        if not recipe.cluster.debug:
+            # PyTorch and transformers load while Ray starts. Ray gets the main thread, since its
+            # processes end with the thread that started them.
+            importing = threading.Thread(
+                target=importlib.import_module, args=("hybridrl.running.run",), daemon=True
+            )
+            importing.start()
+            stack.enter_context(ray_session(recipe.cluster.address, recipe.cluster.devices or 1))
+            importing.join()
+        from hybridrl.running.preparation import prepare
+
+        yield prepare(recipe, _cluster_hardware() if recipe.cluster.address else None)
+
+
+def _cluster_hardware() -> "Hardware":
+    """The nodes that have GPUs, or else all of them. The weakest device stands for the rest."""
+    from hybridrl.planning import Hardware, local_hardware
+
+    nodes = on_every_node(local_hardware)
+    used = [node for node in nodes if node.kind == "cuda"] or nodes
+    return Hardware(
+        kind=used[0].kind,
+        count=sum(node.count for node in used) if used[0].kind == "cuda" else 1,
+        device_bytes=min(node.device_bytes for node in used),
+        bfloat16=all(node.bfloat16 for node in used),
+        host_bytes=sum(node.host_bytes or 0 for node in used),
+    )

@@ -1,0 +1,174 @@
+"""Everything that can be known, and refused, before a worker starts."""
+
+import logging
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hybridrl import plugins
+from hybridrl.config import loading
+from hybridrl.config.conflicts import BUILT_IN_ROLES
+from hybridrl.config.recipe import Recipe
+from hybridrl.controller.pool import ALLOCATOR_VARIABLES, without_expandable_segments
+from hybridrl.data import Prompts, load_prompts
+from hybridrl.errors import InputError
+from hybridrl.models.skeleton import ModelSource
+from hybridrl.monitoring.rollout_log import file_of, read_rollouts
+from hybridrl.planning import Hardware, Plan, make_plan
+from hybridrl.prompt import Prompt
+from hybridrl.rewards import Scorer
+from hybridrl.running import models
+from hybridrl.workers.role import Role
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    recipe: Recipe
+    sources: dict[str, ModelSource]
+    tokenizer: Any
+    tokenizer_folder: str
+    stop_tokens: tuple[int, ...]
+    prompts: Prompts
+    longest_prompt: int
+    examples: list[Prompt]
+    """One prompt for each source and reward, on which the rewards are tried."""
+    scorer: Scorer
+    own_roles: dict[str, tuple[type[Role[Any]], "BaseModel"]]
+    plan: Plan
+    steps: int
+    fingerprints: dict[str, str]
+
+
+def prepare(recipe: Recipe, hardware: Hardware | None = None) -> Prepared:
+    """Weights are fetched last, so that bad input costs no download."""
+    sources = models.sources_of(recipe, weights=False)
+    folder = models.tokenizer_folder(recipe.model, sources["policy"])
+    tokenizer = models.load_tokenizer(folder, recipe.model.trust_remote_code)
+    models.check_vocabularies(recipe, sources, tokenizer)
+    stop_tokens = models.stop_tokens(sources["policy"], tokenizer, recipe.rollout.stop_tokens)
+    guess = any(part.name == "auto" for part in recipe.reward)
+    prompts = load_prompts(recipe.data, tokenizer, recipe.run.seed, guess_rewards=guess)
+    evaluated = [prompt for each in prompts.eval.values() for prompt in each]
+    examples = prompts.train.examples() if prompts.train else []
+    examples += {(prompt.source, prompt.reward): prompt for prompt in reversed(evaluated)}.values()
+    scorer = Scorer(recipe.reward, {prompt.reward for prompt in examples})
+    for prompt in examples:
+        try:
+            scorer.check(prompt)
+        except InputError as error:
+            raise InputError(f"In the data '{prompt.source}': {error}") from None
+    lengths = [len(prompt.tokens) for prompt in evaluated]
+    lengths += [prompts.train.longest_tokens] if prompts.train else []
+    steps = recipe.train.steps
+    if recipe.train.epochs and prompts.train:
+        prompts_needed = recipe.train.epochs * prompts.train.epoch_size
+        steps = math.ceil(prompts_needed / recipe.rollout.prompts_per_step)
+    if recipe.rollout.replay:
+        lengths.append(_check_replay(Path(recipe.rollout.replay), steps, sources["policy"]))
+    _check_best_metric(recipe, prompts)
+    plan = _plan(recipe, sources, max(lengths), hardware)
+    _check_runnable(plan)
+    sources = models.sources_of(recipe, weights=True)
+    fingerprints = {
+        "model" if role == "policy" else role: models.fingerprint(source)
+        for role, source in sources.items()
+        if role != "reference"
+    }
+    fingerprints["data"] = prompts.train.fingerprint if prompts.train else ""
+    return Prepared(
+        recipe=recipe,
+        sources=sources,
+        tokenizer=tokenizer,
+        tokenizer_folder=folder,
+        stop_tokens=stop_tokens,
+        prompts=prompts,
+        longest_prompt=max(lengths),
+        examples=examples,
+        scorer=scorer,
+        own_roles=own_roles(recipe),
+        plan=plan,
+        steps=steps,
+        fingerprints=fingerprints,
+    )
+
+
+def plan_without_data(recipe: Recipe) -> Plan:
+    return _plan(recipe, models.sources_of(recipe, weights=False), recipe.data.max_prompt_tokens)
+
+
+def _plan(
+    recipe: Recipe,
+    sources: dict[str, ModelSource],
+    longest_prompt: int,
+    hardware: Hardware | None = None,
+) -> Plan:
+    plan = make_plan(recipe, sources, longest_prompt, {}, hardware)
+    devices = plan.choices.policy_devices
+    extra = {name: kind.memory_bytes(s, devices) for name, (kind, s) in own_roles(recipe).items()}
+    return make_plan(recipe, sources, longest_prompt, extra, hardware) if extra else plan
+
+
+def own_roles(recipe: Recipe) -> dict[str, tuple[type[Role[Any]], "BaseModel"]]:
+    roles = {}
+    for name, role in recipe.roles.items():
+        if name not in BUILT_IN_ROLES:
+            kind = subclass_of(Role, role.group, f"roles.{name}.group")
+            roles[name] = (
+                kind,
+                loading.validate(kind.Settings, role.settings, f"roles.{name}.settings."),
+            )
+    return roles
+
+
+def subclass_of(base: type, named: Any, key: str) -> Any:
+    kind = plugins.resolve(named, key) if isinstance(named, str) else named
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise InputError(f"{key}: {named} must be a subclass of hybridrl.{base.__name__}.")
+    return kind
+
+
+def _check_runnable(plan: Plan) -> None:
+    if plan.hypothetical:
+        raise InputError(
+            "cluster.device_memory describes GPUs that are not here. `hybridrl plan` can answer for "
+            "them. To train, remove that key."
+        )
+    if not plan.fits:
+        raise InputError(plan.shortfall())
+    for name in ALLOCATOR_VARIABLES:
+        if (value := os.environ.get(name, "")) != without_expandable_segments(value):
+            log.warning(
+                f"{name} turns expandable_segments on, which breaks vLLM's sleep and CUDA IPC. "
+                "The workers run with it off."
+            )
+
+
+def _check_best_metric(recipe: Recipe, prompts: Prompts) -> None:
+    best = recipe.checkpoint.best or ""
+    if best.startswith("eval/") and best.rpartition("/")[0][5:] not in prompts.eval:
+        names = ", ".join(f"eval/{name}/accuracy" for name in prompts.eval)
+        mend = f"Use {names}." if names else "Set data.eval or data.eval_fraction."
+        raise InputError(f"checkpoint.best: no evaluation gives {best}. {mend}")
+
+
+def _check_replay(folder: Path, steps: int, policy: ModelSource) -> int:
+    """Returns the longest prompt."""
+    size, longest = policy.config().get_text_config().vocab_size, 0
+    for step in range(1, steps + 1):
+        if not file_of(folder, step).exists():
+            raise InputError(
+                f"rollout.replay: {file_of(folder, step)} does not exist. Name a run's rollouts "
+                f"folder{f', and set train.steps={step - 1}' if step > 1 else ''}."
+            )
+        for trajectory in read_rollouts(folder, step):
+            if max(trajectory.tokens) >= size:
+                raise InputError(f"rollout.replay: step {step} is from another model's vocabulary.")
+            longest = max(longest, list(trajectory.loss_mask).index(1))
+    return longest

@@ -1,0 +1,127 @@
+"""Exporting and evaluating what a run has stored, or any other model."""
+
+import contextlib
+import dataclasses
+import tempfile
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hybridrl.checkpoints.store import MANIFEST, CheckpointStore, Manifest, verified
+from hybridrl.config import loading
+from hybridrl.config.recipe import Recipe
+from hybridrl.errors import InputError
+from hybridrl.running.launch import check_inputs, launched
+
+_MARKS_OF_A_RUN = ("checkpoints", MANIFEST)
+
+
+def find_checkpoint(path: Path, step: str | None = None) -> tuple[Path, Manifest]:
+    """`path` is a run's folder or one of its checkpoints. `step` is a number or `best`."""
+    if (path / MANIFEST).exists():
+        return path, verified(path)
+    store = CheckpointStore(path)
+    if not (steps := store.steps()):
+        raise InputError(
+            f"{path} has no checkpoint. Name a run's folder, or one of its checkpoints."
+        )
+    if step is None or step == "best":
+        latest = store.latest()
+        assert latest
+        if step is None:
+            return store.path(latest.step), latest
+        if not (best := store.best(latest.recipe["checkpoint"]["best"])):
+            raise InputError("--step best needs a run that was trained with checkpoint.best.")
+        step = str(best[1])
+    if not step.isdigit() or int(step) not in steps:
+        raise InputError(f"--step {step}: {path} has steps {', '.join(map(str, steps))}.")
+    return store.path(int(step)), verified(store.path(int(step)))
+
+
+def export_checkpoint(
+    checkpoint: Path, manifest: Manifest, target: Path, adapter: bool, overrides: Iterable[str] = ()
+) -> None:
+    from hybridrl.checkpoints.export import export
+    from hybridrl.running import models
+
+    recipe = Recipe.load(manifest.recipe, overrides)
+    source = models.policy_source(recipe.model, weights=True)
+    if models.fingerprint(source) != manifest.fingerprints["model"]:
+        raise InputError(
+            f"model.path: {recipe.model.path} is not the model that this run started from. "
+            "Add model.path=... to say where that one is now."
+        )
+    folder = models.tokenizer_folder(recipe.model, source)
+    tokenizer = models.load_tokenizer(folder, recipe.model.trust_remote_code)
+    tokenizer = models.for_export(tokenizer, recipe.data.chat_template)
+    export(checkpoint, source, tokenizer, target, recipe.model.path if adapter else None)
+
+
+def evaluate_stored(
+    target: str | None, step: str | None, overrides: list[str], output: Path | None
+) -> dict[str, Any]:
+    """`target` is a run, a checkpoint, a recipe or a model. A run brings its recipe along."""
+    path = Path(target or "").expanduser()
+    with contextlib.ExitStack() as stack:
+        layers: list[Any] = [{"model.path": target}] if target else []
+        number, exported = 0, {}
+        if target and path.is_file():
+            layers = [path]
+        elif target and any((path / mark).exists() for mark in _MARKS_OF_A_RUN):
+            checkpoint, manifest = find_checkpoint(path, step)
+            layers, number = [manifest.recipe], manifest.step
+            _check_evaluable(Recipe.load(*layers, overrides))
+            model = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
+            export_checkpoint(checkpoint, manifest, model, False, overrides)
+            exported = {"model": {"path": str(model), "revision": None}}
+            output = output or checkpoint.parents[1] / "eval" / checkpoint.name
+        recipe = _for_evaluation(Recipe.load(*layers, overrides, exported))
+        _check_evaluable(recipe)
+        output = output or Path("runs", "eval", Path(str(recipe.model.path)).name)
+        return _evaluate(recipe, number, output)
+
+
+def _check_evaluable(recipe: Recipe) -> None:
+    if not (recipe.data.eval or recipe.data.eval_fraction):
+        raise InputError("There is nothing to evaluate on. Add data.eval=FILE, or a hub data set.")
+
+
+def _for_evaluation(recipe: Recipe) -> Recipe:
+    """Without what only training needs, so that the plan leaves the memory to the engine."""
+    values = recipe.model_dump()
+    values = {
+        name: values[name] for name in ("model", "data", "reward", "scoring", "rollout", "eval")
+    }
+    # A frozen model costs what one with the smallest adapter does, which the plan knows about.
+    values["model"] |= {"lora_rank": 1, "lora_alpha": None, "lora_targets": ()}
+    values["rollout"] |= {"replay": None, "group_size": max(2, recipe.eval.samples)}
+    if not recipe.data.eval_fraction:
+        values["data"]["train"] = None
+    values |= {"cluster": recipe.cluster, "run": {"seed": recipe.run.seed}}
+    return loading.validate(Recipe, values)
+
+
+def _evaluate(recipe: Recipe, step: int, output: Path) -> dict[str, Any]:
+    check_inputs(recipe)
+    with launched(recipe) as prepared:
+        from hybridrl.controller.pool import ResourcePool
+        from hybridrl.monitoring.display import Display
+        from hybridrl.monitoring.stopwatch import Stopwatch
+        from hybridrl.running.assembly import Assembly
+        from hybridrl.running.evaluation import evaluate
+
+        choices, cluster = prepared.plan.choices, recipe.cluster
+        policy = dataclasses.replace(prepared.sources["policy"], lora=None)
+        with ResourcePool(
+            choices.devices,
+            choices.device_type,
+            timeout_s=cluster.timeout_s,
+            log_dir=output / "logs",
+            debug=cluster.debug,
+        ) as pool:
+            assembly = Assembly(prepared, choices, pool)
+            assembly.start_generation()
+            sender = assembly.frozen_policy(policy)
+            sampler = assembly.sampler(sender, Display(), Stopwatch(), threading.Event())
+            return {**evaluate(prepared, sampler, step, output), "responses": str(output)}

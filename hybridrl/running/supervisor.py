@@ -1,0 +1,155 @@
+"""Running a loop to its end: resuming, starting lost workers again, and stopping when asked."""
+
+import dataclasses
+import logging
+import shutil
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from hybridrl.checkpoints.export import export
+from hybridrl.checkpoints.store import CheckpointStore, Manifest
+from hybridrl.config.loading import to_yaml
+from hybridrl.controller.pool import ResourcePool
+from hybridrl.errors import (
+    DeviceMemoryError,
+    InputError,
+    RunError,
+    StopRequested,
+    WeightUpdateError,
+    WorkerError,
+    WorkerLostError,
+)
+from hybridrl.models.skeleton import ModelSource
+from hybridrl.monitoring.display import Display
+from hybridrl.planning import Choices
+from hybridrl.running.assembly import algorithm_of, worker_of
+from hybridrl.running.folder import write_whole
+from hybridrl.running.models import for_export
+from hybridrl.running.preparation import Prepared
+from hybridrl.running.resuming import check_resume
+from hybridrl.running.run import Run
+
+log = logging.getLogger(__name__)
+
+
+def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.Event) -> None:
+    recipe, choices = prepared.recipe, prepared.plan.choices
+    folder = Path(str(recipe.run.dir))
+    store = CheckpointStore(folder)
+    algorithm_of(recipe)  # These refuse bad names before any worker starts.
+    for role in prepared.sources:
+        worker_of(recipe, role)
+    saved = _starting_point(prepared, store)
+    write_whole(folder / "recipe.yaml", [to_yaml(recipe)])
+    log.info(prepared.plan.summary())
+    log.info(f"The run's folder is {folder}.")
+    restarts = 0
+    while not (saved and saved.step >= prepared.steps):
+        store.clear_after(saved.step if saved else 0)
+        try:
+            _attempt(prepared, choices, saved, loop, stop)
+            break
+        except StopRequested:
+            kept = f"Step {store.steps()[-1]} is saved" if store.steps() else "No step was saved"
+            raise StopRequested(f"Stopped. {kept}. The same command goes on from there.") from None
+        except WorkerLostError as error:
+            restarts += 1
+            if recipe.cluster.debug or restarts > recipe.cluster.max_restarts:
+                raise RunError(
+                    f"{error}\nGiving up after {restarts - 1} restarts (cluster.max_restarts). The "
+                    f"workers' logs are in {folder / 'logs'}. The same command resumes."
+                ) from None
+            log.warning(str(error))
+            if isinstance(error, DeviceMemoryError):
+                choices = _with_less_memory(choices, prepared.sources["policy"])
+            saved = store.latest()
+            log.warning(
+                f"Starting the workers again after step {saved.step if saved else 0} "
+                f"(restart {restarts} of {recipe.cluster.max_restarts})."
+            )
+    if store.steps():
+        _export(prepared, store, folder / "model")
+
+
+def _starting_point(prepared: Prepared, store: CheckpointStore) -> Manifest | None:
+    folder, saved = store.folder.parent, store.latest()
+    if saved:
+        check_resume(saved, prepared.recipe, prepared.fingerprints)
+        if saved.step >= prepared.steps:
+            store.clear_after(saved.step)
+            log.info(f"All {saved.step} steps are done. Raise train.steps to go on.")
+    elif (folder / "model").exists():
+        raise InputError(
+            f"run.dir: {folder} has a model/ but no checkpoint to resume from, and a new run would "
+            "overwrite it. Use another folder."
+        )
+    else:
+        shutil.rmtree(folder / "evals", ignore_errors=True)
+    free, needed = shutil.disk_usage(folder).free, prepared.plan.checkpoint_bytes
+    if free < needed + prepared.plan.export_bytes and not (saved and saved.step >= prepared.steps):
+        raise InputError(
+            f"run.dir: its disk has {free / 2**30:.1f} GiB free, and a checkpoint and the model need "
+            f"{(needed + prepared.plan.export_bytes) / 2**30:.1f}. Make room, or use another disk."
+        )
+    return saved
+
+
+def _attempt(
+    prepared: Prepared,
+    choices: Choices,
+    saved: Manifest | None,
+    loop: Callable[[Run], None],
+    stop: threading.Event,
+) -> None:
+    recipe = prepared.recipe
+    folder, display = Path(str(recipe.run.dir)), Display(live=not recipe.cluster.debug)
+    with ResourcePool(
+        choices.devices,
+        choices.device_type,
+        timeout_s=recipe.cluster.timeout_s,
+        log_dir=folder / "logs",
+        debug=recipe.cluster.debug,
+        stop=stop,
+    ) as pool:
+        log.info("Starting the workers.")
+        with display.activity("starting"):
+            run = Run(prepared, choices, pool, saved, display, stop)
+        try:
+            loop(run)
+            run._save_last_step()
+        except WorkerLostError:
+            raise
+        except Exception as error:
+            # A stop, or a fault in a reward, say: the finished steps are still good.
+            if not isinstance(error, WorkerError | WeightUpdateError):
+                run._save_last_step()
+            raise
+        finally:
+            run._close()
+    if run._finished and run._finished not in CheckpointStore(folder).steps():
+        raise RunError(
+            "The last step could not be saved. Make room, and run the same command again."
+        )
+
+
+def _with_less_memory(choices: Choices, policy: ModelSource) -> Choices:
+    """Half the micro-batch. Once that is one sequence, recompute every layer and offload."""
+    if choices.tokens_per_microbatch > choices.max_tokens:
+        tokens = max(choices.max_tokens, choices.tokens_per_microbatch // 2)
+        log.warning(f"Going on with train.tokens_per_microbatch={tokens}.")
+        return dataclasses.replace(choices, tokens_per_microbatch=tokens)
+    log.warning("Going on with train.checkpointed_layers=all and train.offload=all.")
+    layers = policy.config().get_text_config().num_hidden_layers
+    return dataclasses.replace(choices, checkpointed_layers=layers, offload="all")
+
+
+def _export(prepared: Prepared, store: CheckpointStore, target: Path) -> None:
+    tokenizer = for_export(prepared.tokenizer, prepared.recipe.data.chat_template)
+    try:
+        export(store.path(store.steps()[-1]), prepared.sources["policy"], tokenizer, target)
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {target}: {error}. The checkpoint is whole: run the same command again."
+        ) from None
+    log.info(f"The trained model is in {target}.")

@@ -1,0 +1,57 @@
+"""`hybridrl.train`."""
+
+import contextlib
+import shutil
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hybridrl.config.recipe import Recipe
+from hybridrl.data import store_rows
+from hybridrl.errors import InputError
+from hybridrl.loop import loop as built_in_loop
+from hybridrl.monitoring.messages import show_messages
+from hybridrl.running.launch import check_inputs, launched
+from hybridrl.running.lock import locked
+from hybridrl.running.resuming import default_run_dir
+from hybridrl.running.signals import stop_on_signals
+
+if TYPE_CHECKING:
+    from hybridrl.running.run import Run
+
+
+def train(recipe: Recipe, loop: Callable[["Run"], None] = built_in_loop) -> Path:
+    """Train, or resume what `run.dir` holds. Returns the run's folder.
+
+    Raises InputError if the recipe or the data is at fault, and RunError for a failure later on.
+    """
+    show_messages()
+    check_inputs(recipe)
+    if not (recipe.data.train or recipe.rollout.replay):
+        raise InputError("data.train is not set. Give a file, a folder or a hub data set.")
+    folder = Path(recipe.run.dir).expanduser() if recipe.run.dir else default_run_dir(recipe)
+    new = not folder.exists()
+    with locked(folder), contextlib.ExitStack() as stack:
+        try:
+            prepared = stack.enter_context(launched(_resolved(recipe, folder)))
+        except InputError:
+            if new:  # It holds only the lock, and copies of rows that the caller still has.
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        from hybridrl.running.supervisor import supervise
+
+        # With `debug`, Ctrl-C belongs to the debugger.
+        stop = threading.Event() if recipe.cluster.debug else stack.enter_context(stop_on_signals())
+        supervise(prepared, loop, stop)
+    return folder
+
+
+def _resolved(recipe: Recipe, folder: Path) -> Recipe:
+    """One that can be written down, and run again."""
+    model, path = recipe.model, Path(str(recipe.model.path)).expanduser()
+    if path.is_dir():
+        model = model.model_copy(update={"path": str(path.resolve())})
+    run = recipe.run.model_copy(update={"dir": str(folder)})
+    data = store_rows(recipe.data, folder / "data")
+    return recipe.model_copy(update={"model": model, "run": run, "data": data})

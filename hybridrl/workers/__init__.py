@@ -1,0 +1,1 @@
+"""The built-in roles: thin workers over the trainer and the engines, and their groups."""

@@ -1,0 +1,19 @@
+"""What every worker is told about the run."""
+
+from dataclasses import dataclass
+
+from hybridrl.planning.plan import Choices
+from hybridrl.sampling import Distribution
+
+
+@dataclass(frozen=True)
+class Context:
+    """Hand it on to `ModelWorker`. Its fields are not public."""
+
+    choices: Choices
+    distribution: Distribution
+    seed: int
+    share_prompts: bool
+    compile: bool
+    trust_remote_code: bool
+    timeout_s: float

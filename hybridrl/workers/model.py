@@ -1,0 +1,139 @@
+"""Workers that hold a sharded model."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from hybridrl import backend
+from hybridrl.batch import Batch
+from hybridrl.controller.worker import Worker
+from hybridrl.devices import release_cached_memory
+from hybridrl.models.files import locate
+from hybridrl.models.skeleton import ModelSource
+from hybridrl.training.head import Head, Scores
+from hybridrl.training.model import Execution, ShardedModel
+from hybridrl.training.packing import Row
+from hybridrl.training.trainer import Objective, Optimization, Trainer
+from hybridrl.workers.context import Context
+
+
+class ModelWorker(Worker):
+    """Loads its rank's shard of a model, which runs and is offloaded as the run's plan says.
+
+    `model` is a hub name or a folder. With `head="score"` it is a sequence classifier with one
+    output, and with `head="tokens"` a causal language model.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        model: str | ModelSource,
+        head: Literal["tokens", "score"] = "tokens",
+        *,
+        _trainable: bool = False,
+    ) -> None:
+        self.context = context
+        if isinstance(model, str):
+            folder = locate(model, "A role's model", weights=True)
+            model = ModelSource(folder, context.trust_remote_code, head)
+        choices = context.choices
+        dtype = getattr(torch, choices.dtype)
+        execution = Execution(
+            device=self.device,
+            dtype=dtype,
+            kernel=backend.attention_kernel_for(self.device, dtype),
+            tokens_per_microbatch=choices.tokens_per_microbatch,
+            checkpointed_layers=choices.checkpointed_layers if _trainable else 0,
+            share_prompts=context.share_prompts,
+            compile=context.compile,
+            on_progress=self.report_progress,
+        )
+        output = Head(context.distribution, choices.tokens_per_head_chunk)
+        self.model = ShardedModel(model, execution, output, _trainable, context.seed)
+        self._make_room()
+
+    def score_tokens(self, batch: Batch, after: bool = False) -> Tensor:
+        """[tokens]: the model's output for each sampled token, and 0 elsewhere.
+
+        That is the token's log-probability, or the score head's value just before it. With
+        `after`, it is the value once the token has been read. All ranks must call it together.
+        """
+        rows = rows_of(batch)
+        if after:
+            rows = [
+                Row(torch.cat([r.tokens, r.tokens[-1:]]), torch.cat([r.scored[:1], r.scored]))
+                for r in rows
+            ]
+        return spread(batch, self._score(rows).values)
+
+    def rest(self) -> None:
+        self._make_room()
+
+    def _score(self, rows: Sequence[Row]) -> Scores:
+        scores = self.model.score(rows)
+        self._make_room()
+        return scores
+
+    def _make_room(self) -> None:
+        if self.context.choices.offload == "all":
+            self.model.offloader.offload()
+        release_cached_memory(self.device)
+
+
+class TrainedWorker(ModelWorker):
+    """A model with an optimizer."""
+
+    def __init__(self, context: Context, source: ModelSource, optimization: Optimization) -> None:
+        super().__init__(context, source, _trainable=True)
+        self.model.offloader.onload()
+        self.trainer = Trainer(self.model, optimization)
+        self._make_room()
+
+    def update(
+        self, batch: Batch, objective: Objective, lr: float, may_stop: bool = False
+    ) -> dict[str, float]:
+        """One optimizer step on this rank's rows. Returns statistics over all ranks."""
+        fields = [name for name in batch.names if name not in _NOT_FIELDS]
+        should_stop = self.stop_requested if may_stop else None
+        try:
+            return self.trainer.update(rows_of(batch, fields), objective, lr, should_stop)
+        finally:
+            self._make_room()
+
+    def rehearse(self, prompt_tokens: int, new_tokens: int, group_size: int, groups: int) -> None:
+        """Run the largest micro-batch that a step can bring, and change nothing."""
+        length, limit = prompt_tokens + new_tokens, self.context.choices.tokens_per_microbatch
+        scored = torch.arange(length) >= prompt_tokens
+        rows = [
+            Row(torch.full((length,), group % 2), scored)
+            for group in range(min(groups, limit // length + 1))
+            for _ in range(min(group_size, limit // new_tokens + 1))
+        ]
+        self.trainer.rehearse(rows)
+        self._make_room()
+
+    def state(self) -> dict[str, Any]:
+        return self.trainer.state()
+
+    def rest(self) -> None:
+        self.trainer.rest()
+        super().rest()
+
+
+_NOT_FIELDS = ("tokens", "loss_mask", "length", "group")
+
+
+def rows_of(batch: Batch, fields: Sequence[str] = ()) -> list[Row]:
+    columns = {name: batch.split(name) for name in fields}
+    pairs = zip(batch.split("tokens"), batch.split("loss_mask"), strict=True)
+    return [
+        Row(tokens, mask, {name: column[index] for name, column in columns.items()})
+        for index, (tokens, mask) in enumerate(pairs)
+    ]
+
+
+def spread(batch: Batch, values: Tensor) -> Tensor:
+    """[sampled tokens] to [tokens]."""
+    return values.new_zeros(len(batch["loss_mask"])).masked_scatter(batch["loss_mask"], values)

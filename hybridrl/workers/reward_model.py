@@ -1,0 +1,52 @@
+"""A learned reward, which reads the conversation through its own template and tokenizer."""
+
+import torch
+import transformers
+
+from hybridrl.batch import Batch
+from hybridrl.controller.pending import Pending
+from hybridrl.controller.pool import ResourcePool
+from hybridrl.models.skeleton import ModelSource
+from hybridrl.training.packing import Row
+from hybridrl.workers.context import Context
+from hybridrl.workers.model import ModelWorker
+from hybridrl.workers.role import Role
+
+
+class RewardModelWorker(ModelWorker):
+    def __init__(self, context: Context, source: ModelSource) -> None:
+        super().__init__(context, source)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source.folder, trust_remote_code=source.trust_remote_code
+        )
+
+    def score(self, batch: Batch) -> Batch:
+        """The head's output at the conversation's last token, whatever that token is."""
+        rows = []
+        for prompt, response in zip(batch["prompt"], batch["response"], strict=True):
+            chat = [*prompt, {"role": "assistant", "content": response}]
+            text = self.tokenizer.apply_chat_template(chat, tokenize=False)
+            tokens = torch.tensor([*self.tokenizer.encode(text, add_special_tokens=False), 0])
+            rows.append(Row(tokens, torch.arange(len(tokens)) == len(tokens) - 1))
+        return batch.only().with_rows(score=self._score(rows).values)
+
+
+class RewardModelGroup(Role[RewardModelWorker]):
+    def __init__(
+        self,
+        pool: ResourcePool,
+        worker: type[RewardModelWorker],
+        context: Context,
+        source: ModelSource,
+        weight: float,
+    ) -> None:
+        super().__init__(pool, worker, context, source)
+        self._weight = weight
+
+    def annotate(self, batch: Batch) -> Pending[Batch]:
+        def weigh(scored: Batch) -> Batch:
+            score = scored["score"].double()
+            fields = {"extra_reward": self._weight * score, "metrics/reward/reward_model": score}
+            return scored.only().with_rows(**fields)
+
+        return self.scatter(RewardModelWorker.score, batch.only("prompt", "response")).then(weigh)

@@ -1,0 +1,49 @@
+"""A worker group that the loop calls in every step."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from pydantic import BaseModel
+
+from hybridrl.batch import Batch
+from hybridrl.config.section import Section
+from hybridrl.controller.group import W, WorkerGroup
+from hybridrl.controller.pending import Pending
+
+
+class Role(WorkerGroup[W]):
+    """A role of your own is built as `Group(pool, context, settings)`, on the policy's devices.
+
+    Its workers' `state` is saved with every checkpoint.
+    """
+
+    Settings: ClassVar[type[BaseModel]] = Section
+    """The type of the recipe's `roles.<name>.settings`."""
+
+    @classmethod
+    def memory_bytes(cls, settings: Any, devices: int) -> int:
+        """What the role holds on each device, for the plan."""
+        return 0
+
+    def annotate(self, batch: Batch) -> Pending[Batch]:
+        """New fields for the step's rows, before the advantages are worked out.
+
+        `token_rewards` [tokens] and `extra_reward` [rows] are added to the rewards. The mean of a
+        row field called `metrics/<name>` is logged as `<name>`.
+        """
+        return Pending.of(batch.only())
+
+    def learn(self, batch: Batch, step: int) -> Pending[dict[str, float]]:
+        """Called after the policy's update. Returns metrics."""
+        return Pending.of({})
+
+
+def annotated(batch: Batch, roles: Sequence[Role[Any]]) -> Batch:
+    """With what every role adds. Roles on devices of their own work at the same time."""
+    for added in Pending.all([role.annotate(batch) for role in roles]).result():
+        if "token_rewards" in added and "token_rewards" in batch:
+            added = added.with_tokens(token_rewards=added["token_rewards"] + batch["token_rewards"])
+        if "extra_reward" in added:
+            batch = batch.with_rows(reward=batch["reward"] + added["extra_reward"])
+        batch = batch.merge(added.without("extra_reward", "reward"))
+    return batch
