@@ -78,14 +78,15 @@ def engine_for(
 
 
 def prompt_that_fits(
-    recipe: Recipe, shapes: Mapping[str, Shape], longest_prompt: int
+    recipe: Recipe, shapes: Mapping[str, Shape], longest_prompt: int, data_loaded: bool
 ) -> tuple[int, list[str]]:
     """The longest prompt to plan for, and a note if that is less than was asked."""
     key, new_tokens = "rollout.max_new_tokens", recipe.rollout.max_new_tokens
     if (recipe.eval.max_new_tokens or 0) > new_tokens:
         key, new_tokens = "eval.max_new_tokens", recipe.eval.max_new_tokens or 0
     prompt, notes = longest_prompt, []
-    only_the_default = prompt == recipe.data.max_prompt_tokens == DataSettings().max_prompt_tokens
+    default = DataSettings.model_fields["max_prompt_tokens"].default
+    only_the_default = not data_loaded and prompt == recipe.data.max_prompt_tokens == default
     # A reward model has its own tokenizer, and a critic never sees an evaluation.
     for role, owner in (("policy", "model"), ("critic", "critic")):
         if role == "critic":

@@ -36,7 +36,7 @@ def best_plan(job: Job) -> Plan:
     ]
     if fitting := [plan for plan in plans if plan.fits]:
         return min(fitting, key=lambda plan: _slowdown(job, plan.choices))
-    return min(plans, key=lambda plan: plan.missing_bytes)
+    return min(reversed(plans), key=lambda plan: plan.missing_bytes)
 
 
 def _offloads(job: Job) -> list[Offload]:

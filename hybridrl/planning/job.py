@@ -70,11 +70,12 @@ def job_for(
     longest_prompt: int,
     extra_bytes: Mapping[str, int],
     present: Hardware,
+    data_loaded: bool,
 ) -> Job:
     hardware, hypothetical = hardware_for(recipe.cluster, present)
     devices = checks.policy_devices(recipe, hardware.count)
     checks.check_tensor_parallel(recipe.rollout.tensor_parallel, shapes["policy"], devices)
-    prompt, notes = checks.prompt_that_fits(recipe, shapes, longest_prompt)
+    prompt, notes = checks.prompt_that_fits(recipe, shapes, longest_prompt, data_loaded)
     return Job(
         recipe=recipe,
         shapes=shapes,

@@ -6,7 +6,7 @@ from hybridrl.config.conflicts import roles_of
 from hybridrl.planning import engine_memory
 from hybridrl.planning.job import TRAINED_ROLES, Job
 from hybridrl.planning.plan import Choices, Plan
-from hybridrl.planning.trainer_memory import FLOAT32, trainer_memory, worst_microbatch
+from hybridrl.planning.trainer_memory import FLOAT32, hardest_microbatches, trainer_memory
 from hybridrl.planning.units import GIB, MIB
 from hybridrl.planning.usage import Placement, Usage
 
@@ -15,7 +15,9 @@ _CUDA_CONTEXT_BYTES = 512 * MIB
 _NCCL_BYTES = GIB
 _CUDA_GRAPH_BYTES = GIB
 _FRAGMENTATION_SHARE = 0.05
-_PROCESS_BYTES = 768 * MIB
+
+# Python, PyTorch and transformers, before any tensor.
+_PROCESS_BYTES = 384 * MIB
 
 
 def plan_with(job: Job, choices: Choices) -> Plan:
@@ -84,13 +86,13 @@ def _placement(
     limits = choices.tokens_per_microbatch, choices.tokens_per_head_chunk
     for role in ("reference", "reward_model", "critic"):
         if role in roles:
-            scoring = memories[role].scoring(worst_microbatch(job, role, *limits))
-            phases[f"{role} scores"] = resident(role).plus(scoring)
+            usages = map(memories[role].scoring, hardest_microbatches(job, role, *limits))
+            phases[f"{role} scores"] = resident(role).plus(max(usages, key=sum))
     for role in TRAINED_ROLES:
         if role in roles:
-            memory, batch = memories[role], worst_microbatch(job, role, *limits)
-            backward = memory.backward(batch, choices.checkpointed_layers)
-            phases[f"{role} backward"] = resident(role).plus(backward)
+            memory, batches = memories[role], hardest_microbatches(job, role, *limits)
+            backward = [memory.backward(each, choices.checkpointed_layers) for each in batches]
+            phases[f"{role} backward"] = resident(role).plus(max(backward, key=sum))
             phases[f"{role} step"] = resident(role, True).plus(Usage(gradients=memory.gradients))
     names = (*roles, *extra, *["generator"] * generates)
     return Placement(devices, names, phases, _reserves(job, job.ranks_of(roles[0]), generates))

@@ -22,12 +22,15 @@ def make_plan(
     longest_prompt: int,
     extra_bytes: Mapping[str, int],
     hardware: Hardware | None = None,
+    *,
+    data_loaded: bool = False,
 ) -> Plan:
     """Raises InputError for settings that cannot work. A run too large is a plan that does not fit.
 
     `sources` has the policy and each role of `roles_of`, and only their configs are read.
-    `longest_prompt` is `data.max_prompt_tokens` when no data is loaded. `extra_bytes` is what each
-    of the user's own roles keeps on every policy device.
+    `longest_prompt` is `data.max_prompt_tokens` when no data is loaded, and `data_loaded` tells a
+    real prompt of just that length from the limit. `extra_bytes` is what each of the user's own
+    roles keeps on every policy device.
     """
     present = hardware or local_hardware()
     shape = functools.cache(shape_of)
@@ -38,7 +41,7 @@ def make_plan(
         if rank := changes.get("model.lora_rank"):
             shapes["policy"] = shape(replace(sources["policy"], lora=Lora(rank, 2 * rank)))
         prompt = changes.get("data.max_prompt_tokens", longest_prompt)
-        return job_for(changed, shapes, prompt, extra_bytes, present)
+        return job_for(changed, shapes, prompt, extra_bytes, present, data_loaded)
 
     def fits(changes: Changes) -> bool:
         try:

@@ -1,17 +1,18 @@
 """The smallest changes to a recipe that make it fit. Each is found by planning again."""
 
 import bisect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hybridrl.planning.checks import tensor_parallel_sizes
 from hybridrl.planning.job import Job
-from hybridrl.planning.units import GIB
+from hybridrl.planning.units import GIB, MIB
 
 Changes = Mapping[str, Any]
 """Values by dotted key."""
 
-LORA_RANK = 16
+_LORA_RANK = 16
 _MOST_DEVICES = 1024
 _DEVICES_ON_A_NODE = 8
 _FEWEST_TOKENS = 64
@@ -28,11 +29,12 @@ _AUTO_KEYS = (
 
 def remedies(job: Job, fits: Callable[[Changes], bool]) -> list[Changes]:
     """Those that change only speed come first, then those that change what is learnt."""
-    freed = {key: "auto" for key in _AUTO_KEYS if _value(job, key) != "auto"}
+    freed: dict[str, Any] = {key: "auto" for key in _AUTO_KEYS if _value(job, key) != "auto"}
     if job.recipe.run.savings_off:
-        freed["run.savings_off"] = ()  # type: ignore[assignment]
-    if alone := [{key: value} for key, value in freed.items() if fits({key: value})]:
-        return [*alone]
+        freed["run.savings_off"] = ()
+    singles: list[Changes] = [{key: value} for key, value in freed.items()]
+    if alone := list(filter(fits, singles)):
+        return alone
 
     def trimmed(changes: Changes) -> Changes:
         kept = {**freed, **changes}
@@ -47,11 +49,17 @@ def remedies(job: Job, fits: Callable[[Changes], bool]) -> list[Changes]:
     def search(given: Changes) -> list[Changes]:
         ladders = ([{**given, **step} for step in ladder] for ladder in _ladders(job))
         firsts = (_first(ladder, lambda changes: fits({**freed, **changes})) for ladder in ladders)
-        return [trimmed(changes) for changes in firsts if changes]
+        found: list[Changes] = []
+        for changes in filter(None, firsts):
+            # A wider engine is worth naming only if it saves devices.
+            fewest = min((c.get("cluster.devices", math.inf) for c in found), default=math.inf)
+            if changes.get("cluster.devices", 0) < fewest:
+                found.append(trimmed(changes))
+        return found
 
     found = search({})
     if not job.recipe.model.lora_rank:
-        lora = {"model.lora_rank": LORA_RANK}
+        lora = {"model.lora_rank": _LORA_RANK}
         if fits({**freed, **lora}):
             found.append(trimmed(lora))
         elif not found:
@@ -103,7 +111,7 @@ def as_arguments(changes: Changes) -> str:
 
     def text(key: str, value: Any) -> str:
         if key == "cluster.device_memory":
-            return f"{value // GIB}GiB" if value % GIB == 0 else f"{value // 2**20}MiB"
+            return f"{value // GIB}GiB" if value % GIB == 0 else f"{value // MIB}MiB"
         return "[]" if value == () else str(value)
 
     return " ".join(f"{key}={text(key, value)}" for key, value in changes.items())

@@ -28,10 +28,11 @@ def shortfall(plan: "Plan") -> str:
     lines = []
     if plan.missing_device_bytes:
         worst = max(plan.placements, key=lambda each: each.needed_bytes)
+        reserved = sum(worst.reserves.values())
         lines.append(
             f"The run does not fit, by {size_text(plan.missing_device_bytes)} a GPU: "
             f"'{worst.fullest_phase}' needs {size_text(worst.peak_bytes)} and the reserves "
-            f"{size_text(sum(worst.reserves.values()))}, of {size_text(plan.hardware.device_bytes)}."
+            f"{size_text(reserved)}, of {size_text(plan.hardware.device_bytes)}."
         )
     if plan.missing_host_bytes:
         lines.append(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hybridrl.errors import InputError
 from hybridrl.models.names import is_adapter
 from hybridrl.models.skeleton import ModelSource, blocks_of, build_skeleton
 
@@ -50,8 +51,16 @@ class Shape:
 
 
 def shape_of(source: ModelSource) -> Shape:
-    with torch.device("meta"):
-        model = build_skeleton(source, torch.float32)
+    try:
+        with torch.device("meta"):
+            model = build_skeleton(source, torch.float32)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"{source.folder} has no config.json of a language model that transformers can build "
+            f"({cause:.300}). Check the path, and for a model with its own code set "
+            "model.trust_remote_code=true."
+        ) from None
     config = model.config.get_text_config()
     blocks = list(blocks_of(model).values()) or [model]
     block = max(blocks, key=_count)
@@ -68,7 +77,7 @@ def shape_of(source: ModelSource) -> Shape:
         head=output.weight.numel() if output else 0,
         largest_tensor=max(each.numel() for each in model.parameters()),
         adapters=sum(each.numel() for each in model.parameters()) - _count(model),
-        tied=bool(output) and output.weight is model.get_input_embeddings().weight,
+        tied=output is not None and output.weight is model.get_input_embeddings().weight,
         layers=len(blocks),
         width=width,
         mlp_width=_mlp_width(config, experts),

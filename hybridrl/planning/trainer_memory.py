@@ -10,6 +10,7 @@ from hybridrl.planning.units import ceil_div
 from hybridrl.planning.usage import Usage
 
 FLOAT32 = 4
+Kernel = Literal["flash", "varlen", "cuda_sdpa", "cpu_sdpa"]
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class TrainerMemory:
     ranks: int
     itemsize: int
     trainable: bool
-    adamw: bool = True
-    kernel: Literal["flash", "varlen", "cuda_sdpa", "cpu_sdpa"] = "cpu_sdpa"
+    adamw: bool
+    kernel: Kernel
 
     @property
     def trains_all(self) -> bool:
@@ -80,10 +81,14 @@ class TrainerMemory:
         # The head's gradient is summed in float32, from products in the compute type.
         summing_head = head * (FLOAT32 + (size if size < FLOAT32 else 0))
         last_norm = self._saved_by_norms(shape.width) * batch.tokens
+        states = size * shape.width * batch.scored
+        before_head = Usage(
+            gathered=root, activations=saved + last_norm + states + self._logits(batch)
+        )
         in_head = Usage(
             gathered=root + summing_head + prefetched,
-            activations=saved + last_norm + 2 * size * shape.width * batch.scored,
-        ).plus(Usage(activations=self._logits(batch)))
+            activations=saved + last_norm + 2 * states + self._logits(batch, backward=True),
+        )
 
         trained = shape.block if self.trains_all else shape.adapters // shape.layers
         # A layer's float32 gradient waits for its reduction while the next layer's is computed.
@@ -104,7 +109,7 @@ class TrainerMemory:
         embedding = root + size * (outer + 2 * head * shape.tied) + FLOAT32 * trained
         at_end = Usage(gathered=max(reducing, embedding, root + self._in_transit(root)))
 
-        fullest = max(in_head, in_layer, after_layer, at_end, key=sum)
+        fullest = max(before_head, in_head, in_layer, after_layer, at_end, key=sum)
         return fullest._replace(gradients=self.gradients)
 
     @property
@@ -144,14 +149,16 @@ class TrainerMemory:
         masked = self.kernel.endswith("sdpa") and batch.keys > batch.tokens
         return self.itemsize * batch.scored * batch.longest if masked else 0
 
-    def _logits(self, batch: Microbatch) -> int:
+    def _logits(self, batch: Microbatch, backward: bool = False) -> int:
         if not self.shape.head:
             return 0
         if not self.shape.packs:
             rows = self.itemsize * batch.tokens + 4 * FLOAT32 * batch.scored
             return rows * self.shape.vocabulary
         chunk = min(batch.head_chunk, batch.scored)
-        return chunk * self.shape.vocabulary * (3 * FLOAT32 + self.itemsize)
+        # Logits and log-probabilities, with the entropy's two terms or the last chunk's gradient.
+        further = (batch.scored > chunk) if backward else 2
+        return chunk * self.shape.vocabulary * (self.itemsize + (1 + further) * FLOAT32)
 
 
 def forward_bytes(shape: Shape, tokens: int, itemsize: int) -> int:
@@ -161,32 +168,40 @@ def forward_bytes(shape: Shape, tokens: int, itemsize: int) -> int:
 
 
 def trainer_memory(job: Job, role: str) -> TrainerMemory:
-    kernel: Literal["flash", "varlen", "cuda_sdpa", "cpu_sdpa"] = "varlen"
-    if not job.on_gpu:
-        kernel = "cpu_sdpa"
-    elif job.dtype == "float32" or not job.hardware.bfloat16:
-        kernel = "cuda_sdpa"
-    elif job.hypothetical and job.dtype == "float16":  # Asked for on GPUs too old for the rest.
-        kernel = "cuda_sdpa"
-    elif not job.hypothetical and find_spec("flash_attn"):
-        kernel = "flash"
-    adamw = job.recipe.train.optimizer == "adamw"
-    trainable = role in TRAINED_ROLES
     return TrainerMemory(
-        job.shapes[role], job.ranks_of(role), job.itemsize, trainable, adamw, kernel
+        shape=job.shapes[role],
+        ranks=job.ranks_of(role),
+        itemsize=job.itemsize,
+        trainable=role in TRAINED_ROLES,
+        adamw=job.recipe.train.optimizer == "adamw",
+        kernel=_kernel(job),
     )
 
 
-def worst_microbatch(job: Job, role: str, token_limit: int, head_chunk: int) -> Microbatch:
-    """A trajectory above the limit gets a micro-batch to itself."""
+def hardest_microbatches(job: Job, role: str, token_limit: int, chunk: int) -> list[Microbatch]:
+    """Prompt tokens cost gathered keys and response tokens cost logits, so the fullest micro-batch
+    has the fewest prompt tokens, the most, or the most that still leave one chunk of logits."""
     longest, rollout = job.trajectory_tokens, job.recipe.rollout
     if not job.shapes[role].packs:
-        return Microbatch(longest, longest, rollout.max_new_tokens, longest, head_chunk)
-    groups = job.groups_per_rank(role)
+        return [Microbatch(longest, longest, rollout.max_new_tokens, longest, chunk)]
+    groups, size = job.groups_per_rank(role), rollout.group_size
+    # A trajectory above the limit gets a micro-batch to itself.
     tokens = max(longest, min(token_limit, groups * job.group_tokens))
-    keys = tokens
-    if job.shares_prompts and rollout.group_size > 1 and role != "reward_model":
-        # Short responses let the most prompts in.
-        keys += rollout.group_size * min(tokens, groups * job.prompt_tokens)
-    scored = min(tokens, groups * rollout.group_size * rollout.max_new_tokens)
-    return Microbatch(tokens, keys, scored, longest, head_chunk)
+    shares = job.shares_prompts and size > 1 and role != "reward_model"
+    fewest = max(0, tokens - groups * size * rollout.max_new_tokens)
+    most = min(groups * job.prompt_tokens, tokens * job.prompt_tokens // (job.prompt_tokens + size))
+    return [
+        Microbatch(tokens, tokens + shares * size * prompts, tokens - prompts, longest, chunk)
+        for prompts in {fewest, max(fewest, most), max(fewest, min(most, tokens - chunk))}
+    ]
+
+
+def _kernel(job: Job) -> Kernel:
+    """As `backend.attention_kernel_for` will choose."""
+    if not job.on_gpu:
+        return "cpu_sdpa"
+    # Float16 is asked of an absent GPU when it is too old for bfloat16, and so for flash attention.
+    old = job.dtype == "float16" if job.hypothetical else not job.hardware.bfloat16
+    if old or job.dtype == "float32":
+        return "cuda_sdpa"
+    return "flash" if find_spec("flash_attn") and not job.hypothetical else "varlen"
