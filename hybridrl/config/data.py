@@ -24,23 +24,23 @@ PROMPT_COLUMNS = (
 class Source(Section):
     """One data set, and its part in a mix."""
 
-    path: str | None = Field(None, min_length=1)
+    path: str | None = Field(default=None, min_length=1)
     """A file, a folder, or a hub data set as owner/name."""
-    rows: Any = Field(None, repr=False)
+    rows: Any = Field(default=None, repr=False)
     """The rows themselves, in place of `path`: a list of mappings or a `datasets.Dataset`."""
-    name: str | None = Field(None, min_length=1)
+    name: str | None = Field(default=None, min_length=1)
     """The name in metrics. Default: each row's data_source or dataset, else taken from `path`."""
     config: str | None = None
     """The config of a hub data set, or the subfolder of a folder."""
     split: str | None = None
     """Default: train for `data.train`; test or validation for `data.eval`."""
-    weight: float | None = Field(None, gt=0)
+    weight: float | None = Field(default=None, gt=0)
     """This source's share of the training prompts, relative to the other sources' weights."""
-    fraction: float | None = Field(None, gt=0, le=1000)
+    fraction: float | None = Field(default=None, gt=0, le=1000)
     """Use this share of the rows. Above 1, rows repeat."""
-    count: int | None = Field(None, gt=0)
+    count: int | None = Field(default=None, gt=0)
     """Use this many rows. Above the source's size, rows repeat."""
-    columns: dict[str, str] = {}
+    columns: dict[str, str] = Field(default_factory=dict)
     """Like `data.columns`, for this source alone."""
     reward: str | None = None
     """The reward for this source's rows: a built-in name or file.py:function."""
@@ -72,21 +72,21 @@ class DataSettings(Section):
     """A file, a folder, a hub data set, a source with settings of its own, or a list of them."""
     eval: list[Source] | None = None
     """Like `train`. Each source is one evaluation set."""
-    max_prompt_tokens: int = Field(1024, gt=0)
+    max_prompt_tokens: int = Field(default=1024, gt=0)
     """Longer prompts, with their chat template, are dropped and counted."""
     shuffle: bool = True
     """Draw a new order in each epoch, from `run.seed`."""
-    eval_fraction: float = Field(0.0, ge=0, lt=1)
+    eval_fraction: float = Field(default=0.0, ge=0, lt=1)
     """Hold this share of each training source out, as the evaluation set `held_out`."""
     system_prompt: str | None = None
     """The system message of every prompt. It replaces a row's own."""
     prompt_template: str | None = None
     """Text of the last user message, in which {prompt} and any {column} are filled in."""
-    chat_template: str | None = Field(None, min_length=1)
+    chat_template: str | None = Field(default=None, min_length=1)
     """In place of the model's own: a Jinja file, Jinja text, or `plain` for a base model."""
-    chat_template_args: dict[str, Any] = {}
+    chat_template_args: dict[str, Any] = Field(default_factory=dict)
     """Arguments to the chat template, such as {enable_thinking: false}."""
-    columns: dict[str, str] = {}
+    columns: dict[str, str] = Field(default_factory=dict)
     """Where to find columns that go by other names: {prompt: task, answer: meta.gold}."""
 
     @field_validator("train", "eval", mode="before")

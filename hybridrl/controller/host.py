@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import io
 import os
 import pickle
@@ -13,6 +14,7 @@ import threading
 import time
 import traceback
 import uuid
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -41,6 +43,7 @@ class Beat(NamedTuple):
     number: int
     progress: tuple[int, int]
     stack: list[str]
+    printed: list[tuple[int, str]]
 
 
 @dataclass(frozen=True)
@@ -56,27 +59,26 @@ class Host:
         self._pulse = Pulse()
         self._label = "worker"
         self._listener: socket.socket | None = None
+        self._printed = _Printed(lambda: self._label)
 
-    def __repr__(self) -> str:
-        return "hybridrl"  # Ray puts it in front of what the process prints.
-
-    def run(self, payload: bytes) -> bytes:
+    def run(self, payload: bytes) -> tuple[bytes, list[tuple[int, str]]]:
         """The one entry point. Errors come back as values, with their traceback as text."""
         try:
             self._label, name, arguments = pickle.loads(payload)
-            return cloudpickle.dumps((None, getattr(self, name)(*pickle.loads(arguments))))
+            outcome = cloudpickle.dumps((None, getattr(self, name)(*pickle.loads(arguments))))
         except Exception as error:
             traceback.print_exc()
-            return pickle.dumps((self._portable(error), None))
-        finally:
-            self._pulse.progress += 1
-            sys.stdout.flush()
+            outcome = pickle.dumps((self._portable(error), None))
+        self._pulse.progress += 1
+        return outcome, self._printed.take()
 
     def adopt(self, key: str, stop_key: str, log_file: str | None, path: list[str]) -> Place:
         """Take charge of this Ray process. Called first."""
         import ray
 
         die_with_parent()
+        gc.set_threshold(50_000)  # At the default, collections take a fifth of PyTorch's import.
+        sys.stdout = self._printed
         sys.path += [entry for entry in path if entry not in sys.path]
         if log_file:
             self._redirect_output(Path(log_file))
@@ -144,8 +146,8 @@ class Host:
         return function(*args)
 
     def close(self) -> None:
-        for worker in self._workers.values():
-            if isinstance(worker, Worker):
+        while self._workers:
+            if isinstance(worker := self._workers.popitem()[1], Worker):
                 worker.close()
 
     def _portable(self, error: Exception) -> HybridRLError:
@@ -161,9 +163,8 @@ class Host:
         return WorkerError(f"{where} raised:\n{''.join(lines).rstrip()}")
 
     def _redirect_output(self, path: Path) -> None:
-        """Libraries' chatter goes to a file. What Python prints goes on to the driver."""
+        """Libraries' chatter goes to a file."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        sys.stdout = _Labelled(os.dup(1), lambda: self._label)
         with path.open("ab") as file:
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
@@ -181,7 +182,8 @@ class Host:
             stack = traceback.format_stack(frame) if frame else []
             del frame
             last, number = progress, number + 1
-            internal_kv._internal_kv_put(key, pickle.dumps(Beat(number, progress, stack)))
+            beat = Beat(number, progress, stack, list(self._printed.lines))
+            internal_kv._internal_kv_put(key, pickle.dumps(beat))
             self._pulse.stop_requested = internal_kv._internal_kv_exists(stop_key)
             time.sleep(BEAT_S)
 
@@ -203,15 +205,24 @@ def _traced(name: str) -> contextlib.AbstractContextManager[Any]:
     return profiler.record_function(name) if profiler else contextlib.nullcontext()
 
 
-class _Labelled(io.TextIOWrapper):
-    """Starts each line with the role and rank that printed it."""
+class _Printed(io.TextIOBase):
+    """Keeps what Python prints, as numbered lines that name the role and rank, for the driver."""
 
-    def __init__(self, descriptor: int, label: Callable[[], str]) -> None:
-        super().__init__(io.FileIO(descriptor, "w"), "utf-8", "replace", line_buffering=True)
-        self._label, self._at_line_start = label, True
+    encoding = "utf-8"
+
+    def __init__(self, label: Callable[[], str]) -> None:
+        self.lines: deque[tuple[int, str]] = deque(maxlen=1000)
+        self._label, self._rest, self._count = label, "", 0
 
     def write(self, text: str) -> int:
-        for line in text.splitlines(keepends=True):
-            super().write(f"[{self._label}] {line}" if self._at_line_start else line)
-            self._at_line_start = line.endswith("\n")
+        *whole, self._rest = (self._rest + text).split("\n")
+        for line in whole:
+            self._count += 1
+            self.lines.append((self._count, f"[{self._label()}] {line}"))
         return len(text)
+
+    def fileno(self) -> int:
+        return 1
+
+    def take(self) -> list[tuple[int, str]]:
+        return [self.lines.popleft() for _ in range(len(self.lines))]

@@ -50,12 +50,16 @@ class ResourcePool:
             if not debug:
                 self._exit.enter_context(ray_session(cpus=devices if device_type == "cpu" else 1))
                 self._reserve(devices)
+            else:
+                self._exit.callback(_leave_process_group)
             started = self._start(range(devices), "trainer")
             # Neighbours in the pool are neighbours in a node, as tensor parallelism needs.
             self._processes = sorted(started, key=lambda p: (p.place.address, p.place.gpu.zfill(4)))
             self._devices_on = Counter(process.place.address for process in started)
             for process in self._processes:
                 self._configure(process, [process])
+            if debug:  # At once, or an engine in this process would start a world of its own.
+                self._join()
         except BaseException:
             self._exit.close()
             raise
@@ -74,6 +78,8 @@ class ResourcePool:
 
     def split(self, *sizes: int) -> list[Self]:
         """Pools of neighbouring devices, each with a `torch.distributed` world of its own."""
+        if sizes == (len(self),):
+            return [self]
         assert self._joins is None, "Split a pool before any group is made on it."
         starts = [sum(sizes[:index]) for index in range(len(sizes))]
         return [self._view(self._processes[a : a + n]) for a, n in zip(starts, sizes, strict=True)]
@@ -191,6 +197,13 @@ class ResourcePool:
             if name in os.environ:
                 variables[name] = without_expandable_segments(os.environ[name])
         process.submit(process.label, "set_environment", variables)
+
+
+def _leave_process_group() -> None:
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def without_expandable_segments(setting: str) -> str:

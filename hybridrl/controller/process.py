@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import socket
+import sys
 import threading
 import uuid
 from concurrent.futures import Future
@@ -51,11 +52,7 @@ class Process:
         return None
 
     def kill(self) -> None:
-        import torch.distributed as dist
-
-        if self._host._workers and dist.is_initialized():
-            dist.destroy_process_group()
-        self._host._workers.clear()
+        self._host.close()
 
 
 class RayProcess(Process):
@@ -68,6 +65,7 @@ class RayProcess(Process):
         self.key = f"hybridrl/{uuid.uuid4().hex}"
         self.bundle = bundle
         self.name = self.label = name
+        self._lines_shown = 0
         self._local: psutil.Process | None = None
         self._actor = (
             ray.remote(Host)
@@ -91,9 +89,11 @@ class RayProcess(Process):
         payload = pickle.dumps((label, name, cloudpickle.dumps(args)))
         future: Future[Any] = Future()
 
-        def unpack(raw: Future[bytes]) -> None:
+        def unpack(raw: Future[Any]) -> None:
             try:
-                error, value = pickle.loads(raw.result())
+                outcome, printed = raw.result()
+                self._show(printed)
+                error, value = pickle.loads(outcome)
             except Exception as failure:
                 error = failure
             future.set_exception(error) if error else future.set_result(value)
@@ -104,8 +104,18 @@ class RayProcess(Process):
     def last_beat(self) -> Beat | None:
         from ray.experimental import internal_kv
 
-        beat = internal_kv._internal_kv_get(self.key)
-        return pickle.loads(beat) if beat else None
+        if not (stored := internal_kv._internal_kv_get(self.key)):
+            return None
+        beat: Beat = pickle.loads(stored)
+        self._show(beat.printed)
+        return beat
+
+    def _show(self, printed: list[tuple[int, str]]) -> None:
+        """A line comes with its call's result, and before that with the beats of a long call."""
+        for number, line in printed:
+            if number > self._lines_shown:
+                self._lines_shown = number
+                print(line, file=sys.stderr)
 
     def kill(self) -> None:
         import ray

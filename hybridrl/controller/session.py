@@ -25,7 +25,6 @@ _OBJECT_STORE_BYTES = 2**29  # Only batches pass through it. Weights never do.
 def ray_session(address: str | None = None, cpus: int = 1) -> Iterator[None]:
     """A Ray that this process is already connected to is used as it is, and left running."""
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # It would hide all but one rank's prints.
     import ray
 
     if ray.is_initialized():
@@ -60,8 +59,8 @@ def _joined(address: str) -> Iterator[None]:
     import ray
 
     try:
-        with _own_signal_handler():
-            ray.init(address, logging_level=logging.ERROR)
+        with _unobtrusive():
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"cluster.address: no Ray cluster at {address} ({error}).") from None
     try:
@@ -94,10 +93,11 @@ def _private(cpus: int) -> Iterator[None]:
         with (
             mock.patch.dict(os.environ, environment),
             # The API server queries cloud metadata addresses, even with the dashboard and usage
-            # statistics off. Nothing here needs it, nor the autoscaler's monitor.
+            # statistics off. Nothing here needs it, nor the two monitors.
             mock.patch.object(node.Node, "start_api_server"),
             mock.patch.object(node.Node, "start_monitor"),
-            _own_signal_handler(),
+            mock.patch.object(node.Node, "start_log_monitor"),
+            _unobtrusive(),
         ):
             stack.callback(ray.shutdown)
             ray.init(
@@ -106,6 +106,7 @@ def _private(cpus: int) -> Iterator[None]:
                 object_store_memory=_OBJECT_STORE_BYTES,
                 include_dashboard=False,
                 logging_level=logging.ERROR,
+                log_to_driver=False,
                 _temp_dir=folder,
             )
         stack.callback(_end_descendants, set(psutil.Process().children()) - earlier)
@@ -127,9 +128,12 @@ def _end_descendants(roots: set[psutil.Process]) -> None:
 
 
 @contextlib.contextmanager
-def _own_signal_handler() -> Iterator[None]:
-    """`ray.init` takes SIGTERM for itself."""
+def _unobtrusive() -> Iterator[None]:
+    """`ray.init` takes SIGTERM for itself, and prints its own account of every worker's end."""
+    from ray._private import worker
+
     handler = signal.getsignal(signal.SIGTERM)
-    yield
+    with mock.patch.object(worker, "listen_error_messages"):
+        yield
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)
