@@ -156,16 +156,15 @@ def _fill_template(
     fields = {x: values[x] for x in values if x not in ANSWER_COLUMNS or x == "target"}
     users = [place for place, message in enumerate(messages) if message["role"] == "user"]
     named = {column_name(name) for name in _PLACEHOLDER.findall(template)}
-    if column and not users:
-        return messages
-    if column:
+    if column and users:
+        if named.isdisjoint(("prompt", column)):
+            raise InputError(
+                f"data.prompt_template leaves out the prompt of {where}. Add {{prompt}}."
+            )
         fields["prompt"] = fields[column] = messages[users[-1]]["content"]
-    if named.isdisjoint(("prompt", column) if column else fields) or "prompt" in named - set(
-        fields
-    ):
-        if not column:
-            return messages
-        raise InputError(f"data.prompt_template leaves out the prompt of {where}. Add {{prompt}}.")
+    elif column or "prompt" in named or named.isdisjoint(fields):
+        # The row has no prompt, and the template does not build one from other columns.
+        return messages
 
     def fill(match: re.Match[str]) -> str:
         value = fields.get(column_name(match[1]), match[0])

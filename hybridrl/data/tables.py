@@ -18,6 +18,7 @@ from hybridrl.errors import InputError
 log = logging.getLogger("hybridrl")
 
 _LINES_TO_SEARCH = 30
+_TOTAL = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,18 @@ class _Header:
 
 def read_table(path: Path, expected_columns: Collection[str]) -> Iterator[Row]:
     """A row's number is the one that a spreadsheet shows."""
+    last = None
+    for row in _rows(path, expected_columns):
+        if last:
+            yield last
+        last = row
+    if last and _TOTAL.fullmatch(next(iter(last.values.values()), "")):
+        log.warning(f"{last.where} is left out, as a row of totals.")
+    elif last:
+        yield last
+
+
+def _rows(path: Path, expected_columns: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_CHARACTERS))
     with open_text(path) as file:
         lines = _lines(file, path)

@@ -1,0 +1,132 @@
+import json
+from collections import Counter
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from hybridrl.config.data import DataSettings
+from hybridrl.data import HubUnavailableError, check_files, load_prompts, store_rows
+from hybridrl.errors import InputError
+
+
+def rows(start, stop):
+    return [{"prompt": f"q{n}", "answer": n} for n in range(start, stop)]
+
+
+def answers(stream, start, stop):
+    return [int(stream[n].answer) for n in range(start, stop)]
+
+
+@pytest.mark.parametrize(("template", "tokens"), [(None, [0, 2, 4, 3]), ("plain", [0, 4])])
+def test_chat_and_raw_prompts_have_exactly_one_bos(load, template, tokens):
+    assert load(train=rows(0, 1), chat_template=template).train[0].tokens == tokens
+
+
+def test_a_model_without_a_template_is_refused_with_the_mend(load, tokenizer):
+    tokenizer.chat_template = None
+    with pytest.raises(InputError, match="chat_template=plain"):
+        load(train=rows(0, 1))
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_template_arguments_may_open_the_reasoning(load, thinking):
+    stream = load(train=rows(0, 1), chat_template_args={"enable_thinking": thinking}).train
+    assert stream[0].opens_reasoning is thinking
+
+
+def test_a_prompt_that_fits_only_without_tools_is_dropped_aloud_and_never_cut(load, caplog):
+    keys = {"train": [{"prompt": "q0"}, {"prompt": "q1 q2"}], "max_prompt_tokens": 6}
+    assert load(**keys).train.epoch_size == 2
+    stream = load(**keys, chat_template_args={"tools": [{"name": "add"}]}).train
+    assert (stream.epoch_size, stream.longest_tokens) == (1, 6)
+    assert stream[1].tokens == [0, 1, 1, 2, 4, 3]
+    assert "Dropped 1 of 2" in caplog.text and "row 2" in caplog.text
+
+
+def test_order_depends_on_seed_and_place_alone_across_epochs(load):
+    mix = [rows(0, 7), rows(7, 20)]
+    whole = answers(load(train=mix).train, 0, 60)
+    assert sorted(whole[:20]) == sorted(whole[20:40]) == list(range(20))
+    assert whole[:20] != whole[20:40]
+    for resumed_at in (19, 20, 21):
+        assert answers(load(train=mix).train, resumed_at, 60) == whole[resumed_at:]
+    assert answers(load(seed=1, train=mix).train, 0, 60) != whole
+    assert answers(load(train=rows(0, 3), shuffle=False).train, 0, 5) == [0, 1, 2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"), [({"weight": 9}, 54), ({"count": 20}, 40), ({"fraction": 0.5}, 20)]
+)
+def test_sources_mix_in_exact_shares_with_their_own_rewards(load, first, expected):
+    mix = [{"rows": rows(0, 10), "name": "a", "reward": "math", **first}, rows(10, 20)]
+    stream = load(train=mix).train
+    seen = Counter((stream[n].source, stream[n].reward) for n in range(60))
+    assert seen == {("a", "math"): expected, ("rows", None): 60 - expected}
+    assert [(x.source, x.reward) for x in stream.examples()] == list(seen)
+
+
+def test_held_out_prompts_and_their_repeats_are_never_trained_on(load):
+    prompts = load(train=rows(0, 20) * 2, eval_fraction=0.25)
+    held = {int(x.answer) for x in prompts.eval["held_out"]}
+    assert len(held) == 5
+    assert set(answers(prompts.train, 0, 30)) == set(range(20)) - held
+
+
+def test_files_with_different_column_types_mix(load, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "q0", "answer": "x", "note": "n"}')
+    table = pyarrow.table({"prompt": ["q1"], "answer": [7], "note": [None]})
+    pyarrow.parquet.write_table(table, tmp_path / "b.parquet")
+    (tmp_path / "c.csv").write_text("prompt,extra\nq2,e\n")
+    stream = load(train=tmp_path, shuffle=False).train
+    assert [stream[n].answer for n in range(3)] == ["x", "7", None]
+
+
+def test_stored_rows_rerun_the_same_stream(load, tokenizer, tmp_path):
+    settings = DataSettings(train=[rows(0, 5), datasets.Dataset.from_list(rows(5, 9))])
+    before = load_prompts(settings, tokenizer, 0).train
+    for same in (settings, store_rows(settings, tmp_path)):
+        after = load(**json.loads(same.model_dump_json())).train
+        assert after.fingerprint == before.fingerprint
+        assert [after[n] for n in range(9)] == [before[n] for n in range(9)]
+    for change in ({"seed": 1}, {"chat_template": "plain"}, {"train": [rows(0, 5), rows(6, 10)]}):
+        assert load(**{"train": settings.train, **change}).train.fingerprint != before.fingerprint
+    store_rows(DataSettings(train="a.jsonl"), tmp_path / "unused")
+    assert not (tmp_path / "unused").exists()
+
+
+def test_a_folder_gives_each_role_its_split(load, tmp_path):
+    for name, row in zip(["train-0.jsonl", "test.jsonl"], rows(0, 2), strict=True):
+        (tmp_path / name).write_text(json.dumps(row))
+    prompts = load(train=tmp_path, eval={"path": tmp_path, "name": "mine"})
+    assert answers(prompts.train, 0, 2) == [0, 0]
+    assert [x.answer for x in prompts.eval["mine"]] == ["1"]
+
+
+@pytest.mark.parametrize("path", ["absent/a.jsonl", "./a/b", "data/gsm8k", "a/b/c", "absent"])
+def test_a_missing_path_is_not_taken_for_a_hub_name(path):
+    with pytest.raises(InputError, match="does not exist"):
+        check_files(DataSettings(train=path))
+
+
+def test_gsm8k_loads_by_name_alone(load, monkeypatch):
+    def load_dataset(name, config):
+        if config != "main":
+            raise ValueError("Config name is missing. Please pick one among ['main', 'socratic']")
+        return {"train": rows(0, 1), "test": rows(1, 2)}
+
+    monkeypatch.setattr("huggingface_hub.dataset_info", lambda name, timeout: None)
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    prompts = load(train="openai/gsm8k", eval="openai/gsm8k")
+    assert (prompts.train[0].answer, prompts.eval["gsm8k"][0].answer) == ("0", "1")
+
+
+def test_an_unreachable_hub_is_asked_once_and_then_only_the_cache(load, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr("huggingface_hub.dataset_info", refuse)
+    monkeypatch.setattr("socket.getaddrinfo", lambda *_, **__: pytest.fail("a second request"))
+    with pytest.raises(HubUnavailableError, match="no route"):
+        load(train="nobody/nothing")
