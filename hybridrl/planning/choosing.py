@@ -29,14 +29,20 @@ _SEQUENCES_THAT_BUSY_AN_ENGINE = 32
 
 def best_plan(job: Job) -> Plan:
     """If nothing fits, the plan that misses by least."""
-    plans = [
-        _fitted(job, _leanest(job, offload, tokens))
-        for offload in _offloads(job)
-        for tokens in _microbatch_sizes(job)
-    ]
-    if fitting := [plan for plan in plans if plan.fits]:
-        return min(fitting, key=lambda plan: _slowdown(job, plan.choices))
+    plans = list(_lean_plans(job))
+    if fitting := [_spent(job, plan.choices) for plan in plans if plan.fits]:
+        return plan_with(job, min(fitting, key=lambda choices: _slowdown(job, choices)))
     return min(reversed(plans), key=lambda plan: plan.missing_bytes)
+
+
+def can_fit(job: Job) -> bool:
+    return any(plan.fits for plan in _lean_plans(job))
+
+
+def _lean_plans(job: Job) -> Iterator[Plan]:
+    for offload in _offloads(job):
+        for tokens in _microbatch_sizes(job):
+            yield plan_with(job, _leanest(job, offload, tokens))
 
 
 def _offloads(job: Job) -> list[Offload]:
@@ -83,11 +89,8 @@ def _leanest(job: Job, offload: Offload, tokens: int) -> Choices:
     )
 
 
-def _fitted(job: Job, choices: Choices) -> Plan:
+def _spent(job: Job, choices: Choices) -> Choices:
     """Spend what memory is left: first on not recomputing layers, then on the cache."""
-    plan = plan_with(job, choices)
-    if not plan.fits:
-        return plan
     if job.recipe.train.checkpointed_layers == "auto":
         options = [replace(choices, checkpointed_layers=n) for n in range(_depth(job) + 1)]
         choices = options[bisect.bisect(options, False, key=lambda c: plan_with(job, c).fits)]
@@ -101,8 +104,8 @@ def _fitted(job: Job, choices: Choices) -> Plan:
             return replace(choices, kv_cache_bytes=cache, max_sequences=_sequences(job, cache))
 
         too_large = bisect.bisect(sizes, False, key=lambda n: not plan_with(job, sized(n)).fits)
-        return plan_with(job, sized(sizes[too_large - 1]))
-    return plan_with(job, choices)
+        return sized(sizes[too_large - 1])
+    return choices
 
 
 def _slowdown(job: Job, choices: Choices) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Literal
 
 from hybridrl.config.conflicts import roles_of
@@ -23,6 +24,7 @@ class Job:
     policy_devices: int
     dtype: str
     engine: Literal["vllm", "transformers"]
+    has_flash_attn: bool
     prompt_tokens: int
     extra_bytes: Mapping[str, int]
     notes: tuple[str, ...]
@@ -84,6 +86,7 @@ def job_for(
         policy_devices=devices,
         dtype=checks.compute_type(recipe.model.dtype, hardware),
         engine=checks.engine_for(recipe.rollout, shapes["policy"], hardware, hypothetical),
+        has_flash_attn=not hypothetical and find_spec("flash_attn") is not None,
         prompt_tokens=prompt,
         extra_bytes=extra_bytes,
         notes=tuple(notes),

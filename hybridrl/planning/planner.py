@@ -8,7 +8,7 @@ from hybridrl.config.conflicts import conflicts, roles_of
 from hybridrl.config.recipe import Recipe
 from hybridrl.errors import InputError
 from hybridrl.models.skeleton import Lora, ModelSource
-from hybridrl.planning.choosing import best_plan
+from hybridrl.planning.choosing import best_plan, can_fit
 from hybridrl.planning.hardware import Hardware, local_hardware
 from hybridrl.planning.job import Job, job_for
 from hybridrl.planning.plan import Plan
@@ -45,7 +45,7 @@ def make_plan(
 
     def fits(changes: Changes) -> bool:
         try:
-            return best_plan(job_with(changes)).fits
+            return can_fit(job_with(changes))
         except InputError:
             return False
 

@@ -1,7 +1,6 @@
 """The tensors of one model on one trainer rank. It follows what `training/` and FSDP2 allocate."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Literal
 
 from hybridrl.planning.job import TRAINED_ROLES, Job
@@ -204,4 +203,4 @@ def _kernel(job: Job) -> Kernel:
     old = job.dtype == "float16" if job.hypothetical else not job.hardware.bfloat16
     if old or job.dtype == "float32":
         return "cuda_sdpa"
-    return "flash" if find_spec("flash_attn") and not job.hypothetical else "varlen"
+    return "flash" if job.has_flash_attn else "varlen"

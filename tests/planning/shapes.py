@@ -1,6 +1,14 @@
-"""Configs with the shapes of published models, and no weights."""
+"""Configs with the shapes of published models, and no weights, and machines to plan them on."""
 
 import transformers
+
+from hybridrl.planning import Hardware
+
+GIB = 2**30
+LAPTOP = Hardware("cpu", 1, 32 * GIB, False, 32 * GIB)
+T4 = Hardware("cuda", 1, 15 * GIB, False, 12 * GIB)
+L4 = Hardware("cuda", 1, 23034 * 2**20, True, 32 * GIB)
+H100_NODE = Hardware("cuda", 8, 81559 * 2**20, True, 2048 * GIB)
 
 _KEYS = (
     "vocab_size",

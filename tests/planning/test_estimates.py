@@ -1,0 +1,111 @@
+"""The estimate against what the real trainer and engines allocate."""
+
+import pytest
+import torch
+
+from hybridrl.config.recipe import Recipe
+from hybridrl.generation.engine import EngineSettings, Request
+from hybridrl.models.skeleton import ModelSource
+from hybridrl.planning import checks, make_plan
+from tests.planning import measuring
+from tests.planning.shapes import LAPTOP
+from tests.ranks import on_ranks, start
+
+SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 3, "vocab_size": 2048}
+STEP = "rollout.group_size=4 rollout.max_new_tokens=48 train.tokens_per_microbatch=256"
+
+
+def assert_close_and_safe(phases):
+    assert phases
+    for phase, (planned, measured) in phases.items():
+        assert 0.97 <= planned / measured <= 1.15, (phase, planned, measured)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", "algorithm.kl_coef=0.1"),
+        ("qwen3", "train.checkpointed_layers=2"),
+        ("qwen3_moe", "train.optimizer=sgd"),
+        ("gemma2", ""),
+    ],
+)
+def test_estimate_is_within_15_percent_of_a_real_update(tiny_model, family, settings):
+    arguments = f"{STEP} rollout.prompts_per_step=2 {settings}".split()
+    folder = tiny_model(family, **SMALL)
+    assert_close_and_safe(on_ranks(1, measuring.against_allocator, folder, arguments, 64)[0])
+
+
+def test_estimate_holds_on_each_of_two_real_ranks(tiny_model):
+    arguments = f"{STEP} rollout.prompts_per_step=4 cluster.devices=2".split()
+    for phases in on_ranks(2, measuring.against_real_ranks, tiny_model(**SMALL), arguments, 64):
+        assert_close_and_safe({"backward": phases["policy backward"]})
+
+
+def test_estimate_covers_whole_logits_when_the_head_is_not_chunked(tiny_model):
+    arguments = [*STEP.split(), "rollout.prompts_per_step=4", "train.tokens_per_microbatch=384"]
+    arguments.append("run.savings_off=[chunk_head]")
+    folder = tiny_model("llama", vocab_size=16384)
+    assert_close_and_safe(
+        on_ranks(1, measuring.against_allocator, folder, arguments, 8, (1, 48))[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Qwen2.5-0.5B", "cluster.devices=1"),
+        ("Qwen2.5-7B", "cluster.devices=1 model.lora_rank=16"),
+        ("Mistral-Nemo-12B", "cluster.devices=16"),
+        ("Llama-3.1-70B", "cluster.devices=64 train.checkpointed_layers=all"),
+    ],
+)
+def test_estimate_is_within_15_percent_of_the_memory_tracker(config_folder, name, settings):
+    """Three layers deep. compare.py does the same at full depth."""
+    common = (
+        "cluster.device_memory=80GiB rollout.prompts_per_step=512 train.tokens_per_microbatch=4700"
+    )
+    folder = config_folder(name, num_hidden_layers=3)
+    arguments = f"{common} {settings}".split()
+    assert_close_and_safe(start(measuring.against_tracker, folder, arguments, 1024, (1024, 16))())
+
+
+def test_weights_and_cache_are_those_of_transformers(tiny_model):
+    from transformers import AutoModelForCausalLM
+
+    folder = tiny_model("llama")
+    recipe = Recipe.load(f"{STEP} rollout.engine=transformers".split())
+    plan = make_plan(recipe, {"policy": ModelSource(folder)}, 20, {}, LAPTOP)
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    cache = model(torch.zeros(4, 68, dtype=torch.long), use_cache=True).past_key_values
+    generating = plan.placements[0].phases["generate"]
+    assert generating.kv_cache == sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
+    assert generating.engine == sum(each.nbytes for each in model.parameters())
+
+
+def _longest_response(folder, choices):
+    from hybridrl.backend import start_engine
+
+    settings = EngineSettings(
+        ModelSource(folder),
+        torch.device("cpu"),
+        torch.float32,
+        choices.max_tokens,
+        kv_cache_bytes=choices.kv_cache_bytes,
+        max_sequences=choices.max_sequences,
+    )
+    engine = start_engine("vllm", settings)
+    engine.add([Request("only", [5] * 16, 48, seed=0)])
+    finished = [each for _ in range(60) for each in engine.step()]
+    return [len(each.tokens) for each in finished]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(checks.vllm_folder() is None, reason="needs vLLM")
+def test_vllm_finishes_a_longest_sequence_in_the_smallest_cache(tiny_model):
+    folder = tiny_model("llama")
+    settings = "algorithm.name=reinforce_pp rollout.group_size=1 rollout.prompts_per_step=1"
+    recipe = Recipe.load(f"{STEP} {settings} rollout.engine=vllm".split())
+    choices = make_plan(recipe, {"policy": ModelSource(folder)}, 16, {}, LAPTOP).choices
+    assert start(_longest_response, folder, choices)() == [48]
