@@ -112,7 +112,13 @@ def main() -> None:
     print(f"Building vLLM {VERSION} for this CPU. This happens once.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         source = fetch_source(Path(folder))
-        pip("install", "-r", str(source / "requirements/common.txt"), "numba==0.65.0")
+        pip(
+            "install",
+            "--no-warn-conflicts",
+            "-r",
+            str(source / "requirements/common.txt"),
+            "numba==0.65.0",
+        )
         pip(
             "uninstall", "--yes", "triton"
         )  # A dependency brings the GPU build, which vLLM would try.

@@ -190,6 +190,7 @@ class ResourcePool:
             "OMP_NUM_THREADS": str(threads),
             "CUDA_VISIBLE_DEVICES": ",".join(d.place.gpu for d in devices if d.place.gpu),
             "TOKENIZERS_PARALLELISM": "false",
+            "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for large tensors, which then fault less.
         }
         if len(self._devices_on) == 1:
             variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

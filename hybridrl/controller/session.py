@@ -83,6 +83,7 @@ def _private(cpus: int) -> Iterator[None]:
         environment = {
             "RAY_TMPDIR": folder,
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",
             "RAY_enable_metrics_collection": "0",
             # Single-machine mode: every process takes 127.0.0.1 as its address and listens there,
             # where it would otherwise find its address by way of a public one.

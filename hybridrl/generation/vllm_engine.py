@@ -9,7 +9,7 @@ from hybridrl.generation.engine import Completion, EngineSettings, Request
 from hybridrl.resharding.protocol import Endpoint
 
 
-def environment(settings: EngineSettings) -> dict[str, str]:
+def environment(device_type: str) -> dict[str, str]:
     """What vLLM must find in its environment when it is imported."""
     variables = {
         "VLLM_NO_USAGE_STATS": "1",
@@ -20,7 +20,7 @@ def environment(settings: EngineSettings) -> dict[str, str]:
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     }
-    if settings.device.type == "cpu":
+    if device_type == "cpu":
         variables |= {
             "VLLM_TARGET_DEVICE": "cpu",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -61,7 +61,7 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
 
 class VllmEngine:
     def __init__(self, settings: EngineSettings) -> None:
-        os.environ.update(environment(settings))
+        os.environ.update(environment(settings.device.type))
         from vllm import EngineArgs, LLMEngine
 
         self._settings = settings
@@ -91,7 +91,7 @@ class VllmEngine:
                 logprobs=0,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
-            prompt = {"prompt_token_ids": list(request.tokens)}
+            prompt = {"type": "token", "prompt_token_ids": list(request.tokens)}
             self._engine.add_request(request.id, prompt, parameters)
             self._open.add(request.id)
 

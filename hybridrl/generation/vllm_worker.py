@@ -1,20 +1,28 @@
 """The part of hybridrl that runs inside each of vLLM's workers."""
 
+import functools
 import multiprocessing
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm import _custom_ops
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.model_loader.reload import layerwise
 
 from hybridrl.errors import HybridRLError, WeightUpdateError
 from hybridrl.processes import die_with_parent
 from hybridrl.resharding.protocol import Endpoint
 from hybridrl.resharding.receiver import endpoint_for, receiving
+
+_TYPICAL_BATCH = 32
 
 # vLLM imports this module before it builds the model. A CPU build with oneDNN would keep a
 # repacked copy of each linear weight, and go on using it after an update.
@@ -40,13 +48,16 @@ class WeightReceiver:
                 set_current_vllm_config(self.vllm_config),
                 torch.no_grad(),
             ):
-                _reload(self.model_runner.get_model(), self.vllm_config.model_config, tensors)
+                model = self.model_runner.get_model()
+                _reload(model, self.vllm_config.model_config, tensors)
+                if self.device.type == "cpu":
+                    _repack_linear_layers(model)
         except HybridRLError as error:
             return error
         return None
 
 
-def _reload(model: Any, model_config: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+def _reload(model: Any, model_config: Any, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """vLLM's layerwise reload, which repacks weights for their kernels and writes them into the
     memory that CUDA graphs refer to. vLLM only logs what was left out, so that is checked here."""
     expected = {name for name, _ in model.named_parameters()}
@@ -60,6 +71,23 @@ def _reload(model: Any, model_config: Any, tensors: Iterable[tuple[str, torch.Te
         layerwise.finalize_layerwise_reload(model, model_config)
     if unwritten := sorted(expected - set(written)) + partial:
         raise WeightUpdateError(f"The update left {', '.join(unwritten[:5])} unwritten in vLLM.")
+
+
+def _repack_linear_layers(model: Any) -> None:
+    """A CPU's matmul repacks its weights in every call, which is a third of a decoding step.
+
+    So it is done once after each update, from the weights that were just written.
+    """
+    if not torch.backends.mkldnn.is_available():
+        return
+    for layer in model.modules():
+        if isinstance(layer, LinearBase | ParallelLMHead) and layer.weight.dtype == torch.float32:
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_BATCH)
+            layer.cpu_linear = functools.partial(_packed_linear, packed)
+
+
+def _packed_linear(packed: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
 
 def _is_partly_loaded(layer: torch.nn.Module) -> bool:

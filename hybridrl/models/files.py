@@ -54,12 +54,23 @@ def lazy_weights(folder: str | Path) -> Iterator[tuple[str, Any]]:
 
 def _download(name: str, key: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Delayed(tqdm):
+        """No bars for what is already in the cache."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **{**kwargs, "delay": 2})
 
     patterns = _SMALL_FILES + (["model*.safetensors"] if weights else [])
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                name,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*"],
+                tqdm_class=Delayed,
             )
         )
     except Exception as error:  # The hub's client raises many unrelated kinds.

@@ -79,7 +79,11 @@ def _placement(
 
     phases = {}
     if generates:
-        resharding = resident("policy").plus(engine_memory.resharding(job, choices.bucket_bytes))
+        resharding = resident().plus(engine_memory.resharding(job, choices.bucket_bytes))
+        if choices.offload == "all":  # Each shard comes back for a moment.
+            largest = job.shapes["policy"].largest_tensor // job.policy_devices
+            itemsize = FLOAT32 if memories["policy"].trains_all else job.itemsize
+            resharding = resharding.plus(Usage(weights=largest * itemsize))
         decoding = resident().plus(engine_memory.generating(job, choices.max_sequences))
         phases["reshard"] = resharding._replace(engine=engine.engine)
         phases["generate"] = decoding._replace(engine=engine.engine, kv_cache=cache.kv_cache)

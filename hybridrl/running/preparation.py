@@ -100,19 +100,25 @@ def prepare(recipe: Recipe, hardware: Hardware | None = None) -> Prepared:
 
 
 def plan_without_data(recipe: Recipe) -> Plan:
-    return _plan(recipe, models.sources_of(recipe, weights=False), recipe.data.max_prompt_tokens)
+    return _plan(recipe, models.sources_of(recipe, weights=False), None)
 
 
 def _plan(
     recipe: Recipe,
     sources: dict[str, ModelSource],
-    longest_prompt: int,
+    longest_prompt: int | None,
     hardware: Hardware | None = None,
 ) -> Plan:
-    plan = make_plan(recipe, sources, longest_prompt, {}, hardware)
+    def with_extra(extra: dict[str, int]) -> Plan:
+        longest = longest_prompt or recipe.data.max_prompt_tokens
+        return make_plan(
+            recipe, sources, longest, extra, hardware, data_loaded=bool(longest_prompt)
+        )
+
+    plan = with_extra({})
     devices = plan.choices.policy_devices
     extra = {name: kind.memory_bytes(s, devices) for name, (kind, s) in own_roles(recipe).items()}
-    return make_plan(recipe, sources, longest_prompt, extra, hardware) if extra else plan
+    return with_extra(extra) if extra else plan
 
 
 def own_roles(recipe: Recipe) -> dict[str, tuple[type[Role[Any]], "BaseModel"]]:

@@ -120,15 +120,18 @@ class ShardedModel:
         return Scores(*torch.cat([found[index] for index in range(len(rows))], dim=1).cpu())
 
     def checkpoint_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors under their checkpoint names, gathered one at a time."""
-        self.offloader.onload()
+        """Whole tensors under their checkpoint names, gathered one at a time.
+
+        An offloaded model stays so, since the engine's copy may leave it no room.
+        """
 
         def whole(name: str, dtype: torch.dtype) -> Tensor:
             self.execution.on_progress()
-            tensor = self.tensors[name].detach()
+            with self.offloader.lending(self.tensors[name]) as lent:
+                tensor = self.tensors[name].detach().to(dtype, copy=lent)
             if isinstance(tensor, DTensor) and self.mesh.size() > 1:
-                return tensor.to(dtype).full_tensor()  # type: ignore[attr-defined]
-            return sharding.local(tensor).to(dtype)
+                return tensor.full_tensor()  # type: ignore[attr-defined]
+            return sharding.local(tensor)
 
         return to_checkpoint(self.module, whole, dtype)
 

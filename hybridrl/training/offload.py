@@ -1,6 +1,7 @@
 """Moving tensors to the host and back, in place, so that every reference to them stays valid."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -42,6 +43,21 @@ class Offloader:
             storage.resize_(len(copy))
             self._as_bytes(storage).copy_(copy, non_blocking=True)
         self.offloaded = False
+
+    @contextlib.contextmanager
+    def lending(self, tensor: Tensor) -> Iterator[bool]:
+        """Bring one tensor back for reading. Gives whether its memory will go again afterwards."""
+        storage = local(tensor).untyped_storage()
+        places = [i for i, each in enumerate(self._storages) if each is storage]
+        if not (self.offloaded and places):
+            yield False
+            return
+        storage.resize_(len(self._copies[places[0]]))
+        try:
+            self._as_bytes(storage).copy_(self._copies[places[0]], non_blocking=True)
+            yield True
+        finally:
+            self._free(storage)
 
     def _as_bytes(self, storage: torch.UntypedStorage) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)

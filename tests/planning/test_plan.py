@@ -122,16 +122,11 @@ def test_json_and_summary_carry_the_figures(plan_of):
     assert f"{max(totals) / GIB:.1f} GiB of tensors" in plan.summary()
 
 
-TWO_COPIES = pytest.mark.xfail(
-    reason="resharding holds the policy and the engine's weights at once", strict=True
-)
-
-
 @pytest.mark.parametrize(
     ("file", "name", "gpu"),
     [
         ("lora_t4.yaml", "Qwen2.5-1.5B", T4),
-        pytest.param("lora_7b_24gib.yaml", "Qwen2.5-7B", L4, marks=TWO_COPIES),
+        ("lora_7b_24gib.yaml", "Qwen2.5-7B", L4),
     ],
 )
 def test_shipped_lora_recipes_fit_their_gpus(plan_of, file, name, gpu):

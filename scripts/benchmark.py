@@ -1,0 +1,192 @@
+"""Times hybridrl and TRL one after the other, on the same model, prompts, sizes and precision.
+
+    python scripts/benchmark.py GSM8K.jsonl [--workloads a b c] [--sides hybridrl trl trl-vllm]
+
+  a  4 prompts x 8 samples x 128 tokens, with rewards that differ in every group
+  b  as a, with equal rewards in half of the groups
+  c  as a, with prompts of about 1,000 tokens
+
+A side can also be `off:SAVING`, which is hybridrl with that saving switched off. One device is used,
+a GPU if there is one. Needs the `benchmark` extra, and an otherwise idle machine.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+HERE = Path(__file__).parent
+GPU = torch.cuda.is_available()
+
+
+def matmul_peak() -> float:
+    """The best rate of square matmuls in the compute type, in FLOP/s."""
+    size, dtype = (8192, torch.bfloat16) if GPU else (2048, torch.float32)
+    matrix = torch.ones(size, size, dtype=dtype, device="cuda" if GPU else "cpu")
+    best = float("inf")
+    for _ in range(12):
+        start = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best
+
+
+def write_prompts(options: argparse.Namespace, workload: str, path: Path) -> list[int]:
+    """A step of greetings to warm up on, then the measured steps'. Returns their lengths."""
+    problems = [json.loads(line) for line in options.gsm8k.read_text().splitlines()]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+
+    def length(text: str) -> int:
+        chat = [{"role": "user", "content": text}]
+        return len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+
+    texts = []
+    for _ in range(options.steps * options.prompts):
+        text = problems.pop(0)["question"]
+        while workload == "c" and length(text) < 930:  # Each prompt has worked examples of its own.
+            example = problems.pop()
+            text = f"{example['question']}\n{example['answer']}\n\n{text}"
+        texts.append(text)
+    with path.open("w") as file:
+        for index, text in enumerate(["Say hello."] * options.prompts + texts):
+            flat = workload == "b" and index % 2 == 1
+            print(
+                json.dumps({"prompt": [{"role": "user", "content": text}], "flat": flat}), file=file
+            )
+    return [length(text) for text in texts]
+
+
+def watch(command: list[Any], folder: Path) -> dict[str, int]:
+    """Run it. Returns the peak resident memory of its whole tree, and of the trainer's process."""
+    peaks = {"tree_bytes": 0, "trainer_bytes": 0}
+    environment = {
+        **os.environ,
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"),
+    }
+    with (folder / "output.log").open("w") as log:
+        root = psutil.Popen([sys.executable, *command], stdout=log, stderr=log, env=environment)
+        while root.poll() is None:
+            with contextlib.suppress(psutil.Error, OSError, IndexError):
+                tree = [root, *root.children(recursive=True)]
+                peaks["tree_bytes"] = max(
+                    peaks["tree_bytes"], sum(p.memory_info().rss for p in tree)
+                )
+                logs = {os.readlink(f"/proc/{p.pid}/fd/2"): p for p in tree}
+                trainer = logs.get(str(folder / "run/logs/trainer-0.log"), root)
+                status = Path(f"/proc/{trainer.pid}/status").read_text()
+                most = 1024 * int(status.split("VmHWM:")[1].split()[0])
+                peaks["trainer_bytes"] = max(peaks["trainer_bytes"], most)
+            time.sleep(0.5)
+    if root.returncode:
+        raise RuntimeError((folder / "output.log").read_text()[-3000:])
+    return peaks
+
+
+def run_hybridrl(job: dict[str, Any], folder: Path, settings: list[str]) -> dict[str, Any]:
+    keys = {
+        "model.path": job["model"],
+        "data": f"{{train: {job['data']}, shuffle: false, max_prompt_tokens: {job['length']}}}",
+        "reward": f"{HERE}/benchmark_reward.py:reward",
+        "rollout.prompts_per_step": job["prompts"],
+        "rollout.group_size": job["group_size"],
+        "rollout.max_new_tokens": job["new_tokens"],
+        "train.steps": job["steps"] + 1,
+        "cluster.devices": 1,
+        "run.dir": folder / "run",
+    }
+    overrides = [f"{key}={value}" for key, value in keys.items()]
+    peaks = watch(["-m", "hybridrl", "train", *overrides, *settings], folder)
+    steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+    on_device = steps[-1].get("memory/trainer/device_peak_bytes")
+    return {"steps": steps[1:], "device_bytes": on_device, **peaks}
+
+
+def run_trl(job: dict[str, Any], folder: Path, vllm: bool) -> dict[str, Any]:
+    given = json.dumps({**job, "folder": str(folder), "vllm": vllm})
+    peaks = watch([HERE / "benchmark_trl.py", given], folder)
+    return json.loads((folder / "result.json").read_text()) | peaks
+
+
+def measure(side: str, job: dict[str, Any], settings: list[str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name).resolve()
+        if not side.startswith("trl"):
+            off = [f"run.savings_off={side[4:]}"] if side.startswith("off:") else []
+            return run_hybridrl(job, folder, settings + off)
+        if not job["microbatch"]:
+            job["microbatch"] = run_trl(job, folder, False)["microbatch"]
+        return run_trl(job, folder, side == "trl-vllm")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("gsm8k", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--workloads", nargs="+", default=list("abc"), choices=list("abc"))
+    parser.add_argument("--sides", nargs="+", default=["hybridrl", "trl", "trl-vllm"])
+    parser.add_argument("--steps", type=int, default=1, help="measured, after one to warm up")
+    parser.add_argument("--prompts", type=int, default=4)
+    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--trl-microbatch", type=int, help="default: the fastest in a short trial")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for hybridrl")
+    options = parser.parse_args()
+
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(options.model)
+        weights = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    peak = matmul_peak()
+    print(f"Matmul peak: {peak / 1e9:.0f} GFLOP/s. Times are seconds a step, and memory is GiB.")
+    columns = "tokens/s ratio step generate train other tokens FLOPs tree trainer".split()
+    print(f"{'':22}" + "".join(f"{name:>9}" for name in columns), flush=True)
+    for workload in options.workloads:
+        with tempfile.NamedTemporaryFile(suffix=".jsonl") as data:
+            lengths = write_prompts(options, workload, Path(data.name))
+            job = {
+                **{
+                    name: getattr(options, name)
+                    for name in ("model", "steps", "prompts", "new_tokens")
+                },
+                "data": data.name,
+                "group_size": 8,
+                "length": max(lengths) + options.new_tokens,
+                "microbatch": options.trl_microbatch,
+            }
+            first = None
+            for side in options.sides:
+                try:
+                    result = measure(side, job, options.set)
+                except RuntimeError as error:
+                    print(f"({workload}) {side} did not run:\n{error}", flush=True)
+                    continue
+                step, generate, train, tokens = (
+                    sum(each[name] for each in result["steps"]) / options.steps
+                    for name in ("time/step", "time/generate", "time/train", "tokens/sampled")
+                )
+                first = first or tokens / step
+                # 2 a weight to generate and 6 to train, for each token, and for each prompt once.
+                trained = 0.5 if workload == "b" else 1
+                flops = (2 + 6 * trained) * weights * (tokens + sum(lengths) / options.steps)
+                trainer = result["device_bytes"] or result["trainer_bytes"]
+                note = f"  micro-batch {job['microbatch']}" if side.startswith("trl") else ""
+                print(
+                    f"({workload}) {side:18}{tokens / step:9.1f}{first * step / tokens:8.2f}x"
+                    f"{step:9.1f}{generate:9.1f}{train:9.1f}{1 - (generate + train) / step:9.1%}"
+                    f"{tokens:9.0f}{flops / step / peak:9.0%}"
+                    f"{result['tree_bytes'] / 2**30:9.2f}{trainer / 2**30:9.2f}{note}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,7 @@
+"""The benchmarks' reward, which costs nothing and decides which groups carry a gradient."""
+
+import zlib
+
+
+def reward(response: str, flat: bool) -> float:
+    return 1.0 if flat else zlib.crc32(response.encode()) / 2**32

@@ -1,0 +1,113 @@
+"""A tiny model learns through vLLM on two devices, on a machine that it leaves as it found it."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import transformers
+
+from tests.runs import REWARDS, ROOT, Command, metrics, needs_vllm, rollouts, toy_recipe
+
+STEPS = 50
+
+
+def audited(log):
+    return {"PYTHONPATH": str(ROOT / "tests/audit"), "AUDIT_LOG": str(log)}
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    ["socket.socket().connect(('127.0.0.1', PORT))", "socket.getaddrinfo('localhost', PORT)"],
+)
+def test_the_audit_hook_records_and_refuses_before_a_packet_leaves(attempt, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = str(server.getsockname()[1])
+        code = f"import socket; {attempt.replace('PORT', port)}"
+        environment = {**os.environ, **audited(tmp_path / "log"), "AUDIT_OUTSIDE_PORT": port}
+        done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+    assert b"PermissionError" in done.stderr
+    assert "refused socket." in (tmp_path / "log").read_text()
+
+
+@pytest.fixture(scope="module")
+def job(tiny_model, tmp_path_factory):
+    folder, home = tmp_path_factory.mktemp("job"), tmp_path_factory.mktemp("home")
+    settings = {
+        "reward": f"{REWARDS}:copies",
+        "cluster.devices": 2,
+        "rollout": {"engine": "vllm", "prompts_per_step": 8, "group_size": 16, "max_new_tokens": 2},
+        "train": {"steps": STEPS, "lr": 2e-3},
+    }
+    environment = {
+        **audited(folder / "audit"),
+        "HOME": str(home),
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    }
+    shared_memory = set(Path("/dev/shm").iterdir())
+    with Command(toy_recipe(tiny_model(), folder, settings), environment) as command:
+        command.wait_for("step  2/")
+        sockets = [each for p in command.processes() for each in p.net_connections()]
+        output = command.finish()
+    return SimpleNamespace(
+        run=command.run,
+        output=output,
+        sockets=sockets,
+        audit=(folder / "audit").read_text().splitlines(),
+        home=[str(path.relative_to(home)) for path in home.rglob("*") if path.is_file()],
+        left_in_shared_memory=set(Path("/dev/shm").iterdir()) - shared_memory,
+    )
+
+
+@needs_vllm
+class TestTheMainJob:
+    def test_it_learns_from_chance(self, job):
+        rewards = [line["reward/mean"] for line in metrics(job.run)]
+        assert rewards[0] < 0.15
+        assert sum(rewards[-5:]) / 5 > 0.9
+
+    def test_the_sampler_always_has_the_trainers_weights(self, job):
+        assert max(line["logprob_gap"] or 0 for line in metrics(job.run)) < 1e-4
+
+    def test_the_run_folder_keeps_its_contract(self, job):
+        assert [line["step"] for line in metrics(job.run)] == list(range(1, STEPS + 1))
+        times = {"time/step", "time/generate", "time/train", "time/reshard"}
+        assert {"grad_norm", "tokens/sampled", *times} <= set(metrics(job.run)[0])
+        logged = rollouts(job.run, 3)
+        assert [each["group"] for each in logged] == [g for g in range(8) for _ in range(16)]
+        assert sum(sum(t["loss_mask"]) for t in logged) == metrics(job.run)[2]["tokens/sampled"]
+        for each in logged:
+            assert each["versions"] == [2 * sampled for sampled in each["loss_mask"]]
+            assert len(each["tokens"]) == len(each["logprobs"]) == len(each["loss_mask"])
+            assert {"prompt", "response", "reward", "advantage", "finish_reason"} <= set(each)
+
+    def test_plain_transformers_loads_a_model_that_knows_the_task(self, job):
+        model = transformers.AutoModelForCausalLM.from_pretrained(job.run / "model")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(job.run / "model")
+        chat = [{"role": "user", "content": "0 c"}]
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+        assert tokenizer.decode(model(**inputs).logits[0, -1].argmax()) == "c"
+
+    def test_no_process_reaches_outside_the_machine(self, job):
+        assert [line for line in job.audit if line.startswith("refused")] == []
+        for child in ("agent.py", "default_worker.py"):
+            assert any(child in line for line in job.audit), f"{child} was not watched"
+
+    def test_every_socket_is_on_loopback(self, job):
+        addresses = {end.ip for each in job.sockets for end in (each.laddr, each.raddr) if end}
+        assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+    def test_nothing_is_left_behind(self, job):
+        assert job.home == []
+        assert not job.left_in_shared_memory
+
+    def test_an_allocator_setting_that_breaks_sleep_is_explained(self, job):
+        assert job.output.index("expandable_segments") < job.output.index("Starting the workers")

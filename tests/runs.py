@@ -1,0 +1,134 @@
+"""A toy task, and ways to run the real thing on it."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+import hybridrl
+from hybridrl.config.loading import to_yaml
+
+ROOT = Path(__file__).resolve().parents[1]
+REWARDS = Path(__file__).with_name("toy_rewards.py")
+needs_vllm = pytest.mark.skipif(
+    find_spec("vllm") is None and not os.environ.get("CI"), reason="needs vLLM"
+)
+IN_PROCESS = {"cluster.debug": True}
+
+
+def toy_recipe(model, folder, *layers):
+    """Each prompt ends in a letter, which is also its answer."""
+    folder.mkdir(parents=True, exist_ok=True)
+    data = folder / "toy.jsonl"
+    rows = [
+        {"prompt": f"{'5 ' * count}{digit} {letter}", "answer": letter}
+        for count, digit in enumerate("012")
+        for letter in "abcd"
+    ]
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = {
+        "model.path": model,
+        "data.train": str(data),
+        "reward": f"{REWARDS}:varied",
+        "rollout": {"engine": "transformers", "prompts_per_step": 4, "group_size": 4},
+        "rollout.max_new_tokens": 12,
+        "train": {"steps": 2, "lr": 1e-3},
+        "scoring.processes": 1,
+        "run.dir": str(folder / "run"),
+    }
+    return hybridrl.Recipe.load(settings, *layers)
+
+
+def train(model, folder, *layers):
+    """In this process unless a layer names `cluster.devices`, since that starts far sooner."""
+    on_ray = any("cluster.devices" in layer for layer in layers)
+    return hybridrl.train(toy_recipe(model, folder, {} if on_ray else IN_PROCESS, *layers))
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def metrics(run):
+    return lines(run / "metrics.jsonl")
+
+
+def rollouts(run, step):
+    return lines(run / "rollouts" / f"{step:06d}.jsonl")
+
+
+def weights(folder):
+    return load_file(Path(folder, "model.safetensors"))
+
+
+def assert_identical(run, other):
+    ours, theirs = weights(run / "model"), weights(other / "model")
+    assert [name for name in theirs if not ours[name].equal(theirs[name])] == []
+    assert [m["step"] for m in metrics(run)] == [m["step"] for m in metrics(other)]
+    assert [m["grad_norm"] for m in metrics(run)] == [m["grad_norm"] for m in metrics(other)]
+    logs = [{p.name: p.read_text() for p in (each / "rollouts").iterdir()} for each in (run, other)]
+    assert logs[0] == logs[1]
+
+
+def wait_until(condition, timeout_s=600):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+class Command:
+    """`hybridrl train` in a process of its own. Every process under it carries a mark."""
+
+    def __init__(self, recipe, environment=None):
+        self.run = Path(recipe.run.dir)
+        self._mark, self._log = uuid.uuid4().hex, self.run.with_suffix(".log")
+        self.run.with_suffix(".yaml").write_text(to_yaml(recipe))
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "hybridrl", "train", self.run.with_suffix(".yaml")],
+                stdout=log,
+                stderr=log,
+                # Ray's workers overwrite their environment with a title, unless told not to.
+                env={**os.environ, **(environment or {}), "RUN_MARK": self._mark, "SPT_NOENV": "1"},
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.output or self.process.poll() is not None)
+        assert text in self.output, self.output
+
+    def finish(self, status=0):
+        assert self.process.wait(900) == status, self.output
+        wait_until(lambda: not self.processes(), timeout_s=30)
+        return self.output
+
+    def processes(self):
+        found = psutil.process_iter(["environ"])
+        return [p for p in found if (p.info["environ"] or {}).get("RUN_MARK") == self._mark]
+
+    def worker(self, name):
+        """The process that writes `logs/<name>.log`."""
+        log = str(self.run / "logs" / f"{name}.log")
+        found = [p for p in self.processes() if os.path.realpath(f"/proc/{p.pid}/fd/2") == log]
+        return min(found, key=lambda process: process.create_time())
