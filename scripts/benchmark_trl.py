@@ -25,7 +25,7 @@ def fastest_microbatch(model: str, dtype: torch.dtype, length: int, rows: int) -
     """By a padded forward and backward pass of each size, through a fifth of the layers."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     config = transformers.AutoConfig.from_pretrained(model)
-    short = transformers.AutoModelForCausalLM.from_config(config).to(device)
+    short = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device)
     config.num_hidden_layers = max(1, config.num_hidden_layers // 5)
     del short.model.layers[config.num_hidden_layers :]
     most_tokens = 32768 if device == "cuda" else 4096

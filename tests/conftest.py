@@ -28,3 +28,14 @@ def tiny_model(tmp_path_factory):
         return tiny.save_model(tmp_path_factory.mktemp(family), family, **settings)
 
     return folder
+
+
+@pytest.fixture
+def world(monkeypatch):
+    """A process group of one, in this process."""
+    import torch.distributed as dist
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

@@ -1,11 +1,11 @@
 """The output head, a chunk of positions at a time, so that whole logits never exist."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from hybridrl.sampling import Distribution, filtered
 
@@ -32,17 +32,33 @@ class Head:
         return Scores(*_Chunked.apply(hidden, weight, bias, targets, self))
 
     def from_logits(self, logits: Tensor, targets: Tensor) -> Scores:
-        logprobs = self._logprobs(logits)
+        """For a model whose own forward pass has to make the logits."""
+        logprobs = (logits.float() / self.distribution.temperature).log_softmax(-1)
+        return self._scores(logprobs, logprobs.exp() * logprobs, targets)
+
+    def _scores(self, logprobs: Tensor, p_log_p: Tensor, targets: Tensor) -> Scores:
         kept = logprobs.new_zeros(len(targets))
         if self.distribution.is_filtered:
             kept = filtered(logprobs.detach(), self.distribution).logsumexp(-1)
-        entropy = -torch.linalg.vecdot(logprobs.exp(), logprobs)
-        return Scores(logprobs.gather(1, targets[:, None])[:, 0], entropy, kept)
+        return Scores(logprobs.gather(1, targets[:, None])[:, 0], -p_log_p.sum(-1), kept)
 
-    def _logprobs(self, logits: Tensor) -> Tensor:
-        temperature = self.distribution.temperature
-        logits = logits.float()
-        return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    def _chunks(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each chunk's place, its log-probabilities, and scratch space of the same shape.
+
+        Two buffers serve all chunks: on a CPU, fresh pages cost a third as much as the matmul.
+        """
+        shape = min(self.tokens_per_chunk, len(hidden)), len(weight)
+        raw, output = hidden.new_empty(shape), hidden.new_empty(shape, dtype=torch.float32)
+        for start in range(0, len(hidden), self.tokens_per_chunk):
+            part = slice(start, start + self.tokens_per_chunk)
+            count = len(hidden[part])
+            logits = torch.mm(hidden[part], weight.T, out=raw[:count])
+            logits = (logits if bias is None else logits.add_(bias)).float()
+            if self.distribution.temperature != 1:
+                logits.div_(self.distribution.temperature)
+            yield part, torch.log_softmax(logits, -1, out=output[:count]), logits
 
 
 class _Chunked(torch.autograd.Function):
@@ -52,10 +68,9 @@ class _Chunked(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head
     ) -> tuple[Tensor, ...]:
-        size = head.tokens_per_chunk
         chunks = [
-            head.from_logits(linear(states, weight, bias), wanted)
-            for states, wanted in zip(hidden.split(size), targets.split(size), strict=True)
+            head._scores(logprobs, torch.exp(logprobs, out=scratch).mul_(logprobs), targets[part])
+            for part, logprobs, scratch in head._chunks(hidden, weight, bias)
         ]
         logprobs, entropy, kept = (torch.cat(each) for each in zip(*chunks, strict=True))
         ctx.save_for_backward(hidden, weight, bias, targets, entropy)
@@ -76,9 +91,7 @@ class _Chunked(torch.autograd.Function):
             torch.zeros_like(each, dtype=torch.float32) if needed else None
             for each, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
-        for start in range(0, len(hidden), ctx.head.tokens_per_chunk):
-            part = slice(start, start + ctx.head.tokens_per_chunk)
-            logprobs = ctx.head._logprobs(linear(hidden[part], weight, bias))
+        for part, logprobs, _ in ctx.head._chunks(hidden, weight, bias):
             # d logprob / d logit = onehot - p, and d entropy / d logit = -p (log p + entropy).
             factor = d_logprobs[part, None]
             if d_entropy is not None:

@@ -27,7 +27,7 @@ def shard(root: nn.Module, model: Any, mesh: DeviceMesh, dtype: torch.dtype) -> 
     blocks = list(blocks_of(model).values())
     units: list[Any] = [fully_shard(each, mesh=mesh, mp_policy=precision) for each in blocks]
     units.append(fully_shard(root, mesh=mesh, mp_policy=precision))
-    for unit in units:
+    for unit in units if mesh.size() > 1 else ():
         # Losses are already divided by a count over all ranks, so gradients are summed.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
