@@ -8,7 +8,7 @@ class HybridRLError(Exception):
 
 
 class InputError(HybridRLError):
-    """The user's input is at fault. The message names the key, or the file and row, and the mend."""
+    """The user's input is at fault. The message names the key, or file and row, and the mend."""
 
     exit_status = 2
 
@@ -27,6 +27,8 @@ class WeightUpdateError(RunError):
 
 class WorkerError(RunError):
     """A worker raised an exception. The message has its role, rank and traceback."""
+
+    role = ""
 
 
 class WorkerLostError(RunError):

@@ -1,4 +1,4 @@
-"""The loop. Every built-in algorithm runs through it, and a loop of your own uses the same parts."""
+"""The loop of every built-in algorithm. A loop of your own uses the same parts."""
 
 from typing import TYPE_CHECKING
 

@@ -53,9 +53,10 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     if job["vllm"] and not gpu:
         from trl.generation import vllm_generation
 
-        # As on our side. TRL has no setting for either, and compiling gains nothing on a CPU.
+        # As on our side. TRL has no setting for these, and its bfloat16 is slow on a CPU.
         llm = vllm_generation.LLM
-        vllm_generation.LLM = lambda **given: llm(**given, enforce_eager=True, block_size=32)
+        ours = {"dtype": "float32", "enforce_eager": True, "block_size": 32}
+        vllm_generation.LLM = lambda **given: llm(**given, **ours)
     rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
     size = job["prompts"] * job["group_size"]
     config = trl.GRPOConfig(

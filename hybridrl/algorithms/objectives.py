@@ -51,7 +51,8 @@ class PolicyObjective:
         if settings.entropy_coef:
             loss = loss - settings.entropy_coef * scores.entropy
         total = (loss * fields["loss_weight"]).sum()
-        ratio = losses.ratio_of(scores.values.detach() - inputs.old_logprobs)
+        moved = scores.values.detach() - inputs.old_logprobs
+        ratio = losses.ratio_of(inputs.response_mean(moved) if settings.loss == "gspo" else moved)
         outside = (ratio < 1 - settings.clip_low) | (ratio > 1 + settings.clip_high)
         return total, {
             "loss": total,

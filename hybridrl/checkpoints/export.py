@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from hybridrl.checkpoints.shards import tensor_reader
-from hybridrl.errors import InputError
+from hybridrl.errors import InputError, RunError
 from hybridrl.models.files import lazy_weights, weight_files
 from hybridrl.models.names import from_checkpoint, is_adapter, stored_tensors, to_checkpoint
 from hybridrl.models.skeleton import ModelSource, build_skeleton
@@ -29,18 +30,22 @@ def export(
 ) -> None:
     """`target` is replaced once the new one is whole. `adapter_of` names the base model, and asks
     for the LoRA adapter alone."""
+    if adapter_of and not source.lora:
+        raise InputError("This run trained every weight, so it has no adapter. Drop --adapter.")
     partial = target.with_name(target.name + ".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
     try:
+        partial.mkdir(parents=True)
         if adapter_of:
             _write_adapter(checkpoint, source, partial, adapter_of)
         else:
             _write_model(checkpoint, source, partial)
         tokenizer.save_pretrained(partial)
-    except BaseException:
-        shutil.rmtree(partial)
-        raise
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise RunError(
+            f"Cannot write {target}: {error}. The checkpoint is whole: run the command again."
+        ) from None
     shutil.rmtree(target, ignore_errors=True)
     partial.rename(target)
 
@@ -100,8 +105,6 @@ def _write_weights(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path) ->
 
 
 def _write_adapter(checkpoint: Path, source: ModelSource, folder: Path, base_model: str) -> None:
-    if not source.lora:
-        raise InputError("This run trained every weight, so it has no adapter. Drop --adapter.")
     model = build_skeleton(source, torch.float32)
     trained = tensor_reader(checkpoint / "policy")
     tensors: dict[str, Any] = {

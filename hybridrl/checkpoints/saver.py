@@ -14,7 +14,7 @@ from hybridrl.checkpoints.store import CheckpointStore, Manifest
 from hybridrl.config.recipe import CheckpointSettings
 from hybridrl.controller.group import WorkerGroup
 from hybridrl.controller.pending import Pending
-from hybridrl.errors import WorkerLostError
+from hybridrl.errors import RunError, WorkerLostError
 
 log = logging.getLogger(__name__)
 
@@ -114,6 +114,8 @@ class Saver:
                         "run.dir must be on a disk that all of them share."
                     )
                 grew = time.monotonic()
+        if missing := [name for each in markers for name in shards.missing_files(each.parent)]:
+            raise RunError(f"{missing[0]} is on another disk. All nodes must share run.dir")
         before()
         self._store.commit(manifest)
         self._store.prune(self._settings.keep, self._settings.best)

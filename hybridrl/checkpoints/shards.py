@@ -1,5 +1,6 @@
 """A worker's state on disk, through `torch.distributed.checkpoint`. These run on every rank."""
 
+import pickle
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,8 +11,10 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.utils._pytree import tree_leaves
 
 from hybridrl.controller.worker import Worker
+from hybridrl.errors import RunError
 
 WRITTEN_LAST = ".metadata"
 """Appears once every rank's files are on disk."""
@@ -22,7 +25,7 @@ _saves: WeakKeyDictionary[Worker, Future[Any]] = WeakKeyDictionary()
 
 def start_saving(worker: Worker, folder: Path) -> bool:
     """Copy the state to the host and write it in the background. False if there is none."""
-    if not (state := worker.state()):
+    if not (state := _storable(worker.state())):
         return False
     if worker not in _groups:  # Its own, since training goes on with collectives meanwhile.
         _groups[worker] = dist.new_group(backend="gloo")
@@ -47,9 +50,32 @@ def saving_error(worker: Worker) -> str | None:
 
 def load(worker: Worker, folder: Path) -> None:
     if state := worker.state():
-        dcp.load(state, checkpoint_id=folder)
-        worker.load_state(state)
+        stored = _storable(state)
+        try:
+            dcp.load(stored, checkpoint_id=folder)
+        except dcp.CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            raise RunError(f"{folder} does not fit this worker's state: {cause}") from None
+        values = {name: pickle.loads(x) for name, x in stored.items() if isinstance(x, bytes)}
+        worker.load_state(stored | values)
         worker.rest()
+
+
+def missing_files(folder: Path) -> set[str]:
+    """Files that a rank has written, though not where this process can see them."""
+    stored: Any = dcp.FileSystemReader(folder).read_metadata().storage_data
+    return {
+        name for name in {x.relative_path for x in stored.values()} if not (folder / name).exists()
+    }
+
+
+def _storable(state: dict[str, Any]) -> dict[str, Any]:
+    """Entries without tensors are stored whole, since they may have grown since the start."""
+
+    def has_tensors(value: Any) -> bool:
+        return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(value))
+
+    return {name: x if has_tensors(x) else pickle.dumps(x) for name, x in state.items()}
 
 
 def tensor_reader(folder: Path) -> Callable[[str], torch.Tensor | None]:

@@ -30,6 +30,8 @@ class Manifest:
     fingerprints: dict[str, str]
     """Of the initial models and of the data, by the recipe key that names them."""
     metrics: dict[str, Any]
+    state: dict[str, Any]
+    """A user's loop's own."""
     files: dict[str, list[int]] = field(default_factory=dict)
     """Each file's size and CRC-32."""
     format_version: int = FORMAT_VERSION

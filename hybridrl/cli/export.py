@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from hybridrl.errors import InputError, RunError
+from hybridrl.errors import InputError
 from hybridrl.running.stored import export_checkpoint, find_checkpoint
 
 
@@ -21,10 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"--output: {target} exists and is not empty. Name a new folder.")
     name = checkpoint.resolve().name + "-adapter" * arguments.adapter
     target = (target or checkpoint.resolve().parents[1] / "exports" / name).resolve()
-    try:
-        export_checkpoint(checkpoint, manifest, target, arguments.adapter, arguments.settings)
-    except OSError as error:
-        raise RunError(f"Cannot write {target}: {error}.") from None
+    export_checkpoint(checkpoint, manifest, target, arguments.adapter, arguments.settings)
     if arguments.push:
         from hybridrl.models.files import push
 

@@ -98,7 +98,7 @@ class AlgorithmSettings(Section):
 
 
 class CriticSettings(Section):
-    """Used when the advantage is `gae`."""
+    """Used when the advantage is `gae`, or under `ppo` with an advantage of your own."""
 
     path: str | None = None
     """A language model or reward model to start from. By default the policy."""

@@ -42,7 +42,9 @@ def roles_of(recipe: "Recipe") -> dict[str, int]:
     # Under LoRA the policy's frozen weights are the reference.
     if recipe.algorithm.kl_coef > 0 and not recipe.model.lora_rank:
         roles["reference"] = recipe.reference.devices
-    if recipe.algorithm.with_preset().advantage == "gae":
+    advantage = recipe.algorithm.with_preset().advantage
+    own_advantage = advantage not in (*_GROUP_ADVANTAGES, "returns")
+    if advantage == "gae" or (recipe.algorithm.name == "ppo" and own_advantage):
         roles["critic"] = recipe.critic.devices
     if recipe.reward_model.path and recipe.reward_model.weight:
         roles["reward_model"] = recipe.reward_model.devices

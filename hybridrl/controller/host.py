@@ -7,6 +7,7 @@ import gc
 import io
 import os
 import pickle
+import re
 import socket
 import sys
 import tempfile
@@ -160,7 +161,9 @@ class Host:
         frames = traceback.extract_tb(error.__traceback__)
         own = sum(frame.filename == __file__ for frame in frames[:3])
         lines = traceback.format_exception(type(error), error, _skip(error.__traceback__, own))
-        return WorkerError(f"{where} raised:\n{''.join(lines).rstrip()}")
+        failure = WorkerError(f"{where} raised:\n{''.join(lines).rstrip()}")
+        failure.role = self._label.partition(" ")[0]
+        return failure
 
     def _redirect_output(self, path: Path) -> None:
         """Libraries' chatter goes to a file."""
@@ -189,8 +192,8 @@ class Host:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    kind = type(error).__name__
-    return kind in ("OutOfMemoryError", "MemoryError") or "can't allocate memory" in str(error)
+    said = re.search("CUDA.*out of memory|can't allocate memory", str(error), re.IGNORECASE)
+    return bool(said) or type(error).__name__ in ("OutOfMemoryError", "MemoryError")
 
 
 def _skip(trace: Any, frames: int) -> Any:

@@ -20,7 +20,6 @@ from hybridrl.errors import HybridRLError, InputError, WorkerLostError
 T = TypeVar("T")
 
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-_PLACEMENT_TIMEOUT_S = 60.0
 
 
 class ResourcePool:
@@ -39,6 +38,7 @@ class ResourcePool:
         log_dir: Path | None = None,
         debug: bool = False,
         stop: threading.Event | None = None,
+        _restarting: bool = False,
     ) -> None:
         self.device_type = device_type
         self._log_dir, self._debug = log_dir, debug
@@ -49,7 +49,7 @@ class ResourcePool:
         try:
             if not debug:
                 self._exit.enter_context(ray_session(cpus=devices if device_type == "cpu" else 1))
-                self._reserve(devices)
+                self._reserve(devices, _restarting)
             else:
                 self._exit.callback(_leave_process_group)
             started = self._start(range(devices), "trainer")
@@ -139,19 +139,21 @@ class ResourcePool:
             self._configure(process, span)
         return view
 
-    def _reserve(self, devices: int) -> None:
+    def _reserve(self, devices: int, restarting: bool) -> None:
+        """After a node was lost, its replacement gets `timeout_s` to join."""
         import ray
 
         resource = "GPU" if self.device_type == "cuda" else "CPU"
         present = int(ray.cluster_resources().get(resource, 0))
-        if devices > present:
+        if devices > present and not restarting:
             raise InputError(
                 f"cluster.devices={devices}, but the Ray cluster has {present} {resource}s. "
                 "Ask for fewer, or add nodes."
             )
         self._placement = ray.util.placement_group([{resource: 1}] * devices, "PACK")
         self._exit.callback(ray.util.remove_placement_group, self._placement)
-        if not self._placement.wait(min(_PLACEMENT_TIMEOUT_S, self._watchdog.timeout_s or 0)):
+        timeout_s = self._watchdog.timeout_s or 0
+        if not self._placement.wait(timeout_s if restarting else min(60, timeout_s)):
             free = int(ray.available_resources().get(resource, 0))
             raise WorkerLostError(
                 f"This run needs {devices} {resource}s, and only {free} of the cluster's {present} "
@@ -186,6 +188,8 @@ class ResourcePool:
             return
         # Roles take turns on a device, so each may use all of that device's share of the cores.
         threads = max(1, process.place.cores // self._devices_on[process.place.address])
+        if self.device_type == "cuda" and process is not devices[0]:
+            threads = 1  # Beside a GPU's trainer, more would only spin.
         variables = {
             "OMP_NUM_THREADS": str(threads),
             "CUDA_VISIBLE_DEVICES": ",".join(d.place.gpu for d in devices if d.place.gpu),

@@ -42,7 +42,7 @@ class Worker:
         return self._pulse.stop_requested
 
     def state(self) -> dict[str, Any]:
-        """What a checkpoint keeps: nested dictionaries of tensors and plain values.
+        """What a checkpoint keeps: each entry is tensors, perhaps nested, or any plain value.
 
         Sharded tensors may differ between ranks. Everything else must be the same on all of them.
         """

@@ -15,7 +15,7 @@ from hybridrl.devices import release_cached_memory
 from hybridrl.errors import WeightUpdateError
 from hybridrl.generation.engine import Completion, EngineSettings, Request
 from hybridrl.models.names import from_checkpoint, stored_tensors
-from hybridrl.models.skeleton import build_skeleton
+from hybridrl.models.skeleton import build_skeleton, plain_attention
 from hybridrl.resharding.protocol import Endpoint
 from hybridrl.resharding.receiver import endpoint_for, receiving
 from hybridrl.sampling import filtered
@@ -29,9 +29,7 @@ class TransformersEngine:
             real = torch.nn.Parameter(torch.empty_like(parameter, device=settings.device), False)
             torch.utils.swap_tensors(parameter, real)
         self._model.to(settings.device)
-        config = self._model.config
-        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-            config._attn_implementation = "eager"  # SDPA would ignore the cap.
+        self._model.config._attn_implementation = plain_attention(self._model)
         if settings.stop_strings:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(
                 settings.tokenizer_folder, trust_remote_code=settings.source.trust_remote_code

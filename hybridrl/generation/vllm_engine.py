@@ -1,12 +1,15 @@
 """vLLM, stepped inside the generator's own process."""
 
+import functools
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from hybridrl.errors import InputError, WeightUpdateError, WorkerLostError
 from hybridrl.generation.engine import Completion, EngineSettings, Request
 from hybridrl.resharding.protocol import Endpoint
+
+T = TypeVar("T")
 
 
 def environment(device_type: str) -> dict[str, str]:
@@ -59,6 +62,23 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     return arguments | dict(settings.vllm_args)
 
 
+def _noticing_deaths(method: Callable[..., T]) -> Callable[..., T]:
+    """Under tensor parallelism vLLM has processes of its own. A restart cures the loss of one."""
+
+    @functools.wraps(method)
+    def guarded(self: "VllmEngine", *args: Any) -> T:
+        try:
+            return method(self, *args)
+        except Exception as error:
+            executor = getattr(self._engine, "model_executor", None)
+            workers = getattr(executor, "workers", ())
+            if any(not worker.proc.is_alive() for worker in workers):
+                raise WorkerLostError(f"A process of a vLLM replica died: {error}") from error
+            raise
+
+    return guarded
+
+
 class VllmEngine:
     def __init__(self, settings: EngineSettings) -> None:
         os.environ.update(environment(settings.device.type))
@@ -95,6 +115,7 @@ class VllmEngine:
             self._engine.add_request(request.id, prompt, parameters)
             self._open.add(request.id)
 
+    @_noticing_deaths
     def step(self) -> list[Completion]:
         completions = []
         for output in self._engine.step() if self._open else []:
@@ -117,14 +138,17 @@ class VllmEngine:
         self._engine.abort_request(list(self._open))
         self._open.clear()
 
+    @_noticing_deaths
     def sleep(self) -> None:
         self.abort()
         self._engine.sleep(level=2)
 
+    @_noticing_deaths
     def wake_weights(self) -> None:
         if self._engine.is_sleeping():
             self._engine.wake_up(tags=["weights"])
 
+    @_noticing_deaths
     def update_weights(self, endpoints: Sequence[Endpoint]) -> None:
         errors = self._engine.collective_rpc("receive_weights", args=(list(endpoints),))
         for error in filter(None, errors):
@@ -132,6 +156,7 @@ class VllmEngine:
         if not self._engine.reset_prefix_cache():
             raise WeightUpdateError("vLLM kept cached keys and values of the old weights.")
 
+    @_noticing_deaths
     def wake_cache(self) -> None:
         if self._engine.is_sleeping():
             self._engine.wake_up(tags=["kv_cache"])

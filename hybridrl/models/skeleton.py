@@ -55,6 +55,12 @@ def blocks_of(model: Any) -> dict[str, nn.Module]:
     return {f"{name}.{index}": block for index, block in enumerate(stack)}
 
 
+def plain_attention(model: Any) -> str:
+    """transformers' own attention. SDPA ignores a soft cap, and eager overflows in float16."""
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    return "sdpa" if getattr(model, "_supports_sdpa", False) and not capped else "eager"
+
+
 def attention_span(config: Any) -> float:
     """The sequence length at which causal attention costs as much as a layer's matmuls."""
     text = config.get_text_config()
@@ -68,7 +74,10 @@ def _onto_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Para
 
 
 def _add_adapters(model: Any, lora: Lora) -> None:
-    import peft
+    try:
+        import peft
+    except ImportError:
+        raise InputError("model.lora_rank needs peft. Install it: pip install peft") from None
 
     targets = lora.targets if isinstance(lora.targets, str) else list(lora.targets)
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)

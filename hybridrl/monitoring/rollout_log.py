@@ -30,6 +30,8 @@ def json_line(values: dict[str, Any]) -> str:
 
 def lines_of(batch: Batch) -> Iterator[str]:
     columns = {name: batch[name] for name in _FIELDS if name not in _BY_TOKEN}
+    if "extra_reward" in batch:  # The part of `reward` that other roles gave.
+        columns["extra_reward"] = batch["extra_reward"]
     if "advantages" in batch:  # Where it differs from token to token, this is the mean.
         sampled = batch.per_row(batch["loss_mask"])
         columns["advantage"] = batch.per_row(batch["advantages"]) / sampled
@@ -45,12 +47,14 @@ def read_rollouts(folder: Path, step: int) -> list[Trajectory]:
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         try:
             values = json.loads(line)
+            if values.get("reward") is not None:  # The roles will add theirs again.
+                values["reward"] -= values.get("extra_reward") or 0
             trajectory = Trajectory(**{name: values[name] for name in _FIELDS if name in values})
             if len({len(values[name]) for name in _BY_TOKEN}) > 1:
                 raise ValueError(f"{', '.join(_BY_TOKEN)} differ in length")
             if trajectory.loss_mask[0] or not any(trajectory.loss_mask):
                 raise ValueError("loss_mask must start with 0 and hold a 1")
-        except (ValueError, TypeError, IndexError) as error:
+        except (ValueError, TypeError, IndexError, AttributeError) as error:
             raise InputError(f"{path}, line {number}: not a saved rollout ({error}).") from None
         trajectories.append(trajectory)
     if not trajectories:

@@ -2,6 +2,8 @@
 
 import mmap
 import os
+import socket
+import struct
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Protocol
@@ -9,6 +11,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+_in_this_process: dict[int, Tensor] = {}
 
 
 class Transport(Protocol):
@@ -64,11 +68,18 @@ class CudaIpc:
 
     def share(self, connection: Connection, size: int, device: torch.device) -> Tensor:
         bucket = torch.empty(size, dtype=torch.uint8, device=device)
-        connection.send(reduce_tensor(bucket)[1])
+        # CUDA cannot open a handle in the process that made it, as `cluster.debug` would.
+        if _peer_pid(connection) == os.getpid():
+            _in_this_process[id(bucket)] = bucket
+            connection.send(id(bucket))
+        else:
+            connection.send(reduce_tensor(bucket)[1])
         return bucket
 
     def open(self, connection: Connection, device: torch.device) -> Tensor:
-        handle = list(connection.recv())
+        if isinstance(received := connection.recv(), int):
+            return _in_this_process.pop(received)
+        handle = list(received)
         handle[self.DEVICE_ARGUMENT] = device.index  # The same GPU has another index here.
         return rebuild_cuda_tensor(*handle)
 
@@ -81,3 +92,8 @@ class CudaIpc:
     def release(self) -> None:
         torch.cuda.ipc_collect()
         torch.cuda.empty_cache()
+
+
+def _peer_pid(connection: Connection) -> int:
+    with socket.socket(fileno=os.dup(connection.fileno())) as own:
+        return struct.unpack("3i", own.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]

@@ -31,3 +31,8 @@ def length(response_tokens: int, *, max_tokens: int, free_tokens: int = 0) -> fl
             f"free_tokens={free_tokens} must be from 0 to max_tokens={max_tokens} - 1."
         )
     return max(-1.0, min(0.0, (free_tokens - response_tokens) / (max_tokens - free_tokens)))
+
+
+def no_verifier() -> float:
+    """For rows with no answer, which only a reward model scores."""
+    return 0.0

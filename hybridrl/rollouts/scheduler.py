@@ -15,7 +15,7 @@ from hybridrl.workers.rewards import Response
 
 
 class Service(Protocol):
-    """Ranks that take more work with each call, and return what has been finished since the last."""
+    """Ranks that take more work with each call, and return what they have finished."""
 
     def __len__(self) -> int: ...
 

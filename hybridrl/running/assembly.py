@@ -123,7 +123,7 @@ class Assembly:
         return PolicyGroup(
             *self._trained("policy"),
             algorithm,
-            self._schedule(self._recipe.train.lr),
+            self._schedule(self._recipe.train.lr, self._recipe.critic.warmup_steps),
             first_step=self._recipe.critic.warmup_steps + 1,
         )
 
@@ -170,6 +170,6 @@ class Assembly:
         settings = Optimization(train.optimizer, train.max_grad_norm, train.weight_decay, offload)
         return *self._placed(role), settings
 
-    def _schedule(self, lr: float) -> Schedule:
+    def _schedule(self, lr: float, late_by: int = 0) -> Schedule:
         train = self._recipe.train
-        return Schedule(lr, train.lr_schedule, train.warmup_steps, self._prepared.steps)
+        return Schedule(lr, train.lr_schedule, train.warmup_steps, self._prepared.steps - late_by)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,18 @@ log = logging.getLogger(__name__)
 SUMMARY = "summary.json"
 
 
+def folder_of(prepared: Prepared, step: int) -> Path:
+    return Path(str(prepared.recipe.run.dir), "evals", f"{step:06d}")
+
+
+def is_owed(prepared: Prepared, step: int) -> bool:
+    """Whether a run's evaluation after `step` is due, and has not been finished."""
+    every = prepared.recipe.eval.every
+    due = step in (0, prepared.steps) or (every is not None and step % every == 0)
+    possible = bool(prepared.prompts.eval) and not prepared.recipe.rollout.replay
+    return due and possible and not (folder_of(prepared, step) / SUMMARY).exists()
+
+
 def evaluate(prepared: Prepared, sampler: Sampler, step: int, folder: Path) -> dict[str, Any]:
     """Writes each set's responses and the summary into `folder`, and returns the summary."""
     recipe, settings = prepared.recipe, prepared.recipe.eval
@@ -32,7 +45,7 @@ def evaluate(prepared: Prepared, sampler: Sampler, step: int, folder: Path) -> d
         seed = (recipe.run.seed, "eval", name)
         flat = sampler.sample(prompts[: settings.max_prompts], draws, seed, step, 0, "evaluate")
         file = re.sub(r"[^\w.-]", "_", name) + ".jsonl"
-        write_whole(folder / file, lines_of(Batch.of(flat)))
+        _write(folder / file, lines_of(Batch.of(flat)))
         found = summarise([flat[i : i + draws.samples] for i in range(0, len(flat), draws.samples)])
         metrics |= {f"eval/{name}/{key}": value for key, value in found.items()}
         unanswered = "" if found["no_answer"] is None else f", no answer {found['no_answer']:.0%}"
@@ -42,5 +55,12 @@ def evaluate(prepared: Prepared, sampler: Sampler, step: int, folder: Path) -> d
             f"length {found['length']:.0f}"
         )
     sampler.sleep()
-    write_whole(folder / SUMMARY, [json_line({"step": step, **metrics})])
+    _write(folder / SUMMARY, [json_line({"step": step, **metrics})])
     return metrics
+
+
+def _write(path: Path, lines: Iterable[str]) -> None:
+    try:
+        write_whole(path, lines)
+    except OSError as error:  # A full disk does not end a run.
+        log.warning(f"{path} could not be written: {error.strerror}.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -25,6 +26,7 @@ def check_inputs(recipe: Recipe) -> None:
 @contextlib.contextmanager
 def launched(recipe: Recipe) -> Iterator["Prepared"]:
     """The recipe, checked and planned, with Ray up."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     with contextlib.ExitStack() as stack:
         if not recipe.cluster.debug:
             # PyTorch and transformers load while Ray starts. Ray gets the main thread, since its

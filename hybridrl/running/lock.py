@@ -18,7 +18,7 @@ EXPIRES_S = 60.0
 @contextlib.contextmanager
 def locked(run_dir: Path) -> Iterator[None]:
     """On one host the kernel's lock decides, and ends with its process. Not every shared disk
-    carries that to other hosts, so the holder also touches the file, and a stale one has expired."""
+    carries that to other hosts, so the holder also touches the file, and a stale one expires."""
     path, host = run_dir / ".lock", socket.gethostname()
     try:
         run_dir.mkdir(parents=True, exist_ok=True)

@@ -79,9 +79,9 @@ def check_vocabularies(recipe: Recipe, sources: dict[str, ModelSource], tokenize
         other = load_tokenizer(sources["critic"].folder, trust, "critic.path").get_vocab()
         if differing := sum(other.get(token) != i for token, i in tokenizer.get_vocab().items()):
             raise InputError(
-                f"critic.path: {differing} of the policy's {len(tokenizer)} tokens have another id, "
-                "or none, in the critic's vocabulary. The critic reads the policy's ids, so start "
-                "it from a model with the same tokenizer."
+                f"critic.path: {differing} of the policy's {len(tokenizer)} tokens have another "
+                "id, or none, in the critic's vocabulary. The critic reads the policy's ids, so "
+                "start it from a model with the same tokenizer."
             )
     if "reward_model" in sources:
         own = load_tokenizer(sources["reward_model"].folder, trust, "reward_model.path")
@@ -95,7 +95,7 @@ def check_vocabularies(recipe: Recipe, sources: dict[str, ModelSource], tokenize
 def stop_tokens(
     policy: ModelSource, tokenizer: Any, extra: tuple[int | str, ...]
 ) -> tuple[int, ...]:
-    """Every ending that the tokenizer, the config or the generation config declares, and `extra`."""
+    """Every ending that tokenizer, config or generation config declares, and `extra`."""
     config = policy.config().get_text_config()
     declared = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
     if Path(policy.folder, "generation_config.json").exists():

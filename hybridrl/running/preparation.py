@@ -8,17 +8,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hybridrl import plugins
+from hybridrl.batch import Trajectory
 from hybridrl.config import loading
 from hybridrl.config.conflicts import BUILT_IN_ROLES
 from hybridrl.config.recipe import Recipe
+from hybridrl.config.reward import AUTO, RewardSettings
 from hybridrl.controller.pool import ALLOCATOR_VARIABLES, without_expandable_segments
 from hybridrl.data import Prompts, load_prompts
 from hybridrl.errors import InputError
 from hybridrl.models.skeleton import ModelSource
 from hybridrl.monitoring.rollout_log import file_of, read_rollouts
+from hybridrl.monitoring.statistics import summarise
 from hybridrl.planning import Hardware, Plan, make_plan
 from hybridrl.prompt import Prompt
 from hybridrl.rewards import Scorer
+from hybridrl.rewards.shaping import no_verifier
 from hybridrl.running import models
 from hybridrl.workers.role import Role
 
@@ -58,7 +62,10 @@ def prepare(recipe: Recipe, hardware: Hardware | None = None) -> Prepared:
     evaluated = [prompt for each in prompts.eval.values() for prompt in each]
     examples = prompts.train.examples() if prompts.train else []
     examples += {(prompt.source, prompt.reward): prompt for prompt in reversed(evaluated)}.values()
-    scorer = Scorer(recipe.reward, {prompt.reward for prompt in examples})
+    rewards = recipe.reward
+    if "reward_model" in sources and rewards == AUTO and all(p.answer is None for p in examples):
+        rewards = (RewardSettings(name=no_verifier),)
+    scorer = Scorer(rewards, {prompt.reward for prompt in examples})
     for prompt in examples:
         try:
             scorer.check(prompt)
@@ -143,8 +150,8 @@ def subclass_of(base: type, named: Any, key: str) -> Any:
 def _check_runnable(plan: Plan) -> None:
     if plan.hypothetical:
         raise InputError(
-            "cluster.device_memory describes GPUs that are not here. `hybridrl plan` can answer for "
-            "them. To train, remove that key."
+            "cluster.device_memory describes GPUs that are not here. `hybridrl plan` can answer "
+            "for them. To train, remove that key."
         )
     if not plan.fits:
         raise InputError(plan.shortfall())
@@ -158,7 +165,9 @@ def _check_runnable(plan: Plan) -> None:
 
 def _check_best_metric(recipe: Recipe, prompts: Prompts) -> None:
     best = recipe.checkpoint.best or ""
-    if best.startswith("eval/") and best.rpartition("/")[0][5:] not in prompts.eval:
+    name, _, statistic = best.removeprefix("eval/").rpartition("/")
+    known = summarise([[Trajectory(0, [], [], [], [])] * recipe.eval.samples])
+    if best.startswith("eval/") and not (name in prompts.eval and statistic in known):
         names = ", ".join(f"eval/{name}/accuracy" for name in prompts.eval)
         mend = f"Use {names}." if names else "Set data.eval or data.eval_fraction."
         raise InputError(f"checkpoint.best: no evaluation gives {best}. {mend}")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatch
 from pathlib import Path
@@ -43,14 +44,13 @@ def default_run_dir(recipe: Recipe) -> Path:
 def check_resume(saved: Manifest, recipe: Recipe, fingerprints: Mapping[str, str]) -> None:
     """Log each change that is allowed, and refuse the others."""
     # Through the types, so that a key that is newer than the checkpoint has its default.
-    before = _flat(loading.validate(Recipe, saved.recipe).model_dump(mode="json"))
-    now = _flat(recipe.model_dump(mode="json"))
+    before, now = _comparable(loading.validate(Recipe, saved.recipe)), _comparable(recipe)
     changed = {key: (before.get(key), now.get(key)) for key in before | now}
     changes = {k: f"{k}: {a!s:.80} -> {b!s:.80}" for k, (a, b) in changed.items() if a != b}
     refused = [
         f"the {name.replace('_', ' ')} is not the one that it was started with"
-        for name, value in saved.fingerprints.items()
-        if fingerprints.get(name, value) != value
+        for name in sorted({*saved.fingerprints, *fingerprints})
+        if fingerprints.get(name) != saved.fingerprints.get(name)
     ]
     refused += [
         text for key, text in changes.items() if not (_may_change(key) or key in _BY_FINGERPRINT)
@@ -64,6 +64,13 @@ def check_resume(saved: Manifest, recipe: Recipe, fingerprints: Mapping[str, str
     log.info(f"Resuming after step {saved.step}.")
     for text in changes.values():
         log.info(f"Changed on resume: {text}")
+
+
+def _comparable(recipe: Recipe) -> dict[str, Any]:
+    """A user's code is known by its file's name, wherever that file is now."""
+    values = recipe.model_dump(mode="json")
+    values["data"]["train rewards"] = [each.reward for each in recipe.data.train or ()]
+    return _flat(json.loads(re.sub(r'"[^"]*/([^/"]+\.py:\w+")', r'"\1', json.dumps(values))))
 
 
 def _may_change(key: str) -> bool:

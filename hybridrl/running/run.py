@@ -1,6 +1,8 @@
 """A run whose workers are up: what a loop is handed."""
 
+import copy
 import difflib
+import json
 import logging
 import threading
 import time
@@ -18,6 +20,7 @@ from hybridrl.monitoring import trace
 from hybridrl.monitoring.display import Display
 from hybridrl.monitoring.memory import memory_in_use
 from hybridrl.monitoring.metrics import batch_metrics
+from hybridrl.monitoring.rollout_log import json_line
 from hybridrl.monitoring.stopwatch import Stopwatch
 from hybridrl.planning import Choices
 from hybridrl.rollouts.rollouts import Replay, Rollouts
@@ -55,6 +58,9 @@ class Run:
         self._finished = saved.step if saved else 0
         self._consumed = saved.prompts_consumed if saved else 0
         self._metrics = saved.metrics if saved else {}
+        self.state: dict[str, Any] = copy.deepcopy(saved.state) if saved else {}
+        """What a loop of your own keeps from step to step, as JSON values. Checkpoints hold it."""
+        self._state_when_finished = copy.deepcopy(self.state)
         self._failed_steps = 0
         self._warned: set[str] = set()
 
@@ -83,8 +89,7 @@ class Run:
     def remaining_steps(self) -> Iterator[int]:
         """The steps still to run, counted from 1. Each must end with a call of `record`."""
         steps = self._prepared.steps
-        if not self._finished and not (self._dir / "evals/000000" / evaluation.SUMMARY).exists():
-            self._evaluate(0)
+        self._evaluate(self._finished)
         with self._display.activity("training", steps, self._finished) as advance:
             for step in range(self._finished + 1, steps + 1):
                 if self._stop.is_set():
@@ -123,14 +128,13 @@ class Run:
             workers = self._pool.everywhere(trace.stop_recording)
             named = [("driver", trace.stop_recording()), *workers.result()]
             trace.add_to_trace(self._dir / "trace.json.gz", named)
-        last, every = step == self._prepared.steps, self.recipe.eval.every
+        self._state_when_finished = json.loads(json.dumps(self.state))
         try:
-            if last or (every and step % every == 0):
-                metrics |= self._evaluate(step)
+            metrics |= self._evaluate(step)
         finally:
             self._finished, self._consumed, self._metrics = step, self.rollouts._consumed, metrics
             self._folder.log_step(metrics, batch)
-        if self._saver.is_due(step, metrics) and not last:
+        if self._saver.is_due(step, metrics) and step < self._prepared.steps:
             self._save()
 
     def _rollouts(self, assembly: Assembly) -> Rollouts:
@@ -141,9 +145,9 @@ class Run:
         return Rollouts(self._sampler, prompts, rollout.prompts_per_step, draws, rounds, seed)
 
     def _evaluate(self, step: int) -> dict[str, Any]:
-        if not (self._prepared.prompts.eval and self._sampler):
+        if not (self._sampler and evaluation.is_owed(self._prepared, step)):
             return {}
-        start, folder = time.perf_counter(), self._dir / "evals" / f"{step:06d}"
+        start, folder = time.perf_counter(), evaluation.folder_of(self._prepared, step)
         metrics = evaluation.evaluate(self._prepared, self._sampler, step, folder)
         return {**metrics, "time/evaluate": time.perf_counter() - start}
 
@@ -190,7 +194,8 @@ class Run:
 
     def _save(self) -> None:
         recipe, fingerprints = self.recipe.model_dump(mode="json"), self._prepared.fingerprints
-        manifest = Manifest(self._finished, self._consumed, recipe, fingerprints, self._metrics)
+        metrics, state = json.loads(json_line(self._metrics)), self._state_when_finished
+        manifest = Manifest(self._finished, self._consumed, recipe, fingerprints, metrics, state)
         self._saver.save(manifest, self._folder.flusher())
 
     def _save_last_step(self) -> None:
@@ -202,6 +207,13 @@ class Run:
                 self._sampler.sleep()
             self._save()
             self._saver.settle()
+            # The workers hold the only copy, so someone gets time to make room on the disk.
+            deadline = time.monotonic() + self.recipe.cluster.timeout_s
+            while self._finished not in self._store.steps() and time.monotonic() < deadline:
+                if self._stop.wait(min(30, self.recipe.cluster.timeout_s)):
+                    break
+                self._save()
+                self._saver.settle()
 
     def _close(self) -> None:
         self._saver.close()

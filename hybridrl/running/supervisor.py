@@ -1,5 +1,6 @@
 """Running a loop to its end: resuming, starting lost workers again, and stopping when asked."""
 
+import contextlib
 import dataclasses
 import logging
 import shutil
@@ -22,8 +23,9 @@ from hybridrl.errors import (
 )
 from hybridrl.models.skeleton import ModelSource
 from hybridrl.monitoring.display import Display
-from hybridrl.planning import Choices
+from hybridrl.planning import Choices, Plan
 from hybridrl.running.assembly import algorithm_of, worker_of
+from hybridrl.running.evaluation import is_owed
 from hybridrl.running.folder import write_whole
 from hybridrl.running.models import for_export
 from hybridrl.running.preparation import Prepared
@@ -45,15 +47,20 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
     log.info(prepared.plan.summary())
     log.info(f"The run's folder is {folder}.")
     restarts = 0
-    while not (saved and saved.step >= prepared.steps):
+    while not _is_done(prepared, saved):
         store.clear_after(saved.step if saved else 0)
         try:
-            _attempt(prepared, choices, saved, loop, stop)
+            _attempt(prepared, choices, saved, loop, stop, restarts > 0)
             break
-        except StopRequested:
-            kept = f"Step {store.steps()[-1]} is saved" if store.steps() else "No step was saved"
-            raise StopRequested(f"Stopped. {kept}. The same command goes on from there.") from None
-        except WorkerLostError as error:
+        except (StopRequested, WorkerLostError) as error:
+            # A scheduler such as Slurm signals the workers too.
+            if stop.is_set():
+                kept = (
+                    f"Step {store.steps()[-1]} is saved" if store.steps() else "No step was saved"
+                )
+                raise StopRequested(
+                    f"Stopped. {kept}. The same command goes on from there."
+                ) from None
             restarts += 1
             if recipe.cluster.debug or restarts > recipe.cluster.max_restarts:
                 raise RunError(
@@ -76,9 +83,6 @@ def _starting_point(prepared: Prepared, store: CheckpointStore) -> Manifest | No
     folder, saved = store.folder.parent, store.latest()
     if saved:
         check_resume(saved, prepared.recipe, prepared.fingerprints)
-        if saved.step >= prepared.steps:
-            store.clear_after(saved.step)
-            log.info(f"All {saved.step} steps are done. Raise train.steps to go on.")
     elif (folder / "model").exists():
         raise InputError(
             f"run.dir: {folder} has a model/ but no checkpoint to resume from, and a new run would "
@@ -86,13 +90,33 @@ def _starting_point(prepared: Prepared, store: CheckpointStore) -> Manifest | No
         )
     else:
         shutil.rmtree(folder / "evals", ignore_errors=True)
-    free, needed = shutil.disk_usage(folder).free, prepared.plan.checkpoint_bytes
-    if free < needed + prepared.plan.export_bytes and not (saved and saved.step >= prepared.steps):
-        raise InputError(
-            f"run.dir: its disk has {free / 2**30:.1f} GiB free, and a checkpoint and the model need "
-            f"{(needed + prepared.plan.export_bytes) / 2**30:.1f}. Make room, or use another disk."
-        )
+    store.clear_after(saved.step if saved else 0)
+    if _is_done(prepared, saved):
+        log.info(f"All {prepared.steps} steps are done. Raise train.steps to go on.")
+    else:
+        _check_disk(prepared.plan, folder, len(store.steps()))
     return saved
+
+
+def _is_done(prepared: Prepared, saved: Manifest | None) -> bool:
+    return bool(saved and saved.step >= prepared.steps and not is_owed(prepared, saved.step))
+
+
+def _check_disk(plan: Plan, folder: Path, stored: int) -> None:
+    free = shutil.disk_usage(folder).free
+    least = plan.checkpoint_bytes + plan.export_bytes
+    most = plan.disk_bytes - stored * plan.checkpoint_bytes
+    said = f"run.dir: its disk has {free / 2**30:.1f} GiB free"
+    if free < least:
+        raise InputError(
+            f"{said}, and one checkpoint and the model need {least / 2**30:.1f}. "
+            "Make room, or use another disk."
+        )
+    if free < most:
+        log.warning(
+            f"{said}, and the checkpoints that are kept may need {most / 2**30:.1f}. Later saves "
+            "would fail. Make room, or lower checkpoint.keep."
+        )
 
 
 def _attempt(
@@ -101,6 +125,7 @@ def _attempt(
     saved: Manifest | None,
     loop: Callable[[Run], None],
     stop: threading.Event,
+    restarting: bool,
 ) -> None:
     recipe = prepared.recipe
     folder, display = Path(str(recipe.run.dir)), Display(live=not recipe.cluster.debug)
@@ -111,6 +136,7 @@ def _attempt(
         log_dir=folder / "logs",
         debug=recipe.cluster.debug,
         stop=stop,
+        _restarting=restarting,
     ) as pool:
         log.info("Starting the workers.")
         with display.activity("starting"):
@@ -122,8 +148,14 @@ def _attempt(
             raise
         except Exception as error:
             # A stop, or a fault in a reward, say: the finished steps are still good.
-            if not isinstance(error, WorkerError | WeightUpdateError):
-                run._save_last_step()
+            # Not so after a trainer's own error, which may have left its peers in a collective.
+            in_trainer = isinstance(error, WorkerError) and error.role not in (
+                "generator",
+                "rewards",
+            )
+            if not (in_trainer or isinstance(error, WeightUpdateError)):
+                with contextlib.suppress(WorkerError):
+                    run._save_last_step()
             raise
         finally:
             run._close()
@@ -146,10 +178,5 @@ def _with_less_memory(choices: Choices, policy: ModelSource) -> Choices:
 
 def _export(prepared: Prepared, store: CheckpointStore, target: Path) -> None:
     tokenizer = for_export(prepared.tokenizer, prepared.recipe.data.chat_template)
-    try:
-        export(store.path(store.steps()[-1]), prepared.sources["policy"], tokenizer, target)
-    except OSError as error:
-        raise RunError(
-            f"Cannot write {target}: {error}. The checkpoint is whole: run the same command again."
-        ) from None
+    export(store.path(store.steps()[-1]), prepared.sources["policy"], tokenizer, target)
     log.info(f"The trained model is in {target}.")

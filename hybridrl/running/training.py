@@ -1,11 +1,12 @@
 """`hybridrl.train`."""
 
 import contextlib
+import os
 import shutil
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hybridrl.config.recipe import Recipe
 from hybridrl.data import store_rows
@@ -31,6 +32,8 @@ def train(recipe: Recipe, loop: Callable[["Run"], None] = built_in_loop) -> Path
     if not (recipe.data.train or recipe.rollout.replay):
         raise InputError("data.train is not set. Give a file, a folder or a hub data set.")
     folder = Path(recipe.run.dir).expanduser() if recipe.run.dir else default_run_dir(recipe)
+    if recipe.rollout.replay and Path(recipe.rollout.replay).resolve().parent == folder.resolve():
+        raise InputError("rollout.replay would be overwritten by its own run. Set another run.dir.")
     new = not folder.exists()
     with locked(folder), contextlib.ExitStack() as stack:
         try:
@@ -48,10 +51,21 @@ def train(recipe: Recipe, loop: Callable[["Run"], None] = built_in_loop) -> Path
 
 
 def _resolved(recipe: Recipe, folder: Path) -> Recipe:
-    """One that can be written down, and run again."""
-    model, path = recipe.model, Path(str(recipe.model.path)).expanduser()
-    if path.is_dir():
-        model = model.model_copy(update={"path": str(path.resolve())})
-    run = recipe.run.model_copy(update={"dir": str(folder)})
-    data = store_rows(recipe.data, folder / "data")
-    return recipe.model_copy(update={"model": model, "run": run, "data": data})
+    """One that can be written down, and run again from any folder."""
+    stored = recipe.model_copy(update={"data": store_rows(recipe.data, folder / "data")})
+    return Recipe.load(_absolute(stored.model_dump(), ""), {"run.dir": str(folder.resolve())})
+
+
+def _absolute(value: Any, key: str) -> Any:
+    if isinstance(value, dict) and key not in ("settings", "args"):
+        return {name: _absolute(each, name) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_absolute(each, key) for each in value]
+    if not isinstance(value, str):
+        return value
+    file, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
+    if (colon or key in ("path", "tokenizer", "replay")) and os.path.exists(
+        os.path.expanduser(file)
+    ):
+        return os.path.abspath(os.path.expanduser(file)) + colon + name
+    return value

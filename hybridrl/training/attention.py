@@ -128,6 +128,7 @@ def _mask(attention: PackedAttention, query: Tensor, keys: int, window: int | No
     return attention.masks[shape]
 
 
+@torch.compiler.disable  # It would be compiled anew for every count of segments.
 def _attend(
     module: torch.nn.Module,
     query: Tensor,
@@ -151,8 +152,10 @@ def _attend(
     index = packed_attention.segments.key_index
     if index is not None:
         key, value = key.index_select(0, index), value.index_select(0, index)
-    output = packed_attention.kernel(query, key, value, packed_attention, scaling, sliding_window)
-    return output[None], None
+    size = query.shape[-1]
+    fused = size % 8 == 0 and size <= 256 and size == value.shape[-1]  # What flash kernels take.
+    kernel = packed_attention.kernel if fused else sdpa_kernel
+    return kernel(query, key, value, packed_attention, scaling, sliding_window)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

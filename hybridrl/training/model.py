@@ -16,7 +16,13 @@ from torch.utils.checkpoint import checkpoint
 from hybridrl.balancing import into_microbatches
 from hybridrl.errors import InputError
 from hybridrl.models.names import stored_tensors, to_checkpoint
-from hybridrl.models.skeleton import ModelSource, attention_span, blocks_of, build_skeleton
+from hybridrl.models.skeleton import (
+    ModelSource,
+    attention_span,
+    blocks_of,
+    build_skeleton,
+    plain_attention,
+)
 from hybridrl.training import attention, sharding
 from hybridrl.training.head import Head, Scores
 from hybridrl.training.offload import Offloader
@@ -69,18 +75,20 @@ class ShardedModel:
         self.module = build_skeleton(source, torch.float32 if masters else execution.dtype)
         if not trainable:
             self.module.requires_grad_(False)
-        self._rewrite_blocks()
         self._root: Any = _Root(self.module)
         sharding.shard(self._root, self.module, self.mesh, execution.dtype)
         sharding.allocate(self._root, self.device)
-        self._load(trainable, seed)
+        new_head = self._load(trainable, seed)
         self.packs = True
         """Whether the fast path is right for this model. If not, it runs one row at a time."""
         self.module.config._attn_implementation = attention.IMPLEMENTATION
         self._choose_path()
+        for weight in new_head:
+            weight.zero_()
+        self._rewrite_blocks()
         # FSDP settles its storages in the first forward pass, so these come after it.
         self.tensors = stored_tensors(self.module)
-        self.offloader = Offloader(self.module.parameters(), self.device, constant=not trainable)
+        self.offloader = Offloader(self.module.parameters(), self.device)
 
     def microbatches(self, rows: Sequence[Row]) -> list[list[int]]:
         """Row numbers for each micro-batch. All ranks get equally many; some may be empty."""
@@ -137,24 +145,29 @@ class ShardedModel:
 
     def _rewrite_blocks(self) -> None:
         for index, block in enumerate(blocks_of(self.module).values()):
-            forward = torch.compile(block.forward) if self.execution.compile else block.forward
+            forward = block.forward
+            if self.execution.compile:  # Every micro-batch has another length.
+                forward = torch.compile(forward, dynamic=True)
             if index < self.execution.checkpointed_layers:
                 forward = functools.partial(
                     checkpoint, forward, use_reentrant=False, preserve_rng_state=False
                 )
             block.forward = forward
 
-    def _load(self, trainable: bool, seed: int) -> None:
+    def _load(self, trainable: bool, seed: int) -> list[Tensor]:
+        """Returns the weights of a critic's new head, which are not 0 yet, for the probe's sake."""
+        new_head = []
         missing = sharding.load_shards(self.module, self.source.folder, self.mesh, seed)
         if trainable and self.source.head == "score":  # A critic that starts from a policy.
             for name in [name for name in missing if name.startswith("score.")]:
-                sharding.local(self.module.get_parameter(name)).detach().zero_()
+                new_head.append(sharding.local(self.module.get_parameter(name)).detach().fill_(0.1))
                 missing.remove(name)
         if missing:
             raise InputError(
                 f"{self.source.folder} has no weights for {', '.join(sorted(missing)[:3])}, which "
                 f"a {type(self.module).__name__} needs. Use a complete checkpoint of that kind."
             )
+        return new_head
 
     def _packed_scores(self, packed: Packed, seen: set[int | None] | None = None) -> Scores:
         state = attention.PackedAttention(packed.segments, self.execution.kernel)
@@ -186,7 +199,7 @@ class ShardedModel:
         if most_on_any_rank(reason is not None):
             log.warning("Training one sequence at a time, which is slower: %s.", reason)
             self.packs = False
-            self.module.config._attn_implementation = "eager"
+            self.module.config._attn_implementation = plain_attention(self.module)
         self._root.reshard()
 
     def _why_packing_is_wrong(self) -> str | None:
@@ -197,7 +210,7 @@ class ShardedModel:
         tokens[1, :6] = tokens[0, :6]
         rows = [Row(each, torch.arange(12) >= 6) for each in tokens]
 
-        self.module.config._attn_implementation = "eager"
+        self.module.config._attn_implementation = plain_attention(self.module)
         plain = [self._root(functools.partial(self._plain_scores, self.pack([r]))) for r in rows]
         self.module.config._attn_implementation = attention.IMPLEMENTATION
         # The probe is too short to feel these, or feels them too weakly.

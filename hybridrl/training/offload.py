@@ -9,27 +9,33 @@ from torch import Tensor
 from hybridrl.devices import release_cached_memory, synchronize
 from hybridrl.training.sharding import local
 
+# The pinned allocator rounds each request up to a power of two, so large tensors go in pieces.
+_PIECE_BYTES = 2**24
+
 
 class Offloader:
-    def __init__(self, tensors: Iterable[Tensor], device: torch.device, constant: bool = False):
-        """`constant` tensors are copied out once only."""
+    def __init__(self, tensors: Iterable[Tensor], device: torch.device) -> None:
+        tensors = list(tensors)
         self._storages = [local(tensor).untyped_storage() for tensor in tensors]
+        self._frozen = [isinstance(t, torch.nn.Parameter) and not t.requires_grad for t in tensors]
         self._device = device
-        self._constant = constant
-        self._copies: list[Tensor] = []
+        self._copies: dict[int, list[Tensor]] = {}
         self.offloaded = False
 
     def offload(self) -> None:
         if self.offloaded:
             return
-        if not (self._constant and self._copies):
-            pinned = self._device.type == "cuda"
-            self._copies = self._copies or [
-                torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=pinned)
-                for storage in self._storages
-            ]
-            for storage, copy in zip(self._storages, self._copies, strict=True):
-                copy.copy_(self._as_bytes(storage), non_blocking=True)
+        for index, storage in enumerate(self._storages):
+            if index in self._copies and self._frozen[index]:
+                continue
+            pieces, pinned = self._pieces(storage), self._device.type == "cuda"
+            if index not in self._copies:
+                self._copies[index] = [
+                    torch.empty(len(piece), dtype=torch.uint8, pin_memory=pinned)
+                    for piece in pieces
+                ]
+            for copy, piece in zip(self._copies[index], pieces, strict=True):
+                copy.copy_(piece, non_blocking=True)
         synchronize(self._device)
         for storage in self._storages:
             self._free(storage)
@@ -37,11 +43,8 @@ class Offloader:
         self.offloaded = True
 
     def onload(self) -> None:
-        if not self.offloaded:
-            return
-        for storage, copy in zip(self._storages, self._copies, strict=True):
-            storage.resize_(len(copy))
-            self._as_bytes(storage).copy_(copy, non_blocking=True)
+        for index in range(len(self._storages)) if self.offloaded else ():
+            self._restore(index)
         self.offloaded = False
 
     @contextlib.contextmanager
@@ -52,15 +55,21 @@ class Offloader:
         if not (self.offloaded and places):
             yield False
             return
-        storage.resize_(len(self._copies[places[0]]))
         try:
-            self._as_bytes(storage).copy_(self._copies[places[0]], non_blocking=True)
+            self._restore(places[0])
             yield True
         finally:
             self._free(storage)
 
-    def _as_bytes(self, storage: torch.UntypedStorage) -> Tensor:
-        return torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
+    def _restore(self, index: int) -> None:
+        storage, copies = self._storages[index], self._copies[index]
+        storage.resize_(sum(map(len, copies)))
+        for piece, copy in zip(self._pieces(storage), copies, strict=True):
+            piece.copy_(copy, non_blocking=True)
+
+    def _pieces(self, storage: torch.UntypedStorage) -> tuple[Tensor, ...]:
+        whole = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
+        return whole.split(_PIECE_BYTES)
 
     def _free(self, storage: torch.UntypedStorage) -> None:
         storage.resize_(0)

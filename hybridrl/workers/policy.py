@@ -99,7 +99,7 @@ class PolicyGroup(SendingGroup):
         """All of a step's updates, on a batch that has `advantages`."""
         if step < self._first_step:
             return Pending.of({"grad_norm": 0.0, "logprob_gap": None, "tokens/trained": 0})
-        algorithm, lr = self._algorithm, self._schedule(step)
+        algorithm, lr = self._algorithm, self._schedule(step - self._first_step + 1)
         fields = ("tokens", "loss_mask", *algorithm.objective.FIELDS)
         parts = [part.only(*fields) for part in algorithm.updates(batch)]
         if algorithm.needs_old_logprobs:

@@ -1,11 +1,14 @@
 """A learned reward, which reads the conversation through its own template and tokenizer."""
 
+import math
+
 import torch
 import transformers
 
 from hybridrl.batch import Batch
 from hybridrl.controller.pending import Pending
 from hybridrl.controller.pool import ResourcePool
+from hybridrl.errors import RunError
 from hybridrl.models.skeleton import ModelSource
 from hybridrl.training.packing import Row
 from hybridrl.workers.context import Context
@@ -28,6 +31,12 @@ class RewardModelWorker(ModelWorker):
             text = self.tokenizer.apply_chat_template(chat, tokenize=False)
             tokens = torch.tensor([*self.tokenizer.encode(text, add_special_tokens=False), 0])
             rows.append(Row(tokens, torch.arange(len(tokens)) == len(tokens) - 1))
+        context = getattr(self.model.module.config, "max_position_embeddings", None) or math.inf
+        if (longest := max((len(row.tokens) - 1 for row in rows), default=0)) > context:
+            raise RunError(
+                f"A conversation has {longest} of the reward model's tokens, and its context holds "
+                f"{context}. Lower rollout.max_new_tokens or data.max_prompt_tokens."
+            )
         return batch.only().with_rows(score=self._score(rows).values)
 
 
@@ -46,6 +55,8 @@ class RewardModelGroup(Role[RewardModelWorker]):
     def annotate(self, batch: Batch) -> Pending[Batch]:
         def weigh(scored: Batch) -> Batch:
             score = scored["score"].double()
+            if not score.isfinite().all():
+                raise RunError("The reward model gave NaN or infinity. Try model.dtype=float32.")
             fields = {"extra_reward": self._weight * score, "metrics/reward/reward_model": score}
             return scored.only().with_rows(**fields)
 

@@ -44,6 +44,8 @@ def annotated(batch: Batch, roles: Sequence[Role[Any]]) -> Batch:
         if "token_rewards" in added and "token_rewards" in batch:
             added = added.with_tokens(token_rewards=added["token_rewards"] + batch["token_rewards"])
         if "extra_reward" in added:
-            batch = batch.with_rows(reward=batch["reward"] + added["extra_reward"])
+            extra = added["extra_reward"]
+            so_far = batch["extra_reward"] if "extra_reward" in batch else 0  # noqa: SIM401
+            batch = batch.with_rows(reward=batch["reward"] + extra, extra_reward=so_far + extra)
         batch = batch.merge(added.without("extra_reward", "reward"))
     return batch

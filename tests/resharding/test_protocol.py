@@ -50,6 +50,14 @@ def test_tensors_arrive_whole_through_buckets_of_any_size(transport, bucket_byte
     torch.testing.assert_close(received, tensors, rtol=0, atol=0)
 
 
+def test_cuda_ipc_within_one_process_hands_the_buckets_over_directly():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("synchronize", "release"):
+            patch.setattr(CudaIpc, name, lambda *_: None)
+        received = sent(awkward_tensors().items(), receive_all, CudaIpc())
+    torch.testing.assert_close(received, awkward_tensors(), rtol=0, atol=0)
+
+
 def test_one_flipped_bit_stops_the_update():
     with pytest.raises(WeightUpdateError, match="large changed on its way"):
         sent(awkward_tensors().items(), receive_all, Corrupting())

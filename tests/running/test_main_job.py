@@ -1,6 +1,7 @@
 """A tiny model learns through vLLM on two devices, on a machine that it leaves as it found it."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,8 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 import transformers
+from safetensors.torch import save_file
 
-from tests.runs import REWARDS, ROOT, Command, metrics, needs_vllm, rollouts, toy_recipe
+from tests.runs import REWARDS, ROOT, Command, metrics, needs_vllm, rollouts, toy_recipe, weights
 
 STEPS = 50
 
@@ -50,8 +52,13 @@ def job(tiny_model, tmp_path_factory):
         "HOME": str(home),
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
     }
+    # Some checkpoints with tied weights store the head too, and vLLM then looks at it.
+    model = str(shutil.copytree(tiny_model(), folder / "initial"))
+    tensors = weights(model)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, f"{model}/model.safetensors", {"format": "pt"})
     shared_memory = set(Path("/dev/shm").iterdir())
-    with Command(toy_recipe(tiny_model(), folder, settings), environment) as command:
+    with Command(toy_recipe(model, folder, settings), environment) as command:
         command.wait_for("step  2/")
         sockets = [each for p in command.processes() for each in p.net_connections()]
         output = command.finish()

@@ -1,0 +1,92 @@
+"""Checks that start nothing. Each returns what it found, or raises RunError with the mend."""
+
+import os
+import shutil
+import socket
+from importlib import metadata
+
+import psutil
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from hybridrl.errors import RunError
+
+_SHOWN = ("torch", "transformers", "ray", "vllm", "flash-attn")
+_SHARED_MEMORY_BYTES = 2**30
+
+
+def versions() -> str:
+    found = {name: version for name in _SHOWN if (version := _version_of(name))}
+    for package in ("hybridrl", "vllm"):
+        for text in (metadata.requires(package) or []) if _version_of(package) else []:
+            wanted = Requirement(text)
+            if wanted.name not in found or (wanted.marker and not wanted.marker.evaluate()):
+                continue
+            if not wanted.specifier.contains(Version(found[wanted.name]).public, prereleases=True):
+                raise RunError(
+                    f"{package} needs {wanted.name}{wanted.specifier}, and {found[wanted.name]} is "
+                    "installed. Delete .venv and run scripts/setup."
+                )
+    if "flash-attn" in found:
+        try:
+            import flash_attn  # noqa: F401
+        except ImportError as error:
+            raise RunError(
+                f"flash-attn does not load ({error}). Build it again for this torch, or remove it."
+            ) from None
+    absent = "" if "vllm" in found else "; no vLLM, so the slower transformers engine is used"
+    return ", ".join(f"{name} {version}" for name, version in found.items()) + absent
+
+
+def gpus() -> str:
+    import torch
+
+    from hybridrl.planning import local_hardware
+
+    hardware = local_hardware()
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") is not None
+    if hardware.kind == "cuda" and not torch.cuda.is_available():
+        raise RunError(
+            f"PyTorch is built for CUDA {torch.version.cuda} and cannot use this driver. "
+            "Upgrade the NVIDIA driver, or install a PyTorch for an older CUDA."
+        )
+    if hardware.kind == "cuda":
+        dtype = "bfloat16" if hardware.bfloat16 else "float16"
+        return f"{hardware.count} of {hardware.device_bytes / 2**30:.0f} GiB, computing in {dtype}"
+    if os.path.exists("/dev/nvidia0") and not hidden:
+        raise RunError(
+            "There is a GPU, but this PyTorch or nvidia-smi does not see it. "
+            "Check nvidia-smi, then delete .venv and run scripts/setup."
+        )
+    return "none, so CPU processes serve as devices"
+
+
+def shared_memory() -> str:
+    free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    if free < _SHARED_MEMORY_BYTES:
+        raise RunError(
+            f"/dev/shm has {free / 2**20:.0f} MiB free, and Ray and NCCL need 1 GiB. "
+            "In Docker, add --shm-size=8g."
+        )
+    return f"{free / 2**30:.0f} GiB free in /dev/shm"
+
+
+def network() -> str:
+    up = [name for name, state in psutil.net_if_stats().items() if state.isup]
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        named = os.environ.get(variable, "").lstrip("=")
+        if named and named[0] != "^" and not any(x.startswith(tuple(named.split(","))) for x in up):
+            raise RunError(f"{variable}={named} names no interface. Use one of {', '.join(up)}.")
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            socket.create_connection(server.getsockname(), timeout=5).close()
+    except OSError as error:
+        raise RunError(f"Loopback does not work ({error}). Run: ip link set lo up.") from None
+    return f"loopback works; interfaces that are up: {', '.join(up)}"
+
+
+def _version_of(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

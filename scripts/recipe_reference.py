@@ -1,0 +1,62 @@
+"""Prints docs/recipe.md from the recipe's types:
+
+python scripts/recipe_reference.py > docs/recipe.md
+"""
+
+import itertools
+import json
+import typing
+
+from pydantic import ByteSize
+
+from hybridrl import Recipe
+from hybridrl.config.loading import all_keys
+
+HEAD = """# Recipe
+
+A recipe is a YAML file, and any key can be overridden as `key=value`. Values are YAML, and `1e-6` is
+a number. Sizes are global, and none must divide another. `scripts/recipe_reference.py` makes this
+page from the types.
+
+```yaml
+model:
+  path: Qwen/Qwen2.5-0.5B-Instruct
+data:
+  train: problems.jsonl
+reward: gsm8k
+rollout: {prompts_per_step: 64, group_size: 8}
+train: {steps: 200, lr: 1e-6}
+```
+
+The keys of a data source are in [data.md](data.md), those of a reward's parts in
+[rewards.md](rewards.md), and those under `roles` in [extending.md](extending.md)."""
+
+
+def choices(annotation: object) -> list[str]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return [f"`{value}`" for value in typing.get_args(annotation)]
+    return [each for argument in typing.get_args(annotation) for each in choices(argument)]
+
+
+def reference() -> str:
+    lines = [HEAD]
+    nested = ("data.train.", "data.eval.", "reward.", "roles.")
+    keys = [item for item in all_keys(Recipe).items() if not item[0].startswith(nested)]
+    for section, fields in itertools.groupby(keys, lambda item: item[0].partition(".")[0]):
+        lines += ["", f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        for key, field in fields:
+            default = "auto" if key == "reward" else field.get_default(call_default_factory=True)
+            if isinstance(default, ByteSize):
+                default = default.human_readable()
+            shown = default if isinstance(default, str) else json.dumps(default)
+            text = " ".join((field.description or "").split())
+            if len(named := choices(field.annotation)) > 1:
+                text += f" ({', '.join(named)})"
+            lines.append(
+                f"| `{key}` | {'' if default in (None, (), {}) else f'`{shown}`'} | {text} |"
+            )
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(reference())

@@ -1,0 +1,96 @@
+import json
+import math
+
+import pytest
+
+from hybridrl import Trajectory
+from hybridrl.cli import main
+from hybridrl.monitoring.statistics import interval, pass_at, summarise
+from tests import tiny
+from tests.runs import REWARDS, assert_identical, lines, metrics, train
+from tests.shared_data import shared_file
+
+SETS = [
+    {"name": "near", "rows": [{"prompt": f"7 {x}", "answer": x} for x in "abcd"]},
+    {"name": "far", "rows": [{"prompt": f"8 8 {x}", "answer": x} for x in "efg"]},
+]
+
+
+def test_evaluation_is_on_schedule_and_leaves_training_alone(tiny_model, tmp_path, capsys):
+    settings = {"data.eval": SETS, "eval": {"every": 2, "samples": 4, "max_new_tokens": 20}}
+    run = train(tiny_model(), tmp_path, settings, {"train.steps": 3})
+    assert_identical(run, train(tiny_model(), tmp_path / "plain", {"train.steps": 3}))
+    assert sorted(path.name for path in (run / "evals").iterdir()) == ["000000", "000002", "000003"]
+    assert ["eval/far/pass@4" in line for line in metrics(run)] == [False, True, True]
+    last, responses = metrics(run)[-1], lines(run / "evals/000003/far.jsonl")
+    assert len(responses) == 12 and max(sum(each["loss_mask"]) for each in responses) > 12
+    assert last["eval/far/accuracy"] == pytest.approx(sum(r["correct"] for r in responses) / 12)
+
+    # The command gives the same for a checkpoint, and for a model.
+    for target, extra, expected in (
+        (run, [], last),
+        (
+            run / "recipe.yaml",
+            [f"--output={tmp_path / 'out'}"],
+            lines(run / "evals/000000/summary.json")[0],
+        ),
+    ):
+        capsys.readouterr()
+        assert main(["eval", str(target), *extra]) == 0
+        printed = json.loads(capsys.readouterr().out)
+        assert printed["eval/near/accuracy"] == expected["eval/near/accuracy"]
+
+
+def test_a_mix_of_gsm8k_math_and_ifeval_trains_and_reports_each(tiny_model, tmp_path):
+    files = {
+        "gsm8k": "gsm8k/test.jsonl",
+        "math": "math500/test.jsonl",
+        "ifeval": "ifeval/prompts.jsonl",
+    }
+    sources = [
+        {"path": str(shared_file(file)), "name": name, "reward": name, "count": 8}
+        for name, file in files.items()
+    ]
+    settings = {
+        "data": {"train": sources, "eval_fraction": 0.004},
+        "reward": ["auto", {"name": f"{REWARDS}:varied", "weight": 0.1}],
+        "rollout.prompts_per_step": 24,
+        "train.steps": 1,
+    }
+    (line,) = metrics(train(tiny_model(), tmp_path, settings))
+    assert line["grad_norm"] > 0 and line["scoring/error"] == 0
+    for name in files:
+        assert line[f"source/{name}/correct"] == pytest.approx(line[f"reward/parts/{name}"])
+    assert line["eval/held_out/prompts"] > 3
+
+
+def test_rewards_see_the_response_alone_and_without_its_stop_token(tiny_model, tmp_path):
+    run = train(tiny_model(), tmp_path, {"rollout.stop_tokens": "p", "train.steps": 1})
+    logged, tokenizer = lines(run / "rollouts/000001.jsonl"), tiny.tokenizer()
+    endings = {tiny.EOS, tiny.SECOND_EOS, tiny.WORDS.index("p")}
+    assert {each["tokens"][-1] for each in logged if each["finish_reason"] == "stop"} == endings
+    for each in logged:
+        first = each["loss_mask"].index(1)
+        assert each["tokens"][:first].count(tiny.BOS) == 1 and each["loss_mask"][-1] == 1
+        kept = each["tokens"][first : -1 if each["finish_reason"] == "stop" else None]
+        assert each["response"] == tokenizer.decode(kept)
+
+
+def test_the_interval_is_wilsons():
+    assert interval([1] * 81 + [0] * 182) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert interval([0] * 20) == pytest.approx((0, 0.1611), abs=1e-4)
+
+
+def test_pass_at_k_and_the_share_with_no_answer():
+    assert pass_at(2, 4, 1) == pytest.approx(1 - math.comb(3, 2) / math.comb(4, 2))
+
+    def response(correct, answered):
+        return Trajectory(
+            0, [1, 2], [0, 1], [0, 0], [0, 0], correct, correct=correct, answered=answered
+        )
+
+    found = summarise(
+        [[response(1, True), response(0, False)], [response(0, True), response(None, None)]]
+    )
+    assert (found["accuracy"], found["pass@2"], found["unscored"]) == (0.25, 0.5, 0.25)
+    assert found["no_answer"] == pytest.approx(1 / 3)
