@@ -14,9 +14,9 @@ from hybridrl.config.loading import all_keys
 
 HEAD = """# Recipe
 
-A recipe is a YAML file, and any key can be overridden as `key=value`. Values are YAML, and `1e-6` is
-a number. Sizes are global, and none must divide another. `scripts/recipe_reference.py` makes this
-page from the types.
+A recipe is a YAML file, and any key can be overridden as `key=value`. Values are YAML, and `1e-6`
+is a number. Sizes are global, and none must divide another. `scripts/recipe_reference.py` makes
+this page from the types.
 
 ```yaml
 model:

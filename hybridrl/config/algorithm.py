@@ -84,7 +84,7 @@ class AlgorithmSettings(Section):
     gae_lambda: Fraction = 0.95
     """1 trusts the observed return, and 0 the critic."""
     sampling_rounds: PositiveInt | None = None
-    """Above 1, groups of equal rewards are replaced with new prompts, for at most so many rounds."""
+    """Above 1, groups of equal rewards are replaced by new ones, for at most so many rounds."""
     overlong_share: Fraction | None = None
     """The last share of `rollout.max_new_tokens`, over which a penalty grows from 0 to 1."""
     truncated_penalty: NonNegativeFloat = 0.0

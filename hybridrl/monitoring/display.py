@@ -63,8 +63,10 @@ class Display:
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
         parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
         for label, name, form in _STEP_LINE:
-            if metrics.get(name) is not None:
-                parts.append(f"{label} {form.format(metrics[name])}")
+            value = metrics.get(name)
+            # A user's own reward need not be a share of right answers.
+            if value is not None and ("%" not in form or 0 <= value <= 1):
+                parts.append(f"{label} {form.format(value)}")
         parts.append(f"{metrics['time/step']:.1f} s")
         parts.append(f"{metrics['tokens/sampled'] / metrics['time/step']:.0f} tokens/s")
         log.info("  ".join(parts))

@@ -180,7 +180,7 @@ class ShardedModel:
         if seen is not None:
             seen |= state.windows_seen
         if self.source.head == "score":
-            return Scores(self.module.score(hidden)[:, 0].float())
+            return Scores(self.module.score(hidden).float().sum(1))
         output = self.module.get_output_embeddings()
         return self.head(hidden, output.weight, output.bias, packed.targets)
 
@@ -189,7 +189,7 @@ class ShardedModel:
         inputs = {"input_ids": packed.tokens[None], "use_cache": False}
         if self.source.head == "score":
             hidden = self.module.base_model(**inputs)[0][0, packed.predictors]
-            return Scores(self.module.score(hidden)[:, 0].float())
+            return Scores(self.module.score(hidden).float().sum(1))
         logits = self.module(**inputs).logits[0, packed.predictors]
         return self.head.from_logits(logits, packed.targets)
 

@@ -12,7 +12,7 @@ def test_a_preset_lifts_a_random_model_from_chance(name, tiny_model, tmp_path):
         "algorithm.name": name,
         "reward": f"{REWARDS}:copies",
         "rollout": {"prompts_per_step": 8, "group_size": 16, "max_new_tokens": 1},
-        "train": {"steps": 45, "lr": 2e-3},
+        "train": {"steps": 45, "lr": 8e-4 if name in ("dr_grpo", "rloo") else 2e-3},
     }
     # DAPO trains on groups whose rewards differ, so it is judged on all that it drew.
     lines = metrics(train(tiny_model(), tmp_path, settings))

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.attention.varlen
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 
 from hybridrl import backend
 from hybridrl.algorithms.algorithm import Algorithm
@@ -80,6 +81,18 @@ def test_the_gpu_attention_calls_give_the_float64_gradient(kernel, family, tiny_
     )
 
 
+class WithoutDeviceGuards(TorchFunctionMode):
+    """These two methods ask a CPU build for a CUDA device guard, which it lacks."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.contiguous:
+            return args[0].clone(memory_format=torch.contiguous_format)
+        if function is torch.Tensor.__getitem__:
+            shape = torch.empty(args[0].shape, device="meta")[args[1]].shape
+            return args[0].new_empty(shape)
+        return function(*args, **(kwargs or {}))
+
+
 def forward_on_fake_cuda(folder, kernel):
     """Fake tensors raise on mixed devices, and on any read of a value by the host."""
     cuda, fields = (
@@ -106,7 +119,7 @@ def forward_on_fake_cuda(folder, kernel):
     packing.to_device = to_fake
     packed = packing.pack(rows, True, cuda)
     settings = AlgorithmSettings(name="gspo", kl_coef=0.1, correction_level="sequence")
-    with fake, torch.no_grad():
+    with fake, WithoutDeviceGuards(), torch.no_grad():
         loss, statistics = Algorithm(settings, 8).objective(model._packed_scores(packed), packed)
     return {each.device.type for each in (loss, *statistics.values())}
 
