@@ -98,8 +98,7 @@ class Command:
                 [sys.executable, "-m", "hybridrl", "train", self.run.with_suffix(".yaml")],
                 stdout=log,
                 stderr=log,
-                # Ray's workers overwrite their environment with a title, unless told not to.
-                env={**os.environ, **(environment or {}), "RUN_MARK": self._mark, "SPT_NOENV": "1"},
+                env={**os.environ, **(environment or {}), "RUN_MARK": self._mark},
                 start_new_session=True,
             )
 

@@ -67,8 +67,8 @@ class RolloutSettings(Section):
     """Responses to each prompt."""
     max_new_tokens: PositiveInt = 512
     """The longest response."""
-    temperature: PositiveFloat = 1.0
-    """For the sampler and for every log-probability."""
+    temperature: Annotated[float, Field(ge=0.01, le=2)] = 1.0
+    """For the sampler and for every log-probability. vLLM takes 0.01 to 2."""
     top_p: TopP = 1.0
     """Sample among the likeliest tokens that together have this probability."""
     top_k: NonNegativeInt = 0
@@ -125,7 +125,7 @@ class EvalSettings(Section):
     """In steps. `data.eval` is always evaluated before the first step and after the last."""
     samples: PositiveInt = 1
     """Responses to each prompt. Above 1, pass@k is reported too."""
-    temperature: NonNegativeFloat | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     """By default 0 (the likeliest token) for one sample, and the rollouts' for several."""
     top_p: TopP = 1.0
     """As `rollout.top_p`."""

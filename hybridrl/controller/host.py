@@ -177,13 +177,11 @@ class Host:
     def _beat(self, key: str, stop_key: str) -> None:
         from ray.experimental import internal_kv
 
-        main, last, number = threading.main_thread().ident or 0, None, 0
+        main, last, number = threading.main_thread().ident or 0, (-1, -1), 0
         while True:
             # A log that grows counts as progress, as when vLLM compiles.
             progress = (self._pulse.progress, os.fstat(2).st_size)
-            frame = sys._current_frames().get(main) if progress == last else None
-            stack = traceback.format_stack(frame) if frame else []
-            del frame
+            stack = traceback.format_stack(sys._current_frames()[main]) if progress == last else []
             last, number = progress, number + 1
             beat = Beat(number, progress, stack, list(self._printed.lines))
             internal_kv._internal_kv_put(key, pickle.dumps(beat))

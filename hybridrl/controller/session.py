@@ -5,14 +5,15 @@ import logging
 import os
 import secrets
 import signal
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 from unittest import mock
 
-import psutil
-
+from hybridrl.controller import reaper
 from hybridrl.errors import InputError, RunError
 
 T = TypeVar("T")
@@ -79,9 +80,13 @@ def _private(cpus: int) -> Iterator[None]:
     # Ray puts Unix sockets in its folder, and their paths have a short limit.
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 20 else "/tmp"
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory("", "rl", parent, True))
+        folder = tempfile.mkdtemp(prefix="rl", dir=parent)
+        command = [sys.executable, "-I", "-S", reaper.__file__, folder]
+        reaping = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        stack.callback(reaping.communicate, b"done\n")
         environment = {
             "RAY_TMPDIR": folder,
+            "SPT_NOENV": "1",  # Or a worker's title would overwrite the line above, in /proc.
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_worker_niceness": "0",
             "RAY_enable_metrics_collection": "0",
@@ -90,7 +95,6 @@ def _private(cpus: int) -> Iterator[None]:
             ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
         }
         stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        earlier = set(psutil.Process().children())
         with (
             mock.patch.dict(os.environ, environment),
             # The API server queries cloud metadata addresses, even with the dashboard and usage
@@ -110,22 +114,7 @@ def _private(cpus: int) -> Iterator[None]:
                 log_to_driver=False,
                 _temp_dir=folder,
             )
-        stack.callback(_end_descendants, set(psutil.Process().children()) - earlier)
         yield
-
-
-def _end_descendants(roots: set[psutil.Process]) -> None:
-    """Ray's own shutdown returns while its agents and idle workers are still winding down."""
-    import ray
-
-    processes = []
-    for root in roots:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            processes += root.children(recursive=True)
-    ray.shutdown()
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
 
 
 @contextlib.contextmanager

@@ -99,7 +99,9 @@ class Watchdog:
     def _hang(self, calls: list[Call], timeout_s: float) -> WorkerLostError:
         before = [call.process.last_beat() for call in calls]
         time.sleep(4 * BEAT_S)
-        silent, working, waiting = [], [], []
+        silent: list[str] = []
+        working: list[str] = []
+        waiting: list[str] = []
         for call, earlier in zip(calls, before, strict=True):
             beat = call.process.last_beat()
             frames = beat.stack[-12:] if beat else []

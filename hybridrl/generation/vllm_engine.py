@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -23,6 +24,9 @@ def environment(device_type: str) -> dict[str, str]:
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     }
+    chosen = {"VLLM_CACHE_ROOT", "XDG_CACHE_HOME"} & set(os.environ)
+    if not chosen and sys.prefix != sys.base_prefix and os.access(sys.prefix, os.W_OK):
+        variables["VLLM_CACHE_ROOT"] = f"{sys.prefix}/.cache/vllm"  # Not the user's home.
     if device_type == "cpu":
         variables |= {
             "VLLM_TARGET_DEVICE": "cpu",

@@ -38,7 +38,7 @@ def build_skeleton(source: ModelSource, dtype: torch.dtype) -> Any:
     kind: Any = transformers.AutoModelForCausalLM
     if source.head == "score":
         kind, config.num_labels = transformers.AutoModelForSequenceClassification, 1
-    with register_module_parameter_registration_hook(_onto_meta):
+    with register_module_parameter_registration_hook(_onto_meta):  # type: ignore[arg-type]
         model = kind.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
         if source.lora:
             _add_adapters(model, source.lora)

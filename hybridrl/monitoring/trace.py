@@ -39,5 +39,5 @@ def add_to_trace(path: Path, recordings: Sequence[tuple[str, bytes]]) -> None:
         own = json.loads(gzip.decompress(recording))
         tracks = {track: n for n, track in enumerate({(e["pid"], e["tid"]) for e in own}, 1)}
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
-        events += ({**e, "pid": pid, "tid": tracks[e["pid"], e["tid"]]} for e in own)
+        events += [{**e, "pid": pid, "tid": tracks[e["pid"], e["tid"]]} for e in own]
     path.write_bytes(gzip.compress(json.dumps({"traceEvents": events}).encode(), 1))

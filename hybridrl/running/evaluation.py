@@ -40,7 +40,7 @@ def evaluate(prepared: Prepared, sampler: Sampler, step: int, folder: Path) -> d
     distribution = Distribution(temperature, settings.top_p, settings.top_k)
     new_tokens = settings.max_new_tokens or recipe.rollout.max_new_tokens
     draws = Draws(settings.samples, new_tokens, distribution)
-    metrics = {}
+    metrics: dict[str, Any] = {}
     for name, prompts in prepared.prompts.eval.items():
         seed = (recipe.run.seed, "eval", name)
         flat = sampler.sample(prompts[: settings.max_prompts], draws, seed, step, 0, "evaluate")

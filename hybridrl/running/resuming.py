@@ -78,7 +78,7 @@ def _may_change(key: str) -> bool:
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         nested = isinstance(value, dict)
         flat |= _flat(value, f"{prefix}{name}.") if nested else {prefix + name: value}

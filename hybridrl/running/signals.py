@@ -12,7 +12,8 @@ from hybridrl.errors import StopRequested
 @contextlib.contextmanager
 def stop_on_signals() -> Iterator[threading.Event]:
     """The first signal sets the event. A second Ctrl-C does not wait."""
-    stop, received = threading.Event(), []
+    stop = threading.Event()
+    received: list[int] = []
 
     def handle(number: int, _: object) -> None:
         if received and number == signal.SIGINT:

@@ -102,7 +102,9 @@ def sdpa_kernel(
     ):
         square = len(q) == len(k) and (window is None or len(k) <= window)
         output = scaled_dot_product_attention(
-            *(each.transpose(0, 1)[None] for each in (q, k, v)),
+            q.transpose(0, 1)[None],
+            k.transpose(0, 1)[None],
+            v.transpose(0, 1)[None],
             attn_mask=None if square else _mask(attention, q, len(k), window),
             is_causal=square,
             scale=scale,

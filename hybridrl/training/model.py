@@ -138,7 +138,7 @@ class ShardedModel:
             with self.offloader.lending(self.tensors[name]) as lent:
                 tensor = self.tensors[name].detach().to(dtype, copy=lent)
             if isinstance(tensor, DTensor) and self.mesh.size() > 1:
-                return tensor.full_tensor()  # type: ignore[attr-defined]
+                return tensor.full_tensor()
             return sharding.local(tensor)
 
         return to_checkpoint(self.module, whole, dtype)

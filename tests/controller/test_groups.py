@@ -37,14 +37,16 @@ def private_ray():
 
 class TestOnOnePool:
     @pytest.fixture(scope="class")
-    def pool(self):
+    @classmethod
+    def pool(cls):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True,max_split_size_mb:64")
             with ResourcePool(3, timeout_s=60) as pool:
                 yield pool
 
     @pytest.fixture(scope="class")
-    def group(self, pool):
+    @classmethod
+    def group(cls, pool):
         group = EchoGroup(pool, EchoWorker, factor=10)
         group.ready.result()
         return group

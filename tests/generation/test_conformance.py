@@ -101,7 +101,7 @@ def test_every_ending_stops_a_response_also_at_the_length_limit(engine):
         endings = [token for token in (tiny.EOS, tiny.SECOND_EOS) if token in tokens]
         return endings + [string for string in STOP_STRINGS if string in text]
 
-    for each in engine.generate(requests(600, 4, PROMPT[:4], temperature=5)):
+    for each in engine.generate(requests(1200, 4, PROMPT[:4], temperature=2)):
         assert not ending(each.tokens[:-1])
         assert each.finish_reason == ("stop" if ending(each.tokens) else "length")
         assert each.finish_reason == "stop" or len(each.tokens) == 4

@@ -93,9 +93,7 @@ def test_out_of_memory_restarts_with_smaller_microbatches_and_not_for_ever(
         "roles.policy.worker": Cramped,
         "train.tokens_per_microbatch": 80,
     }
-    with pytest.raises(
-        hybridrl.RunError, match=r"(?s)policy rank 0.*out of device memory.*Giving up"
-    ):
+    with pytest.raises(hybridrl.RunError, match=r"(?s)rank 0.*out of device memory.*after 0 rest"):
         train(tiny_model(), tmp_path, settings, {"cluster.max_restarts": 0})
     assert len(metrics(train(tiny_model(), tmp_path, settings))) == 2
     assert "Going on with train.tokens_per_microbatch=40" in caplog.text
