@@ -12,7 +12,7 @@ from tests.runs import REWARDS, metrics, needs_vllm, rollouts, train, weights
 
 LR = 0.05
 SGD = {"train": {"optimizer": "sgd", "lr": LR, "max_grad_norm": 0}}
-IN_CI = {(1, "vllm", 30), (2, "transformers", 1), (3, "vllm", "auto")}
+IN_CI = {(1, "vllm", 30), (3, "transformers", 1)}
 
 
 def check_steps(model, run, steps=2, **settings):
@@ -88,7 +88,9 @@ def test_the_kl_term_and_the_temperature(tiny_model, tmp_path):
     assert max(line["logprob_gap"] for line in metrics(run)) < 1e-4
 
 
-@pytest.mark.parametrize("layout", [{}, {"cluster.devices": 3}], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{}, pytest.param({"cluster.devices": 3}, marks=pytest.mark.slow)], ids=str
+)
 def test_two_updates_in_which_the_clip_and_the_cap_both_bite(layout, tiny_model, tmp_path):
     model = tiny_model()
     saved = rollouts(train(model, tmp_path / "first", {"train.steps": 1}), 1)

@@ -21,7 +21,7 @@ def assert_sampled_from(model, trajectories):
         {"model.lora_targets": ["q_proj", "down_proj"], "model.lora_alpha": 32},
         pytest.param(
             {"cluster.devices": 2, "rollout.engine": "vllm", "train.offload": "all"},
-            marks=needs_vllm,
+            marks=[needs_vllm, pytest.mark.slow],
         ),
     ],
     ids=str,

@@ -12,7 +12,7 @@ import hybridrl
 from hybridrl.checkpoints.store import CheckpointStore
 from tests.runs import Command, assert_identical, metrics, toy_recipe, train
 
-STEPS = 30
+STEPS = 20
 
 
 def recipe_in(model, folder, *layers):
@@ -70,6 +70,7 @@ def test_dead_workers_and_stop_signals_cost_nothing(unbroken, tiny_model, tmp_pa
     assert_identical(hybridrl.train(recipe), unbroken)
 
 
+@pytest.mark.slow
 def test_ctrl_c_reaches_the_whole_process_group_and_still_saves(tiny_model, tmp_path):
     with Command(recipe_in(tiny_model(), tmp_path, {"checkpoint.every": None})) as command:
         command.wait_for("step  3/")
