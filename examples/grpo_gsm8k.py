@@ -33,7 +33,7 @@ ON_A_CPU = {
         "Problem: {prompt}"
     ),
     "rollout": {"prompts_per_step": 4, "group_size": 8, "max_new_tokens": 128, "temperature": 0.7},
-    "train": {"steps": 16, "lr": 1e-5},
+    "train": {"steps": 12, "lr": 1e-5},
 }
 
 

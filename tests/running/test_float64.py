@@ -48,7 +48,7 @@ def test_two_steps_in_any_layout(devices, engine, microbatch, tiny_model, tmp_pa
 
 @needs_vllm
 def test_four_trainers_reshard_into_vllm_at_tensor_parallel_two(tiny_model, tmp_path):
-    model = tiny_model("qwen2")
+    model = tiny_model("qwen2", hidden_size=128)  # vLLM derives this family's head size.
     layout = {"cluster.devices": 4, "rollout": {"engine": "vllm", "tensor_parallel": 2}}
     run = train(model, tmp_path, SGD, layout)
     check_steps(model, run)
