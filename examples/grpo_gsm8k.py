@@ -33,7 +33,7 @@ ON_A_CPU = {
         "Problem: {prompt}"
     ),
     "rollout": {"prompts_per_step": 4, "group_size": 8, "max_new_tokens": 128, "temperature": 0.7},
-    "train": {"steps": 12, "lr": 1e-5},
+    "train": {"steps": 10, "lr": 1e-5},
 }
 
 
@@ -52,7 +52,7 @@ def main(overrides: list[str]) -> None:
             "generated one-step word problems. To use a copy of your own, add data.train=FILE.",
             file=sys.stderr,
         )
-        generated = {"data.train": word_problems(2000), "train.steps": 40}
+        generated = {"data.train": word_problems(2000), "train.steps": 24}
         hybridrl.train(hybridrl.Recipe.load(*settings, generated, overrides))
 
 

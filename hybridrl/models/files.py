@@ -1,6 +1,7 @@
 """Finding a model's files on disk or on the hub, and reading its weights lazily."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -60,7 +61,11 @@ def _download(name: str, key: str, revision: str | None, weights: bool) -> Path:
         """No bars for what is already in the cache."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **{**kwargs, "delay": 2})
+            self.shown_from = time.monotonic() + 2
+            super().__init__(*args, **{**kwargs, "leave": False})
+
+        def display(self, *args: Any, **kwargs: Any) -> Any:
+            return time.monotonic() > self.shown_from and super().display(*args, **kwargs)
 
     patterns = _SMALL_FILES + (["model*.safetensors"] if weights else [])
     try:

@@ -6,15 +6,19 @@ import statistics
 import sys
 
 import pytest
+import ray
 import torch
 
 import hybridrl
+from hybridrl import plugins
 from hybridrl.config.loading import to_yaml
+from hybridrl.controller.session import ray_session
 from hybridrl.running.preparation import plan_without_data
 from tests import reference
 from tests.runs import (
     IN_PROCESS,
     ROOT,
+    Command,
     assert_identical,
     metrics,
     rollouts,
@@ -110,3 +114,25 @@ def test_an_example_is_short_and_uses_only_the_public_api(path):
     assert used <= set(hybridrl.__all__)
     assert "from hybridrl" not in source and "import hybridrl." not in source
     assert len(source.splitlines()) < 80
+
+
+@pytest.mark.slow
+def test_a_users_file_reaches_the_workers_of_a_cluster_that_lacks_it(tiny_model, tmp_path):
+    """The file removes itself once the driver has read it."""
+    own = tmp_path / "own.py"
+    own.write_text((EXAMPLES / "own_policy.py").read_text() + "\nimport os; os.remove(__file__)\n")
+    with ray_session():
+        settings = {
+            "cluster.address": ray.get_runtime_context().gcs_address,
+            "roles.policy.worker": plugins.resolve(f"{own}:MeasuringPolicy", "test"),
+        }
+        assert not own.exists()
+        run = hybridrl.train(toy_recipe(tiny_model(), tmp_path, settings))
+        assert metrics(run)[-1]["weight_norm"] > 0
+
+        # And from another process, which has to join.
+        settings.pop("roles.policy.worker")
+        loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        with Command(toy_recipe(tiny_model(), tmp_path / "joined", settings), loopback) as command:
+            command.finish()
+        assert_identical(command.run, run)
