@@ -39,3 +39,11 @@ def world(monkeypatch):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    """Tiny models gain nothing from more, and their rounding then does not depend on the cores."""
+    import torch
+
+    torch.set_num_threads(1)
