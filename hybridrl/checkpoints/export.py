@@ -40,7 +40,9 @@ def export(
             _write_adapter(checkpoint, source, partial, adapter_of)
         else:
             _write_model(checkpoint, source, partial)
-        tokenizer.save_pretrained(partial)
+        ordinary, *_ = tokenizer.save_pretrained(partial)
+        for path in partial.glob("*.safetensors"):  # safetensors makes them private.
+            shutil.copymode(ordinary, path)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(partial, ignore_errors=True)
         raise RunError(

@@ -30,6 +30,7 @@ def test_any_checkpoint_becomes_the_model_that_sampled_next(
     assert set(weights(run / "model")) == set(weights(tiny_model(family)))
     assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == template
     assert (folder / "generation_config.json").exists()
+    assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
     model = reference.load(folder)
     for each in rollouts(run, 2):
         expected = reference.logprobs(model, each["tokens"], each["loss_mask"])
