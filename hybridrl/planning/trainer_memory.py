@@ -155,9 +155,11 @@ class TrainerMemory:
             rows = self.itemsize * batch.tokens + 4 * FLOAT32 * batch.scored
             return rows * self.shape.vocabulary
         chunk = min(batch.head_chunk, batch.scored)
-        # Logits and log-probabilities, with the entropy's two terms or the last chunk's gradient.
-        further = (batch.scored > chunk) if backward else 2
-        return chunk * self.shape.vocabulary * (self.itemsize + (1 + further) * FLOAT32)
+        # Logits and log-probabilities. Half precision adds a float32 copy of the logits, and the
+        # chunk's gradient or the last chunk's copy.
+        further = FLOAT32 + (self.itemsize if backward else FLOAT32 * (batch.scored > chunk))
+        copies = self.itemsize + FLOAT32 + further * (self.itemsize < FLOAT32)
+        return chunk * self.shape.vocabulary * copies
 
 
 def forward_bytes(shape: Shape, tokens: int, itemsize: int) -> int:

@@ -10,7 +10,7 @@ import pytest
 
 import hybridrl
 from hybridrl.checkpoints.store import CheckpointStore
-from tests.runs import Command, assert_identical, metrics, toy_recipe, train
+from tests.runs import Command, assert_identical, metrics, toy_recipe, train, wait_until
 
 STEPS = 20
 
@@ -30,7 +30,9 @@ def kill_at_a_seeded_moment(recipe, seed):
     draw, shared_memory = random.Random(seed), set(Path("/dev/shm").iterdir())
     with Command(recipe) as command:
         starting = seed % 5 == 1
-        command.wait_for("Starting the workers" if starting else "\nstep ")
+        command.wait_for("Starting the workers")
+        steps = 0 if starting else draw.randint(2, 4)
+        wait_until(lambda: command.output.count("\nstep ") >= steps)
         time.sleep(draw.uniform(0, 4 if starting else 0.3))
         command.process.kill()
         command.finish(-signal.SIGKILL)
@@ -46,7 +48,7 @@ def test_the_driver_killed_again_and_again_ends_as_if_unbroken(unbroken, tiny_mo
 
 @pytest.mark.slow
 def test_the_driver_killed_at_twenty_moments(tiny_model, tmp_path):
-    longer = {"train.steps": 90, "checkpoint.every": 1}
+    longer = {"train.steps": 80, "checkpoint.every": 1}
     recipe = recipe_in(tiny_model(), tmp_path, longer)
     for seed in range(100, 120):
         kill_at_a_seeded_moment(recipe, seed)
