@@ -6,8 +6,8 @@
   b  as a, with equal rewards in half of the groups
   c  as a, with prompts of about 1,000 tokens
 
-A side can also be `off:SAVING`, which is hybridrl with that saving switched off. One device is used,
-a GPU if there is one. Needs the `benchmark` extra, and an otherwise idle machine.
+A side can also be `off:SAVING`, which is hybridrl with that saving switched off. One device is
+used, a GPU if there is one. Needs the `benchmark` extra, and an otherwise idle machine.
 """
 
 import argparse
@@ -147,7 +147,8 @@ def main() -> None:
         weights = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     peak = matmul_peak()
     print(f"Matmul peak: {peak / 1e9:.0f} GFLOP/s. Times are seconds a step, and memory is GiB.")
-    columns = "tokens/s ratio step generate train other tokens FLOPs tree trainer".split()
+    columns = ["tokens/s", "ratio", "step", "generate", "train", "other"]
+    columns += ["tokens", "FLOPs", "tree", "trainer"]
     print(f"{'':22}" + "".join(f"{name:>9}" for name in columns), flush=True)
     for workload in options.workloads:
         with tempfile.NamedTemporaryFile(suffix=".jsonl") as data:

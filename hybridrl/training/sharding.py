@@ -1,12 +1,13 @@
 """Sharding a model with FSDP2, and filling each rank's shard from safetensors."""
 
+import itertools
 import zlib
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from hybridrl.errors import InputError
@@ -32,8 +33,7 @@ def shard(root: nn.Module, model: Any, mesh: DeviceMesh, dtype: torch.dtype) -> 
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
     if mesh.device_type == "cuda":
-        for unit, following in zip(units, units[1:-1], strict=False):
-            assert isinstance(unit, FSDPModule)
+        for unit, following in itertools.pairwise(units[:-1]):
             unit.set_modules_to_forward_prefetch([following])
 
 
