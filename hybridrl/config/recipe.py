@@ -28,6 +28,7 @@ from hybridrl.config.data import DataSettings
 from hybridrl.config.reward import AUTO, Rewards, ScoringSettings
 from hybridrl.config.section import Section
 from hybridrl.errors import InputError
+from hybridrl.layout import Layout
 
 Auto = Literal["auto"]
 Saving = Literal["share_prompts", "skip_groups", "reuse_logprobs", "chunk_head", "overlap_scoring"]
@@ -77,6 +78,12 @@ class RolloutSettings(Section):
     """Text that ends a response, and stays part of it."""
     stop_tokens: Annotated[tuple[NonNegativeInt | str, ...], OneOrMany] = ()
     """Tokens or ids that end a response, beside the endings that the model declares."""
+    devices: NonNegativeInt = 0
+    """Devices for generation alone. 0 generates on the policy's, in turns with training."""
+    max_staleness: NonNegativeInt = 0
+    """How many steps old a trained token may be. Above 0, generation runs ahead of training."""
+    max_concurrent: PositiveInt | Auto = "auto"
+    """The most responses in flight, over all replicas."""
     tensor_parallel: PositiveInt = 1
     """Devices for each vLLM replica."""
     kv_cache: Size | Auto = "auto"
@@ -118,6 +125,26 @@ class TrainSettings(Section):
     """What waits on the host while it is not in use. `all` adds every role's weights."""
     compile: bool = False
     """Run each layer through `torch.compile`."""
+    tensor_parallel: PositiveInt = 1
+    """Devices of one node that each hold a slice of every layer."""
+    sequence_parallel: PositiveInt = 1
+    """Devices that each take a part of every micro-batch's tokens, for long responses."""
+    pipeline_parallel: PositiveInt = 1
+    """Stages, each with a run of the layers."""
+    expert_parallel: PositiveInt = 1
+    """Devices among which the experts of a mixture-of-experts model are dealt."""
+    replicas: PositiveInt = 1
+    """Whole copies of the sharded model. The number of nodes shards it within each node."""
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(
+            tensor=self.tensor_parallel,
+            sequence=self.sequence_parallel,
+            pipeline=self.pipeline_parallel,
+            expert=self.expert_parallel,
+            replicas=self.replicas,
+        )
 
 
 class EvalSettings(Section):

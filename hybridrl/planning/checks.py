@@ -16,7 +16,8 @@ _VLLM_CPU_HEAD_SIZES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 
 
 def policy_devices(recipe: Recipe, devices: int) -> int:
-    own = {role: count for role, count in roles_of(recipe).items() if count}
+    asked = {**roles_of(recipe), "rollout": recipe.rollout.devices}
+    own = {role: count for role, count in asked.items() if count}
     taken = sum(own.values())
     if taken >= devices:
         keys = " and ".join(f"{role}.devices={count}" for role, count in own.items())

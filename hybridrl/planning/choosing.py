@@ -86,6 +86,8 @@ def _leanest(job: Job, offload: Offload, tokens: int) -> Choices:
         kv_cache_bytes=cache,
         max_sequences=_sequences(job, cache),
         bucket_bytes=_bucket_bytes(job),
+        layout=job.recipe.train.layout,
+        generator_devices=job.recipe.rollout.devices,
     )
 
 

@@ -76,7 +76,8 @@ def job_for(
 ) -> Job:
     hardware, hypothetical = hardware_for(recipe.cluster, present)
     devices = checks.policy_devices(recipe, hardware.count)
-    checks.check_tensor_parallel(recipe.rollout.tensor_parallel, shapes["policy"], devices)
+    generating = recipe.rollout.devices or devices
+    checks.check_tensor_parallel(recipe.rollout.tensor_parallel, shapes["policy"], generating)
     prompt, notes = checks.prompt_that_fits(recipe, shapes, longest_prompt, data_loaded)
     return Job(
         recipe=recipe,

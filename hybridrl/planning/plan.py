@@ -1,9 +1,10 @@
 """What a recipe comes to on given hardware: every `auto` decided."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from hybridrl.layout import Layout
 from hybridrl.planning import report
 from hybridrl.planning.hardware import Hardware
 from hybridrl.planning.usage import Placement
@@ -27,6 +28,9 @@ class Choices:
     max_sequences: int
     """Responses that one replica decodes at once."""
     bucket_bytes: int
+    layout: Layout = field(default_factory=Layout)
+    generator_devices: int = 0
+    """The last devices, which only generate. With 0, the policy's devices generate."""
 
 
 @dataclass(frozen=True)
