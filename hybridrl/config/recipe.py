@@ -188,6 +188,9 @@ class CheckpointSettings(Section):
     """The newest checkpoints to keep."""
     best: str | None = None
     """A metric, such as `eval/gsm8k/accuracy`. The checkpoint where it is highest is kept too."""
+    url: Location | None = None
+    """An fsspec URL, such as `s3://bucket/run`, that holds the checkpoints in place of `run.dir`.
+    The nodes then need no shared disk."""
 
 
 class RunSettings(Section):
