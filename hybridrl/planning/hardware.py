@@ -12,7 +12,10 @@ import torch
 
 from hybridrl.config.recipe import ClusterSettings
 from hybridrl.errors import InputError
-from hybridrl.planning.units import MIB
+from hybridrl.planning.units import MIB, ceil_div
+
+DEVICES_ON_A_NODE = 8
+"""Taken for GPUs that are absent."""
 
 # A card sold as 16 GiB reports 15.
 _NOMINAL_OVER_REPORTED = 1.1
@@ -28,6 +31,8 @@ class Hardware:
     bfloat16: bool
     host_bytes: int | None
     """Of all the nodes together. None leaves host memory unchecked, and is for GPUs only."""
+    nodes: tuple[int, ...] = ()
+    """The devices on each node, in the order in which a run takes them. Empty for one node."""
 
 
 def local_hardware() -> Hardware:
@@ -50,7 +55,8 @@ def hardware_for(cluster: ClusterSettings, present: Hardware) -> tuple[Hardware,
             return replace(
                 present, count=count, device_bytes=min(size, present.device_bytes)
             ), False
-        return Hardware("cuda", count, size, bfloat16=True, host_bytes=None), True
+        nodes = (DEVICES_ON_A_NODE,) * ceil_div(count, DEVICES_ON_A_NODE)
+        return Hardware("cuda", count, size, bfloat16=True, host_bytes=None, nodes=nodes), True
     if present.kind == "cuda" and count > present.count:
         raise InputError(
             f"cluster.devices={count} is more than the {present.count} GPUs present. Use at most "
