@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from hybridrl.controller.pending import Pending as Pending
     from hybridrl.controller.pool import ResourcePool as ResourcePool
     from hybridrl.controller.worker import Worker as Worker
+    from hybridrl.environments.environment import Environment as Environment
+    from hybridrl.environments.environment import Feedback as Feedback
     from hybridrl.errors import HubUnavailableError as HubUnavailableError
     from hybridrl.errors import HybridRLError as HybridRLError
     from hybridrl.errors import InputError as InputError
@@ -32,6 +34,8 @@ _MODULES = {
     "Batch": "batch",
     "Context": "workers.context",
     "CriticWorker": "workers.critic",
+    "Environment": "environments.environment",
+    "Feedback": "environments.environment",
     "HubUnavailableError": "errors",
     "HybridRLError": "errors",
     "InputError": "errors",

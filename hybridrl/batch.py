@@ -33,6 +33,10 @@ class Trajectory:
     reward_parts: Mapping[str, float] = field(default_factory=dict)
     correct: float | None = None
     answered: bool | None = None
+    turns: Sequence[Mapping[str, Any]] = ()
+    """The messages after the prompt, if tools or an environment took part."""
+    turn_rewards: Sequence[tuple[int, float]] = ()
+    """The parts of `reward` that an environment gave, each with the place of its token."""
 
 
 class Batch:

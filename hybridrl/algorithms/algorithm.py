@@ -119,15 +119,22 @@ class Algorithm:
         }[str(self.settings.aggregation)]
 
     def _with_total_rewards(self, batch: Batch) -> Batch:
-        """`token_rewards` gets the KL penalty, and `reward` at each row's last sampled token.
-        `reward` then becomes the row's total."""
+        """`token_rewards` gets the KL penalty, each turn's reward, and the rest of `reward` at the
+        row's last sampled token. `reward` then becomes the row's total."""
         settings, mask = self.settings, batch["loss_mask"]
         lengths = batch.per_row(mask)
         final = batch["reward"] - settings.truncated_penalty * _truncated(batch).double()
         if settings.overlong_share:
-            limit = self._max_new_tokens
-            final = final - advantages.overlong_penalty(lengths, limit, settings.overlong_share)
+            # The limit counts observations too.
+            spans = [len(row) - int(row.byte().argmax()) for row in batch.split("loss_mask")]
+            used, limit = torch.tensor(spans, dtype=torch.float64), self._max_new_tokens
+            final = final - advantages.overlong_penalty(used, limit, settings.overlong_share)
         rewards = torch.zeros(len(mask), dtype=torch.float64)
+        starts = (batch["length"].cumsum(0) - batch["length"]).tolist()
+        for row, earned in enumerate(batch["turn_rewards"]):
+            for place, reward in earned:
+                rewards[starts[row] + place] += reward
+                final[row] -= reward
         if "token_rewards" in batch:
             rewards += batch["token_rewards"].where(mask, 0)
         if settings.kl_coef and settings.kl_in == "reward":

@@ -25,6 +25,7 @@ from hybridrl.config.algorithm import (
 )
 from hybridrl.config.conflicts import conflicts
 from hybridrl.config.data import DataSettings
+from hybridrl.config.environment import EnvironmentSettings
 from hybridrl.config.reward import AUTO, Rewards, ScoringSettings
 from hybridrl.config.section import Section
 from hybridrl.errors import InputError
@@ -67,7 +68,7 @@ class RolloutSettings(Section):
     group_size: PositiveInt = 8
     """Responses to each prompt."""
     max_new_tokens: PositiveInt = 512
-    """The longest response."""
+    """The longest response, with all of its turns and observations."""
     temperature: Annotated[float, Field(ge=0.01, le=2)] = 1.0
     """For the sampler and for every log-probability. vLLM takes 0.01 to 2."""
     top_p: TopP = 1.0
@@ -223,6 +224,7 @@ class Recipe(Section):
     reward: Rewards = AUTO
     """A built-in reward, `file.py:function`, or a weighted list of them."""
     scoring: ScoringSettings = ScoringSettings()
+    environment: EnvironmentSettings = EnvironmentSettings()
     algorithm: AlgorithmSettings = AlgorithmSettings()
     critic: CriticSettings = CriticSettings()
     reference: ReferenceSettings = ReferenceSettings()

@@ -28,14 +28,19 @@ class Prompts:
 
 
 def load_prompts(
-    settings: DataSettings, tokenizer: Any, seed: int, guess_rewards: bool = True
+    settings: DataSettings,
+    tokenizer: Any,
+    seed: int,
+    guess_rewards: bool = True,
+    encoder: ChatEncoder | None = None,
 ) -> Prompts:
     """Read, check and tokenise every row.
 
     With `guess_rewards`, a row whose data set's name says which verifier it needs gets that one.
+    An `encoder` that adds tools to each prompt does so before the prompt is measured.
     """
     check_files(settings)
-    encoder = ChatEncoder(tokenizer, settings.chat_template, settings.chat_template_args)
+    encoder = encoder or ChatEncoder(tokenizer, settings.chat_template, settings.chat_template_args)
     by_weight = any(source.weight for source in settings.train or ())
     parts: list[Part] = []
     held_out: list[Prompt] = []

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 import json
 import re
 from typing import Any
@@ -26,6 +27,18 @@ def to_messages(cell: Any, where: str) -> list[Message]:
     if not isinstance(cell, list):
         return [{"role": "user", "content": _text_of(cell, where)}]
     return [_message(item, f"{where}, message {n}") for n, item in enumerate(cell, 1)]
+
+
+def without_tool_role(messages: list[Message]) -> list[Message]:
+    """For a template that knows no tools: each run of results becomes one message of the user's."""
+    plain: list[Message] = []
+    for are_results, run in itertools.groupby(messages, lambda each: each["role"] == "tool"):
+        if are_results:
+            texts = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
+            plain.append({"role": "user", "content": "\n".join(texts)})
+        else:
+            plain += run
+    return plain
 
 
 def holds_messages(cell: Any) -> bool:

@@ -44,9 +44,10 @@ class ChatEncoder:
         added = with_special != tokenizer.encode("a", add_special_tokens=False)
         self._needs_bos = added and with_special[:1] == [self._bos]
 
-    def render(self, messages: list[Message], where: str) -> str:
+    def render(self, messages: list[Message], where: str, **more: Any) -> str:
+        arguments = self._arguments | more
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **self._arguments)
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
         # A template is a program, and may raise anything.
         except Exception as error:
             raise InputError(

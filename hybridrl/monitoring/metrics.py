@@ -33,6 +33,12 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
     for source, rows in sources.items():
         metrics[f"source/{source}/reward"] = mean(rewards[row] for row in rows)
         metrics[f"source/{source}/correct"] = mean(batch["correct"][row] for row in rows)
+    if any(batch["turns"]):
+        roles = Counter(message["role"] for turns in batch["turns"] for message in turns)
+        errors = sum("error" in message for turns in batch["turns"] for message in turns)
+        metrics["response/turns"] = roles["assistant"] / len(batch)
+        metrics["tools/calls"] = roles["tool"] / len(batch)
+        metrics["tools/error_share"] = errors / roles["tool"] if roles["tool"] else None
     if "reference_logprobs" in batch:
         difference = batch.per_row(batch["logprobs"] - batch["reference_logprobs"])
         metrics["kl"] = float(difference.sum() / lengths.sum())

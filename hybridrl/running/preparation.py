@@ -15,6 +15,7 @@ from hybridrl.config.recipe import Recipe
 from hybridrl.config.reward import AUTO, RewardSettings
 from hybridrl.controller.pool import ALLOCATOR_VARIABLES, without_expandable_segments
 from hybridrl.data import Prompts, load_prompts
+from hybridrl.environments.player import Player
 from hybridrl.errors import InputError
 from hybridrl.models.skeleton import ModelSource
 from hybridrl.monitoring.rollout_log import file_of, read_rollouts
@@ -44,6 +45,7 @@ class Prepared:
     examples: list[Prompt]
     """One prompt for each source and reward, on which the rewards are tried."""
     scorer: Scorer
+    player: Player | None
     own_roles: dict[str, tuple[type[Role[Any]], "BaseModel"]]
     plan: Plan
     steps: int
@@ -57,12 +59,17 @@ def prepare(recipe: Recipe, hardware: Hardware | None = None) -> Prepared:
     tokenizer = models.load_tokenizer(folder, recipe.model.trust_remote_code)
     models.check_vocabularies(recipe, sources, tokenizer)
     stop_tokens = models.stop_tokens(sources["policy"], tokenizer, recipe.rollout.stop_tokens)
-    guess = any(part.name == "auto" for part in recipe.reward)
-    prompts = load_prompts(recipe.data, tokenizer, recipe.run.seed, guess_rewards=guess)
+    player, rewards = None, recipe.reward
+    if recipe.environment.name or recipe.environment.tools:
+        player = Player(recipe.environment, recipe.data, tokenizer, stop_tokens)
+    if recipe.environment.name and rewards == AUTO:
+        rewards = (RewardSettings(name=no_verifier),)
+    guess = any(part.name == "auto" for part in rewards)
+    encoder = player.chat if player else None
+    prompts = load_prompts(recipe.data, tokenizer, recipe.run.seed, guess, encoder)
     evaluated = [prompt for each in prompts.eval.values() for prompt in each]
     examples = prompts.train.examples() if prompts.train else []
     examples += {(prompt.source, prompt.reward): prompt for prompt in reversed(evaluated)}.values()
-    rewards = recipe.reward
     if "reward_model" in sources and rewards == AUTO and all(p.answer is None for p in examples):
         rewards = (RewardSettings(name=no_verifier),)
     scorer = Scorer(rewards, {prompt.reward for prompt in examples})
@@ -99,6 +106,7 @@ def prepare(recipe: Recipe, hardware: Hardware | None = None) -> Prepared:
         longest_prompt=max(lengths),
         examples=examples,
         scorer=scorer,
+        player=player,
         own_roles=own_roles(recipe),
         plan=plan,
         steps=steps,

@@ -90,9 +90,8 @@ def _check_evaluable(recipe: Recipe) -> None:
 def _for_evaluation(recipe: Recipe) -> Recipe:
     """Without what only training needs, so that the plan leaves the memory to the engine."""
     values = recipe.model_dump()
-    values = {
-        name: values[name] for name in ("model", "data", "reward", "scoring", "rollout", "eval")
-    }
+    kept = "model", "data", "reward", "scoring", "environment", "rollout", "eval"
+    values = {name: values[name] for name in kept}
     # A frozen model costs what one with the smallest adapter does, which the plan knows about.
     values["model"] |= {"lora_rank": 1, "lora_alpha": None, "lora_targets": ()}
     values["rollout"] |= {"replay": None, "group_size": max(2, recipe.eval.samples)}

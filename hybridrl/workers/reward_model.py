@@ -8,6 +8,7 @@ import transformers
 from hybridrl.batch import Batch
 from hybridrl.controller.pending import Pending
 from hybridrl.controller.pool import ResourcePool
+from hybridrl.data.messages import without_tool_role
 from hybridrl.errors import RunError
 from hybridrl.models.skeleton import ModelSource
 from hybridrl.training.packing import Row
@@ -26,8 +27,9 @@ class RewardModelWorker(ModelWorker):
     def score(self, batch: Batch) -> Batch:
         """The head's output at the conversation's last token, whatever that token is."""
         rows = []
-        for prompt, response in zip(batch["prompt"], batch["response"], strict=True):
-            chat = [*prompt, {"role": "assistant", "content": response}]
+        for row, turns in enumerate(batch["turns"]):
+            turns = list(turns) or [{"role": "assistant", "content": batch["response"][row]}]
+            chat = [*batch["prompt"][row], *without_tool_role(turns)]
             text = self.tokenizer.apply_chat_template(chat, tokenize=False)
             tokens = torch.tensor([*self.tokenizer.encode(text, add_special_tokens=False), 0])
             rows.append(Row(tokens, torch.arange(len(tokens)) == len(tokens) - 1))
@@ -60,4 +62,5 @@ class RewardModelGroup(Role[RewardModelWorker]):
             fields = {"extra_reward": self._weight * score, "metrics/reward/reward_model": score}
             return scored.only().with_rows(**fields)
 
-        return self.scatter(RewardModelWorker.score, batch.only("prompt", "response")).then(weigh)
+        texts = batch.only("prompt", "response", "turns")
+        return self.scatter(RewardModelWorker.score, texts).then(weigh)

@@ -1,0 +1,1 @@
+"""Responses of many turns: tools, environments, and the loop that plays them."""

@@ -1,0 +1,32 @@
+"""What a user subclasses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """An environment's answer to one turn."""
+
+    observation: str | None = None
+    """What the model reads next, as a user's message. None ends the trajectory."""
+    reward: float = 0.0
+    """For this turn."""
+
+
+class Environment:
+    """One instance plays one trajectory. An exception in any of these methods stops the run."""
+
+    async def reset(self, row: Mapping[str, Any], seed: int) -> None:
+        """Called first. `row` has `prompt` (messages), `answer` and the data's other columns.
+
+        `seed` is the trajectory's own, and the same in a rerun.
+        """
+
+    async def step(self, text: str) -> Feedback:
+        """Called with each turn that tools did not answer, and so always with the last."""
+        return Feedback()
+
+    async def close(self) -> None:
+        """Called last, however the trajectory ended."""
