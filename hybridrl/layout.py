@@ -19,3 +19,13 @@ class Layout:
     def data(self, devices: int) -> int:
         """Sets of devices that each train on trajectories of their own, over all replicas."""
         return devices // (self.tensor * self.sequence * self.pipeline)
+
+    def data_rank(self, rank: int, devices: int) -> int:
+        """A rank's set. Ranks run through tensor first, then sequence, data, pipeline, replicas."""
+        replica, within = divmod(rank, devices // self.replicas)
+        sets = self.data(devices) // self.replicas
+        return replica * sets + within // (self.tensor * self.sequence) % sets
+
+    def layers_of(self, stage: int, layers: int) -> range:
+        """Earlier stages take what is left over, since the last one also has the head."""
+        return range(*(-(-layers * each // self.pipeline) for each in (stage, stage + 1)))
