@@ -15,7 +15,7 @@ from hybridrl.devices import release_cached_memory
 from hybridrl.errors import WeightUpdateError
 from hybridrl.generation.engine import Completion, EngineSettings, Request
 from hybridrl.models.names import from_checkpoint, stored_tensors
-from hybridrl.models.skeleton import build_skeleton, plain_attention
+from hybridrl.models.skeleton import build_skeleton, materialize, plain_attention
 from hybridrl.resharding.protocol import Endpoint
 from hybridrl.resharding.receiver import endpoint_for, receiving
 from hybridrl.sampling import filtered
@@ -25,10 +25,7 @@ class TransformersEngine:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
         self._model = build_skeleton(settings.source, settings.dtype).requires_grad_(False)
-        for parameter in self._model.parameters():  # In place, so that tied weights stay tied.
-            real = torch.nn.Parameter(torch.empty_like(parameter, device=settings.device), False)
-            torch.utils.swap_tensors(parameter, real)
-        self._model.to(settings.device)
+        materialize(self._model, settings.device)
         self._model.config._attn_implementation = plain_attention(self._model)
         if settings.stop_strings:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(

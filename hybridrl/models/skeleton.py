@@ -46,6 +46,14 @@ def build_skeleton(source: ModelSource, dtype: torch.dtype) -> Any:
     return model.eval()
 
 
+def materialize(model: nn.Module, device: torch.device) -> None:
+    """Give a skeleton's parameters memory, in place, so that tied weights stay tied."""
+    for parameter in model.parameters():
+        real = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+        torch.utils.swap_tensors(parameter, real)
+    model.to(device)
+
+
 def blocks_of(model: Any) -> dict[str, nn.Module]:
     """The repeated layers, which are sharded, checkpointed and streamed one at a time."""
     stacks = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.ModuleList)]

@@ -68,7 +68,7 @@ def _microbatch_sizes(job: Job) -> list[int]:
 def _leanest(job: Job, offload: Offload, tokens: int) -> Choices:
     """With every free layer recomputed, and the smallest cache."""
     layers = job.recipe.train.checkpointed_layers
-    chunk = min(max(tokens // 8, 256), 1024) if job.on_gpu else 256
+    chunk = min(max(tokens // 8, 256), 1024) if job.on_gpu else 64
     if "chunk_head" in job.recipe.run.savings_off:
         chunk = max(tokens, job.trajectory_tokens)
     cache = _given_cache(job) or engine_memory.least_cache(job)

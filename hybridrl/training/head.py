@@ -1,4 +1,4 @@
-"""The output head, a chunk of positions at a time, so that whole logits never exist."""
+"""The output head, a slice of the vocabulary at a time, so that whole logits never exist."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from hybridrl.sampling import Distribution, filtered
+
+_ALIGNMENT = 8  # Tensor cores want it.
 
 
 class Scores(NamedTuple):
@@ -24,41 +27,64 @@ class Scores(NamedTuple):
 class Head:
     distribution: Distribution = Distribution()  # noqa: RUF009 (it is immutable)
     tokens_per_chunk: int = 256
+    """The logits that exist at once are as many as so many tokens have."""
 
     def __call__(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
     ) -> Scores:
         """`hidden` is [tokens, width], `weight` [vocabulary, width] and `targets` [tokens]."""
-        return Scores(*_Chunked.apply(hidden, weight, bias, targets, self))
+        logprobs, entropy = _Chunked.apply(hidden, weight, bias, targets, self)
+        with torch.no_grad():
+            parts = hidden.split(self.tokens_per_chunk)
+            kept = torch.zeros_like(logprobs)
+            if self.distribution.is_filtered:  # The filters rank whole rows of logits.
+                kept = torch.cat(
+                    [self._kept(self._logprobs(linear(x, weight, bias))) for x in parts]
+                )
+        return Scores(logprobs, entropy, kept)
 
     def from_logits(self, logits: Tensor, targets: Tensor) -> Scores:
         """For a model whose own forward pass has to make the logits."""
-        logprobs = (logits.float() / self.distribution.temperature).log_softmax(-1)
-        return self._scores(logprobs, logprobs.exp() * logprobs, targets)
-
-    def _scores(self, logprobs: Tensor, p_log_p: Tensor, targets: Tensor) -> Scores:
-        kept = logprobs.new_zeros(len(targets))
+        logprobs = self._logprobs(logits)
+        chosen = logprobs.gather(1, targets[:, None])[:, 0]
+        kept = torch.zeros_like(chosen)
         if self.distribution.is_filtered:
-            kept = filtered(logprobs.detach(), self.distribution).logsumexp(-1)
-        return Scores(logprobs.gather(1, targets[:, None])[:, 0], -p_log_p.sum(-1), kept)
+            kept = self._kept(logprobs.detach())
+        return Scores(chosen, -(logprobs.exp() * logprobs).sum(-1), kept)
+
+    def _logprobs(self, logits: Tensor) -> Tensor:
+        return (logits.float() / self.distribution.temperature).log_softmax(-1)
+
+    def _kept(self, logprobs: Tensor) -> Tensor:
+        return filtered(logprobs, self.distribution).logsumexp(-1)
 
     def _chunks(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each chunk's place, its log-probabilities, and scratch space of the same shape.
+        """Each slice of the vocabulary, its logits over the temperature, and scratch space.
 
-        Two buffers serve all chunks: on a CPU, fresh pages cost a third as much as the matmul.
+        Cut this way, the weight is read and its gradient written once, and not once a chunk. Two
+        buffers serve all chunks: on a CPU, fresh pages cost a third as much as the matmul.
         """
-        shape = min(self.tokens_per_chunk, len(hidden)), len(weight)
-        raw, output = hidden.new_empty(shape), hidden.new_empty(shape, dtype=torch.float32)
-        for start in range(0, len(hidden), self.tokens_per_chunk):
-            part = slice(start, start + self.tokens_per_chunk)
-            count = len(hidden[part])
-            logits = torch.mm(hidden[part], weight.T, out=raw[:count])
-            logits = (logits if bias is None else logits.add_(bias)).float()
+        tokens, size = len(hidden), len(weight)
+        width = self.tokens_per_chunk * size // max(1, tokens)
+        width = size if width >= size else max(_ALIGNMENT, width - width % _ALIGNMENT)
+        raw = hidden.new_empty(tokens * width)
+        scratch = hidden.new_empty(tokens * width, dtype=torch.float32)
+        for start in range(0, size, width):
+            part = slice(start, min(size, start + width))
+            shape, count = (tokens, part.stop - start), tokens * (part.stop - start)
+            logits = torch.mm(hidden, weight[part].T, out=raw[:count].view(shape))
+            logits = (logits if bias is None else logits.add_(bias[part])).float()
             if self.distribution.temperature != 1:
                 logits.div_(self.distribution.temperature)
-            yield part, torch.log_softmax(logits, -1, out=output[:count]), logits
+            yield part, logits, scratch[:count].view(shape)
+
+
+def _within(targets: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+    """[tokens, 1] each: a column of the slice, and whether it is the target's."""
+    columns = (targets[:, None] - part.start).clamp(0, part.stop - part.start - 1)
+    return columns, columns + part.start == targets[:, None]
 
 
 class _Chunked(torch.autograd.Function):
@@ -67,44 +93,51 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head
-    ) -> tuple[Tensor, ...]:
-        chunks = [
-            head._scores(logprobs, torch.exp(logprobs, out=scratch).mul_(logprobs), targets[part])
-            for part, logprobs, scratch in head._chunks(hidden, weight, bias)
-        ]
-        logprobs, entropy, kept = (torch.cat(each) for each in zip(*chunks, strict=True))
-        ctx.save_for_backward(hidden, weight, bias, targets, entropy)
+    ) -> tuple[Tensor, Tensor]:
+        found = []
+        for part, logits, scratch in head._chunks(hidden, weight, bias):
+            columns, is_target = _within(targets, part)
+            local = torch.log_softmax(logits, -1, out=scratch)
+            logit = logits.gather(1, columns)
+            log_mass = logit - local.gather(1, columns)
+            entropy = -torch.exp(local, out=logits).mul_(local).sum(1, keepdim=True)
+            found.append((logit * is_target, log_mass, entropy))
+        chosen, log_masses, entropies = (torch.cat(each, 1) for each in zip(*found, strict=True))
+        log_total = log_masses.logsumexp(1, keepdim=True)
+        log_shares = log_masses - log_total
+        # The entropy of the choice of a slice, and then of the choice within it.
+        entropy = (log_shares.exp() * (entropies - log_shares)).sum(1)
+        ctx.save_for_backward(hidden, weight, bias, targets, log_total, entropy)
         ctx.head = head
-        ctx.mark_non_differentiable(kept)
         ctx.set_materialize_grads(False)
-        return logprobs, entropy, kept
+        return chosen.sum(1) - log_total[:, 0], entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, entropy = ctx.saved_tensors
-        d_logprobs, d_entropy, _ = gradients
+        hidden, weight, bias, targets, log_total, entropy = ctx.saved_tensors
+        d_logprobs, d_entropy = gradients
         if d_logprobs is None:
             d_logprobs = torch.zeros_like(entropy)
-        d_logprobs = d_logprobs / ctx.head.distribution.temperature
-        d_hidden = torch.empty_like(hidden)
+        d_logprobs = d_logprobs[:, None] / ctx.head.distribution.temperature
+        d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight, d_bias = (
-            torch.zeros_like(each, dtype=torch.float32) if needed else None
+            torch.empty_like(each) if needed else None
             for each, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
-        for part, logprobs, _ in ctx.head._chunks(hidden, weight, bias):
+        for part, logits, scratch in ctx.head._chunks(hidden, weight, bias):
             # d logprob / d logit = onehot - p, and d entropy / d logit = -p (log p + entropy).
-            factor = d_logprobs[part, None]
+            logprobs, factor = logits.sub_(log_total), -d_logprobs
             if d_entropy is not None:
-                scaled = d_entropy[part, None] / ctx.head.distribution.temperature
-                factor = factor + scaled * (logprobs + entropy[part, None])
-            d_logits = logprobs.exp_().mul_(-factor)
-            d_logits.scatter_add_(1, targets[part, None], d_logprobs[part, None])
+                scaled = d_entropy[:, None] / ctx.head.distribution.temperature
+                factor = (
+                    torch.add(logprobs, entropy[:, None], out=scratch).mul_(-scaled).add_(factor)
+                )
+            columns, is_target = _within(targets, part)
+            d_logits = logprobs.exp_().mul_(factor).scatter_add_(1, columns, d_logprobs * is_target)
             if d_bias is not None:
-                d_bias += d_logits.sum(0)
+                d_bias[part] = d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
-            d_hidden[part] = d_logits @ weight
-            if d_weight is not None and weight.dtype == torch.float32:
-                d_weight.addmm_(d_logits.T, hidden[part])
-            elif d_weight is not None:
-                d_weight += d_logits.T @ hidden[part]
+            d_hidden += d_logits @ weight[part]
+            if d_weight is not None:
+                torch.mm(d_logits.T, hidden, out=d_weight[part])
         return d_hidden, d_weight, d_bias, None, None

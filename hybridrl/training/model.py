@@ -56,6 +56,12 @@ class _Root(nn.Module):
     def forward(self, compute: Callable[[], Scores]) -> Scores:
         return compute()
 
+    def reshard(self) -> None:
+        """FSDP overrides this and the next, where the model is sharded."""
+
+    def reset_iter_state(self) -> None:
+        pass
+
 
 class ShardedModel:
     """Every method is a collective: all ranks of the process group call it together."""

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from hybridrl.errors import InputError
 from hybridrl.models.files import lazy_weights
 from hybridrl.models.names import from_checkpoint, is_adapter, stored_tensors
-from hybridrl.models.skeleton import blocks_of
+from hybridrl.models.skeleton import blocks_of, materialize
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -24,6 +24,8 @@ def local(tensor: Tensor) -> Tensor:
 def shard(root: nn.Module, model: Any, mesh: DeviceMesh, dtype: torch.dtype) -> None:
     """Each block is gathered when it runs. The embedding and the head stay with `root`, and are
     gathered once a micro-batch however many chunks the head takes."""
+    if mesh.size() == 1 and all(each.dtype == dtype for each in root.parameters()):
+        return  # With nothing to gather or cast, FSDP would only copy every weight and gradient.
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     blocks = list(blocks_of(model).values())
     units: list[Any] = [fully_shard(each, mesh=mesh, mp_policy=precision) for each in blocks]
@@ -40,9 +42,12 @@ def shard(root: nn.Module, model: Any, mesh: DeviceMesh, dtype: torch.dtype) -> 
 def allocate(model: nn.Module, device: torch.device) -> None:
     """Give parameters memory on `device`, and move the buffers there."""
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    model.to_empty(device=device)
-    for name, buffer in buffers.items():
-        model.get_buffer(name).copy_(buffer)
+    if isinstance(model, FSDPModule):
+        model.to_empty(device=device)
+        for name, buffer in buffers.items():
+            model.get_buffer(name).copy_(buffer)
+    else:
+        materialize(model, device)
 
 
 @torch.no_grad()
