@@ -12,6 +12,7 @@ from hybridrl.monitoring.messages import show_messages
 
 COMMANDS = {
     "train": "Train a policy, or resume the run in run.dir.",
+    "launch": "Form a cluster and train on it. Run the same command on every node.",
     "plan": "Check a recipe, and print its layout and memory.",
     "data": "Print each row of a data set as it is understood.",
     "score": "Score the responses in a file.",

@@ -61,6 +61,11 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
         yield "cluster.debug runs one device. Set cluster.devices=1."
     if recipe.cluster.debug and recipe.cluster.address:
         yield "cluster.debug runs without Ray. Remove cluster.address."
+    own = {**roles_of(recipe), "generator": recipe.rollout.devices}
+    for role in recipe.cluster.nodes:
+        if role != "policy" and not own.get(role):
+            key = "rollout" if role == "generator" else role
+            yield f"cluster.nodes.{role} needs devices of that role's own. Set {key}.devices."
 
 
 def _algorithm(recipe: "Recipe") -> Iterator[str]:

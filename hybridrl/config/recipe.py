@@ -33,6 +33,7 @@ from hybridrl.layout import Layout
 
 Auto = Literal["auto"]
 Saving = Literal["share_prompts", "skip_groups", "reuse_logprobs", "chunk_head", "overlap_scoring"]
+Pinned = Literal["policy", "generator", "reference", "critic", "reward_model"]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Size = Annotated[ByteSize, Field(gt=0)]
 Location = Annotated[
@@ -170,6 +171,12 @@ class ClusterSettings(Section):
     """By default every GPU, else one CPU device. CPU devices may outnumber cores."""
     address: str | None = None
     """A running Ray cluster to join. By default a private one starts and stops with the run."""
+    nodes: dict[Pinned, Annotated[tuple[Location, ...], OneOrMany, Field(min_length=1)]] = Field(
+        default_factory=dict
+    )
+    """For a role, the host names or addresses of the nodes that its devices must be on."""
+    interface: Location | None = None
+    """The network interface for gloo and NCCL. By default the one with the node's address."""
     device_memory: Size | None = None
     """Such as `80GiB`. It lets `plan` answer for GPUs that are not present."""
     timeout_s: PositiveFloat = 600.0

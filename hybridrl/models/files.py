@@ -36,6 +36,11 @@ def weight_files(folder: str | Path) -> list[Path]:
     return [Path(folder, name) for name in sorted(names)]
 
 
+def files_in_use(folder: str | Path, weights: bool) -> list[Path]:
+    small = sorted(file for pattern in _SMALL_FILES for file in Path(folder).glob(pattern))
+    return small + (weight_files(folder) if weights else [])
+
+
 def lazy_weights(folder: str | Path) -> Iterator[tuple[str, Any]]:
     """Each tensor in layer order, as a slice that reads from its file only the rows asked for."""
     from safetensors import SafetensorError, safe_open

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from hybridrl.config.recipe import Recipe
-from hybridrl.controller.session import on_every_node, ray_session
+from hybridrl.controller.placement import nodes_with
+from hybridrl.controller.session import LAUNCHED, on_every_node, ray_session
 from hybridrl.data import check_files
 from hybridrl.errors import InputError
 
@@ -39,7 +40,8 @@ def launched(recipe: Recipe) -> Iterator["Prepared"]:
             importing.join()
         from hybridrl.running.preparation import prepare
 
-        yield prepare(recipe, _cluster_hardware() if recipe.cluster.address else None)
+        joined = not recipe.cluster.debug and (recipe.cluster.address or LAUNCHED in os.environ)
+        yield prepare(recipe, _cluster_hardware() if joined else None)
 
 
 def _cluster_hardware() -> "Hardware":
@@ -48,9 +50,13 @@ def _cluster_hardware() -> "Hardware":
 
     nodes = on_every_node(local_hardware)
     used = [node for node in nodes if node.kind == "cuda"] or nodes
+    cuda = used[0].kind == "cuda"
+    counts = sorted((node.devices for node in nodes_with("GPU" if cuda else "CPU")), reverse=True)
     return Hardware(
         kind=used[0].kind,
-        count=sum(node.count for node in used) if used[0].kind == "cuda" else 1,
+        # Only a cluster that was launched for this run counts its CPUs in devices.
+        count=max(1, sum(counts)) if cuda or LAUNCHED in os.environ else 1,
+        nodes=tuple(counts) if len(counts) > 1 else (),
         device_bytes=min(node.device_bytes for node in used),
         bfloat16=all(node.bfloat16 for node in used),
         host_bytes=sum(node.host_bytes or 0 for node in used),

@@ -1,0 +1,63 @@
+import argparse
+import os
+import signal
+import sys
+import threading
+
+from hybridrl.cli.recipes import recipe_from
+from hybridrl.config.recipe import ClusterSettings
+from hybridrl.errors import InputError
+from hybridrl.launching.job import PORT, job_from
+from hybridrl.launching.launcher import Head, follow
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Under dstack, SkyPilot or Slurm, --nodes, --rank and --head are not needed."
+    parser.add_argument("--nodes", type=int, metavar="N", help="how many nodes there are")
+    parser.add_argument("--rank", type=int, help="this node's number, from 0")
+    parser.add_argument("--head", metavar="HOST", help="node 0's name or address")
+    parser.add_argument("--port", type=int, help=f"where node 0 listens (default {PORT})")
+    parser.add_argument(
+        "--cpu-devices",
+        type=int,
+        metavar="N",
+        help="this node's devices where there are no GPUs (default: its part of cluster.devices)",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="how long to wait for all nodes (default: cluster.timeout_s)",
+    )
+    parser.add_argument("target", metavar="RECIPE.yaml | SCRIPT.py")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    flags = {name: getattr(arguments, name) for name in ("nodes", "rank", "head", "port")}
+    job = job_from(os.environ, flags)
+    if arguments.cpu_devices is not None and arguments.cpu_devices < 0:
+        raise InputError("--cpu-devices cannot be negative.")
+    if arguments.timeout is not None and not arguments.timeout > 0:
+        raise InputError("--timeout must be above 0.")
+    words = [arguments.target, *arguments.overrides]
+    is_script = arguments.target.endswith(".py")
+    try:
+        own = [word for word in words if word.startswith(("cluster.", "cluster="))]
+        cluster = recipe_from(own if is_script else words).cluster
+    except InputError:  # The driver reports it, and so every node gets its status.
+        cluster = ClusterSettings()
+    cpus = arguments.cpu_devices
+    if cpus is None:
+        cpus = len(range(job.rank, cluster.devices or job.nodes, job.nodes))
+    timeout_s = arguments.timeout or cluster.timeout_s
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    if job.rank:
+        # As long as the driver may go on waiting for this node.
+        follow(job, cpus, timeout_s, (cluster.max_restarts + 2) * cluster.timeout_s, stop)
+        return
+    command = [sys.executable, *([] if is_script else ["-m", "hybridrl", "train"]), *words]
+    if status := Head(job, timeout_s, stop).run(command, cpus):
+        sys.exit(status)

@@ -1,0 +1,94 @@
+"""What the launcher reads from schedulers, and whom node 0 lets in."""
+
+import socket
+
+import pytest
+
+from hybridrl import InputError
+from hybridrl.launching.job import Job, job_from
+from hybridrl.launching.roll import Report, Roll, report_to_head
+
+HOSTS = ("10.0.0.1", "10.0.0.2")
+DSTACK = {
+    "DSTACK_NODE_RANK": "1",
+    "DSTACK_NODES_NUM": "2",
+    "DSTACK_MASTER_NODE_IP": HOSTS[0],
+    "DSTACK_NODES_IPS": "\n".join(HOSTS),
+    "DSTACK_GPUS_NUM": "16",
+}
+SKYPILOT = {
+    "SKYPILOT_NODE_RANK": "1",
+    "SKYPILOT_NUM_NODES": "2",
+    "SKYPILOT_NODE_IPS": "\n".join(HOSTS),
+}
+SLURM = {"SLURM_NODEID": "2", "SLURM_JOB_NUM_NODES": "3", "SLURM_JOB_NODELIST": "gpu[09-10],big"}
+TOKEN = {"RAY_AUTH_TOKEN": "secret"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "flags", "expected"),
+    [
+        ({}, {}, Job()),
+        (DSTACK, {"port": 7}, Job(2, 1, HOSTS[0], 7, HOSTS, gpus=16)),
+        (SKYPILOT | SLURM, {}, Job(2, 1, HOSTS[0], hosts=HOSTS)),
+        (SLURM | TOKEN, {}, Job(3, 2, "gpu09", hosts=("gpu09", "gpu10", "big"), token="secret")),
+        (TOKEN, {"nodes": 4, "rank": 3, "head": "a"}, Job(4, 3, "a", token="secret")),
+        (SKYPILOT, {"head": "a", "rank": None}, Job(2, 1, "a", hosts=HOSTS)),
+    ],
+)
+def test_a_job_is_read_from_variables_and_flags(environment, flags, expected):
+    assert job_from(environment, flags) == expected
+
+
+def test_a_slurm_step_has_its_own_nodes():
+    step = {"SLURM_STEP_NUM_NODES": "6", "SLURM_STEP_NODELIST": "r[1-2]n[8,10-11].ib"}
+    hosts = job_from(SLURM | TOKEN | step, {}).hosts
+    assert hosts == ("r1n8.ib", "r1n10.ib", "r1n11.ib", "r2n8.ib", "r2n10.ib", "r2n11.ib")
+
+
+@pytest.mark.parametrize(
+    ("environment", "flags", "message"),
+    [
+        (SLURM, {}, "Set RAY_AUTH_TOKEN"),
+        ({}, {"nodes": 2, "rank": 0, "head": "a"}, "Set RAY_AUTH_TOKEN"),
+        (TOKEN, {"nodes": 2, "rank": 0}, "--head is missing"),
+        (TOKEN, {"nodes": 2, "head": "a"}, "--rank is missing"),
+        (DSTACK, {"rank": 2}, "rank is 2, and 2 nodes have 0 to 1"),
+        (DSTACK | {"DSTACK_NODES_NUM": "two"}, {}, "DSTACK_NODES_NUM must be a whole number"),
+        (SLURM | TOKEN | {"SLURM_LOCALID": "1"}, {}, "--ntasks-per-node=1"),
+        ({"RAY_AUTH_TOKEN_PATH": "/no/such/file"}, {}, "cannot read /no/such/file"),
+    ],
+)
+def test_a_job_that_cannot_form_is_refused(environment, flags, message):
+    with pytest.raises(InputError, match=message):
+        job_from(environment, flags)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def ask(job, key, rank=1, nodes=2):
+    return report_to_head(job, Report(rank=rank, nodes=nodes, key=key))[0]
+
+
+def test_with_a_token_only_its_holders_are_let_in():
+    job = Job(2, 1, port=free_port(), token="secret")
+    roll = Roll(job)
+    with roll.open():
+        for refused in (ask(job, "other"), ask(job, "secret", nodes=3), ask(job, "secret", rank=0)):
+            assert (refused.status, refused.token, roll.heard) == (2, "", {})
+        assert ask(job, "secret").status is None
+    assert list(roll.heard) == [1]
+
+
+def test_a_token_that_node_0_made_goes_to_one_launcher_at_each_listed_address():
+    job = Job(2, 1, port=free_port(), hosts=("127.0.0.1", "127.0.0.2"))
+    stranger = Job(2, 1, port=job.port, hosts=("127.0.0.1", "127.0.0.3"))
+    roll = Roll(job)
+    with roll.open():
+        assert "does not list that address" in (unlisted := ask(stranger, "a")).message
+        assert ask(job, "b").token == ask(job, "b").token == roll.orders.token
+        assert "another launcher has joined" in (second := ask(job, "c")).message
+    assert len(roll.orders.token) == 64 and unlisted.token == second.token == ""
