@@ -8,6 +8,7 @@ from hybridrl.controller.pending import Pending
 from hybridrl.controller.pool import ResourcePool
 from hybridrl.controller.process import Call
 from hybridrl.controller.worker import Worker
+from hybridrl.layout import Layout
 
 if TYPE_CHECKING:
     from hybridrl.batch import Batch
@@ -32,9 +33,12 @@ class WorkerGroup(Generic[W]):
         name = _role_name(type(self) if type(self) is not WorkerGroup else worker)
         pool._roles[name] += 1
         self.role = name if pool._roles[name] == 1 else f"{name}_{pool._roles[name]}"
+        layout = pool._layout if worker._takes_layout else Layout()
+        self._data_ranks = [layout.data_rank(rank, len(pool)) for rank in range(len(pool))]
         calls = list(pool._join())
         for rank in range(len(pool)):
             attributes = {"rank": rank, "world_size": len(pool), "device_type": pool.device_type}
+            attributes["_layout"] = layout
             calls.append(self._submit(rank, "create", worker, attributes, args, kwargs))
         self.ready: Pending[Any] = pool._pending(calls, starting=True)
 
@@ -64,20 +68,22 @@ class WorkerGroup(Generic[W]):
         """Give each rank rows of about equal cost, and put what comes back in the original order.
 
         Every rank is called, so some may get no rows. A group stays on one rank unless ranks
-        would idle.
+        would idle. Ranks that run one model's pass together get the same rows.
         """
-        shares = over_ranks(batch.sizes(), len(self), self.attention_span)
+        shares = self._shares(batch)
 
         def rejoin(parts: list["Batch"]) -> "Batch":
-            for rank, (rows, part) in enumerate(zip(shares, parts, strict=True)):
-                if len(part) != len(rows):
+            for rank, (own, part) in enumerate(zip(self._data_ranks, parts, strict=True)):
+                if len(part) != len(shares[own]):
                     raise ValueError(
-                        f"{self.role} rank {rank} got {len(rows)} rows and returned {len(part)}."
+                        f"{self.role} rank {rank} got {len(shares[own])} rows and returned "
+                        f"{len(part)}."
                     )
+            parts = list(dict(zip(self._data_ranks, parts, strict=True)).values())
             order = [row for rows in shares for row in rows]
             return type(batch).cat(parts).select(sorted(range(len(order)), key=order.__getitem__))
 
-        return self._each(method, [(batch.select(r), *args) for r in shares], kwargs).then(rejoin)
+        return self._each(method, self._dealt(batch, shares, args), kwargs).then(rejoin)
 
     def distribute(
         self,
@@ -87,8 +93,14 @@ class WorkerGroup(Generic[W]):
         **kwargs: P.kwargs,
     ) -> Pending[list[R]]:
         """As `scatter`, for a method that returns something other than rows."""
-        shares = over_ranks(batch.sizes(), len(self), self.attention_span)
-        return self._each(method, [(batch.select(rows), *args) for rows in shares], kwargs)
+        return self._each(method, self._dealt(batch, self._shares(batch), args), kwargs)
+
+    def _shares(self, batch: "Batch") -> list[list[int]]:
+        return over_ranks(batch.sizes(), self._data_ranks[-1] + 1, self.attention_span)
+
+    def _dealt(self, batch: "Batch", shares: list[list[int]], args: Any) -> list[Any]:
+        dealt = [(batch.select(rows), *args) for rows in shares]
+        return [dealt[own] for own in self._data_ranks]
 
     def _each(
         self, method: Callable[..., R], args: Sequence[Any], kwargs: Any, beside: bool = False

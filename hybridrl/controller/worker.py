@@ -1,7 +1,9 @@
 """One rank of a group."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from hybridrl.layout import Layout
 
 if TYPE_CHECKING:
     import torch
@@ -26,6 +28,9 @@ class Worker:
     world_size: int
     device_type: str
     _pulse: Pulse
+    _takes_layout: ClassVar[bool] = False
+    """Whether its ranks divide a model as their pool's layout says, and so share rows."""
+    _layout = Layout()
 
     @property
     def device(self) -> "torch.device":

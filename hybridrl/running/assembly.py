@@ -59,6 +59,7 @@ class Assembly:
         own = {role: devices for role, devices in roles_of(self._recipe).items() if devices}
         self._shared, *others = pool.split(choices.policy_devices, *own.values())
         self._pools = dict(zip(own, others, strict=True))
+        self._shared._layout = choices.layout
         rollout = self._recipe.rollout
         self.context = Context(
             choices=choices,
@@ -154,7 +155,7 @@ class Assembly:
                 TrainedWorker.rehearse,
                 self._prepared.longest_prompt,
                 *sizes,
-                -(-rollout.prompts_per_step // len(group)),
+                -(-rollout.prompts_per_step // len(set(group._data_ranks))),
             )
             for group in groups
             if isinstance(group, PolicyGroup | CriticGroup)
