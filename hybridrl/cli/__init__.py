@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from hybridrl.errors import HybridRLError
-from hybridrl.monitoring.messages import show_messages
+from hybridrl.monitoring.messages import printable, show_messages
 
 COMMANDS = {
     "train": "Train a policy, or resume the run in run.dir.",
@@ -18,6 +18,7 @@ COMMANDS = {
     "score": "Score the responses in a file.",
     "eval": "Evaluate a model or a checkpoint.",
     "export": "Turn a checkpoint into a Hugging Face folder.",
+    "report": "Write a run's report.html, or compare several runs.",
     "doctor": "Check that this machine can train.",
 }
 
@@ -47,7 +48,7 @@ def exit_status_of(action: Callable[[], object]) -> int:
     try:
         action()
     except HybridRLError as error:
-        print(f"hybridrl: {error}", file=sys.stderr)
+        print(printable(f"hybridrl: {error}"), file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         return 130

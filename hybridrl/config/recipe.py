@@ -28,6 +28,7 @@ from hybridrl.config.data import DataSettings
 from hybridrl.config.environment import EnvironmentSettings
 from hybridrl.config.reward import AUTO, Rewards, ScoringSettings
 from hybridrl.config.section import Section
+from hybridrl.config.tracking import TrackingSettings
 from hybridrl.errors import InputError
 from hybridrl.layout import Layout
 
@@ -243,6 +244,7 @@ class Recipe(Section):
     eval: EvalSettings = EvalSettings()
     cluster: ClusterSettings = ClusterSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    tracking: TrackingSettings = TrackingSettings()
     run: RunSettings = RunSettings()
 
     @classmethod

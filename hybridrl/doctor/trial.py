@@ -13,8 +13,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from hybridrl.config.recipe import Recipe
 from hybridrl.controller.worker import Worker
 from hybridrl.errors import HybridRLError, RunError
+from hybridrl.monitoring.diagnoses import GAP_LIMITS
 from hybridrl.planning import local_hardware
-from hybridrl.running.run import GAP_LIMITS, Run
+from hybridrl.running.run import Run
 from hybridrl.running.training import train
 
 _WORDS = [f"w{index}" for index in range(64)]

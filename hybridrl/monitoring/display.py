@@ -3,10 +3,12 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import (
     BarColumn,
     Progress,
@@ -15,6 +17,8 @@ from rich.progress import (
     TimeElapsedColumn,
     TimeRemainingColumn,
 )
+
+from hybridrl.monitoring.messages import printable
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +31,23 @@ _STEP_LINE = (
     ("grad", "grad_norm", "{:.3g}"),
     ("gap", "logprob_gap", "{:.0e}"),
 )
+_PLAIN_LINE_EVERY_S = 60.0
+_SAMPLE_EVERY_S, _SAMPLE_EVERY_STEPS = 60.0, 10
+
+
+class _Bars(Progress):
+    def get_renderables(self) -> Iterable[RenderableType]:
+        """Work that cannot be counted is taken to last as long as it did the time before."""
+        for task in self.tasks:
+            if task.fields["timed"] and task.total:
+                with contextlib.suppress(KeyError):  # It has just ended.
+                    self.update(task.id, completed=min(task.elapsed or 0, 0.99 * task.total))
+        return super().get_renderables()
 
 
 class Display:
     def __init__(self, live: bool = True) -> None:
-        self._progress = Progress(
+        self._progress = _Bars(
             SpinnerColumn(),
             "{task.description}",
             BarColumn(),
@@ -45,20 +61,35 @@ class Display:
             redirect_stdout=sys.stdout.isatty(),
             disable=not (live and sys.stderr.isatty()),
         )
+        self._took_s: dict[str, float] = {}
+        self._step_ends: deque[float] = deque(maxlen=50)
+        self._next_sample = 0, 0.0
 
     @contextlib.contextmanager
     def activity(
         self, name: str, total: int | None = None, done: int = 0
     ) -> Iterator[Callable[[int], None]]:
         """Gives a function that takes how much of `total` is done."""
-        progress = self._progress
+        progress, label = self._progress, _NAMES.get(name, name)
         outermost = not progress.tasks and not progress.disable
-        task = progress.add_task(_NAMES.get(name, name), total=total, completed=done)
+        size = total or self._took_s.get(name)
+        task = progress.add_task(label, total=size, completed=done, timed=not total)
+        start = shown = time.monotonic()
+
+        def advance(completed: int) -> None:
+            nonlocal shown
+            progress.update(task, completed=completed)
+            now, silent = time.monotonic(), progress.disable and name in _NAMES
+            if silent and total and completed and now - shown >= _PLAIN_LINE_EVERY_S:
+                shown, left = now, (now - start) * (total - completed) / completed
+                log.info(f"{label} {completed}/{total}, about {duration(left)} left")
+
         try:
             with progress if outermost else contextlib.nullcontext():
-                yield lambda completed: progress.update(task, completed=completed)
+                yield advance
         finally:
             progress.remove_task(task)
+            self._took_s[name] = time.monotonic() - start
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
         parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
@@ -67,6 +98,43 @@ class Display:
             # A user's own reward need not be a share of right answers.
             if value is not None and ("%" not in form or 0 <= value <= 1):
                 parts.append(f"{label} {form.format(value)}")
-        parts.append(f"{metrics['time/step']:.1f} s")
-        parts.append(f"{metrics['tokens/sampled'] / metrics['time/step']:.0f} tokens/s")
+        seconds, ends = metrics["time/step"], self._step_ends
+        parts += [f"{seconds:.1f} s", f"{metrics['tokens/sampled'] / seconds:.0f} tokens/s"]
+        ends.append(time.monotonic())
+        if len(ends) > 1:  # With the evaluations and saves between the steps.
+            seconds = (ends[-1] - ends[0]) / (len(ends) - 1)
+        if metrics["step"] < steps:
+            parts.append(f"{duration(seconds * (steps - metrics['step']))} left")
         log.info("  ".join(parts))
+
+    def sample(
+        self, step: int, prompt: Sequence[Mapping[str, Any]], response: str, reward: float
+    ) -> None:
+        """Shows the first that it is given, and then one now and then."""
+        now, (due_step, due_s) = time.monotonic(), self._next_sample
+        if step >= due_step and now >= due_s:
+            self._next_sample = step + _SAMPLE_EVERY_STEPS, now + _SAMPLE_EVERY_S
+            asked = str(prompt[-1].get("content")) if prompt else ""
+            quoted = [*_quoted("  > ", asked, 300), *_quoted("  | ", response, 600)]
+            log.info("\n".join([f"a sample, with reward {reward:.3g}:", *quoted]))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def shortened(text: str, limit: int) -> str:
+    """The start and the end, where the answer is."""
+    if len(text) <= limit + 50:
+        return text
+    half = limit // 2
+    return f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+
+
+def _quoted(mark: str, text: str, limit: int) -> list[str]:
+    """Every line is marked, so that none passes for one of the program's."""
+    lines = [line for line in printable(shortened(text, limit)).split("\n") if line.strip()]
+    lines = lines if len(lines) <= 12 else [*lines[:6], "[...]", *lines[-5:]]
+    return [mark + line for line in lines or [""]]

@@ -1,7 +1,18 @@
-"""Where the program's own messages go."""
+"""Where the program's own messages go, and vLLM's."""
 
 import logging
+import os
+import re
 import sys
+from pathlib import Path
+
+# Control characters but for tab and newline, those that reorder text, and lone surrogates.
+_NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With whatever would steer a terminal spelt out, as in `\\x1b`."""
+    return _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class _ToStandardError(logging.Handler):
@@ -9,7 +20,9 @@ class _ToStandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + self.format(record), file=sys.stderr, flush=True)
+        # In one piece: rich reads markup in a line that is flushed before its end.
+        sys.stderr.write(f"{prefix}{printable(self.format(record))}\n")
+        sys.stderr.flush()
 
 
 def show_messages() -> None:
@@ -20,3 +33,15 @@ def show_messages() -> None:
     if not logger.hasHandlers():
         logger.addHandler(_ToStandardError())
         logger.propagate = False  # A library that is imported later may set up the root logger.
+
+
+def divert_vllm_log(folder: Path) -> None:
+    """For an engine in this process. A worker's whole output already goes to `folder`."""
+    os.environ["VLLM_CONFIGURE_LOGGING"] = "0"
+    folder.mkdir(parents=True, exist_ok=True)
+    logger = logging.getLogger("vllm")
+    for handler in logger.handlers:
+        handler.close()
+    logger.handlers = [logging.FileHandler(folder / "generator-0.log", delay=True)]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)

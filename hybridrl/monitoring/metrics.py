@@ -1,13 +1,14 @@
 """What a step's batch says about the run."""
 
 import math
+import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from hybridrl.batch import Batch
+from hybridrl.monitoring.statistics import mean
 
 
 def batch_metrics(batch: Batch) -> dict[str, Any]:
@@ -20,12 +21,16 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
         for name, value in batch["reward_parts"][row].items():
             parts[name].append(value)
     statuses = Counter(batch["status"])
+    scored = [reward for reward in rewards if math.isfinite(reward)]
     metrics = {
         "reward/mean": mean(rewards),
+        "reward/std": statistics.pstdev(scored) if scored else None,
         "reward/correct": mean(batch["correct"]),
         **{f"reward/parts/{name}": mean(values) for name, values in parts.items()},
         **{f"scoring/{status}": statuses[status] for status in ("timeout", "error", "unscored")},
         "groups/equal_rewards": mean(len(values) < 2 for values in groups.values()),
+        "response/count": len(batch),
+        "response/entropy": -float(batch.per_row(batch["logprobs"]).sum() / lengths.sum()),
         "response/length": float(lengths.mean()),
         "response/truncated": mean(reason == "length" for reason in batch["finish_reason"]),
         "tokens/sampled": int(lengths.sum()),
@@ -39,6 +44,9 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
         metrics["response/turns"] = roles["assistant"] / len(batch)
         metrics["tools/calls"] = roles["tool"] / len(batch)
         metrics["tools/error_share"] = errors / roles["tool"] if roles["tool"] else None
+    if "advantages" in batch:
+        taught = batch["group"][batch.per_row(batch["advantages"].abs()) > 0]
+        metrics["groups/no_signal"] = 1 - len(taught.unique()) / len(groups)
     if "reference_logprobs" in batch:
         difference = batch.per_row(batch["logprobs"] - batch["reference_logprobs"])
         metrics["kl"] = float(difference.sum() / lengths.sum())
@@ -48,9 +56,3 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
         if name.startswith("metrics/"):
             metrics[name.removeprefix("metrics/")] = mean(torch.as_tensor(batch[name]).tolist())
     return metrics
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    """Of the values that are numbers. None if there are none."""
-    numbers = [value for value in values if value is not None and math.isfinite(value)]
-    return math.fsum(numbers) / len(numbers) if numbers else None

@@ -2,15 +2,16 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from hybridrl.batch import Trajectory
-from hybridrl.monitoring.metrics import mean
+if TYPE_CHECKING:  # The report uses this module, and needs no PyTorch.
+    from hybridrl.batch import Trajectory
 
 _Z = 1.959964  # 95%
 
 
-def summarise(groups: Sequence[Sequence[Trajectory]]) -> dict[str, float | None]:
+def summarise(groups: Sequence[Sequence["Trajectory"]]) -> dict[str, float | None]:
     """A response that could not be scored counts as wrong, and is counted in `unscored`."""
     flat = [each for group in groups for each in group]
     shares = [statistics.fmean(each.correct or 0 for each in group) for group in groups]
@@ -45,6 +46,38 @@ def interval(shares: Sequence[float]) -> tuple[float, float]:
     return max(0.0, centre - half), min(1.0, centre + half)
 
 
+class Change(NamedTuple):
+    before: float
+    after: float
+    low: float
+    """Of the 95% interval of `after - before`."""
+    high: float
+    prompts: int
+
+
+def paired_change(pairs: Sequence[tuple[float, float]]) -> Change:
+    """From two or more prompts' values before and after: a normal interval of the differences.
+
+    For values in [0, 1], half a prompt is first added to each of the four pairs of 0 and 1, as
+    Agresti and Min (2005) do. A few prompts that all agree then give no interval of width 0.
+    """
+    differences = [after - before for before, after in pairs]
+    n, squares = len(pairs), math.fsum(each**2 for each in differences)
+    shares = all(0 <= value <= 1 for pair in pairs for value in pair)
+    count = n + 2 * shares
+    centre = math.fsum(differences) / count
+    spread = max(0.0, squares + shares - count * centre**2) / (count - (not shares))
+    half = _Z * math.sqrt(spread / count)
+    before, after = (statistics.fmean(side) for side in zip(*pairs, strict=True))
+    return Change(before, after, centre - half, centre + half, n)
+
+
 def pass_at(k: int, samples: int, right: int) -> float:
     """The unbiased estimate of Chen et al., arXiv:2107.03374."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """Of the values that are numbers. None if there are none."""
+    numbers = [value for value in values if value is not None and math.isfinite(value)]
+    return math.fsum(numbers) / len(numbers) if numbers else None

@@ -1,12 +1,12 @@
 """Evaluation on the named sets. Its seeds are its own, so it never changes what training draws."""
 
 import logging
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from hybridrl.batch import Batch
+from hybridrl.monitoring.changes import responses_file
 from hybridrl.monitoring.rollout_log import json_line, lines_of
 from hybridrl.monitoring.statistics import summarise
 from hybridrl.rollouts.sampler import Draws, Sampler
@@ -44,8 +44,7 @@ def evaluate(prepared: Prepared, sampler: Sampler, step: int, folder: Path) -> d
     for name, prompts in prepared.prompts.eval.items():
         seed = (recipe.run.seed, "eval", name)
         flat = sampler.sample(prompts[: settings.max_prompts], draws, seed, step, 0, "evaluate")
-        file = re.sub(r"[^\w.-]", "_", name) + ".jsonl"
-        _write(folder / file, lines_of(Batch.of(flat)))
+        _write(responses_file(folder, name), lines_of(Batch.of(flat)))
         found = summarise([flat[i : i + draws.samples] for i in range(0, len(flat), draws.samples)])
         metrics |= {f"eval/{name}/{key}": value for key, value in found.items()}
         unanswered = "" if found["no_answer"] is None else f", no answer {found['no_answer']:.0%}"

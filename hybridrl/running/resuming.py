@@ -22,7 +22,7 @@ MAY_CHANGE = (
     *("cluster.*", "*.devices", "*_parallel", "train.replicas", "rollout.max_concurrent"),
     *("train.tokens_per_microbatch", "train.checkpointed_layers", "train.offload", "train.compile"),
     *("rollout.engine", "rollout.kv_cache", "rollout.bucket_size", "rollout.vllm_args*"),
-    *("checkpoint.*", "eval.*", "data.eval", "scoring.*", "environment.timeout_s"),
+    *("checkpoint.*", "eval.*", "data.eval", "scoring.*", "tracking.*", "environment.timeout_s"),
     *("run.dir", "run.log_*", "run.profile", "run.savings_off"),
 )
 # What these name is compared by content, so the files may move.

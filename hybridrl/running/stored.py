@@ -12,6 +12,7 @@ from hybridrl.checkpoints.store import MANIFEST, CheckpointStore, Manifest, veri
 from hybridrl.config import loading
 from hybridrl.config.recipe import Recipe
 from hybridrl.errors import InputError
+from hybridrl.monitoring.messages import divert_vllm_log
 from hybridrl.running.launch import check_inputs, launched
 
 _MARKS_OF_A_RUN = ("checkpoints", MANIFEST)
@@ -112,6 +113,8 @@ def _evaluate(recipe: Recipe, step: int, output: Path) -> dict[str, Any]:
 
         choices, cluster = prepared.plan.choices, recipe.cluster
         policy = dataclasses.replace(prepared.sources["policy"], lora=None)
+        if cluster.debug:
+            divert_vllm_log(output / "logs")
         with ResourcePool(
             choices.devices,
             choices.device_type,

@@ -21,14 +21,18 @@ from hybridrl.errors import (
     WorkerError,
     WorkerLostError,
 )
+from hybridrl.models.files import push
 from hybridrl.models.skeleton import ModelSource
 from hybridrl.monitoring.display import Display
+from hybridrl.monitoring.messages import divert_vllm_log
+from hybridrl.monitoring.summary import closing_summary
 from hybridrl.planning import Choices, Plan
 from hybridrl.running.assembly import algorithm_of, worker_of
 from hybridrl.running.evaluation import is_owed
 from hybridrl.running.folder import write_whole
 from hybridrl.running.models import for_export
 from hybridrl.running.preparation import Prepared
+from hybridrl.running.pushing import pushing_checkpoints
 from hybridrl.running.resuming import check_resume
 from hybridrl.running.run import Run
 
@@ -50,7 +54,8 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
     while not _is_done(prepared, saved):
         store.clear_after(saved.step if saved else 0)
         try:
-            _attempt(prepared, choices, saved, loop, stop, restarts > 0)
+            with pushing_checkpoints(recipe.tracking, folder, store.steps):
+                _attempt(prepared, choices, saved, loop, stop, restarts > 0)
             break
         except (StopRequested, WorkerLostError) as error:
             # A scheduler such as Slurm signals the workers too.
@@ -77,6 +82,10 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
             )
     if store.steps():
         _export(prepared, store, folder / "model")
+        log.info(closing_summary(folder))
+        if repository := recipe.tracking.push_to:
+            push(folder / "model", repository)
+            log.info(f"The model is on the hub, in {repository}.")
 
 
 def _starting_point(prepared: Prepared, store: CheckpointStore) -> Manifest | None:
@@ -129,6 +138,8 @@ def _attempt(
 ) -> None:
     recipe = prepared.recipe
     folder, display = Path(str(recipe.run.dir)), Display(live=not recipe.cluster.debug)
+    if recipe.cluster.debug:
+        divert_vllm_log(folder / "logs")
     with ResourcePool(
         choices.devices,
         choices.device_type,
@@ -139,7 +150,7 @@ def _attempt(
         _restarting=restarting,
     ) as pool:
         log.info("Starting the workers.")
-        with display.activity("starting"):
+        with display.activity("loading the models"):
             run = Run(prepared, choices, pool, saved, display, stop)
         try:
             loop(run)
@@ -179,4 +190,3 @@ def _with_less_memory(choices: Choices, policy: ModelSource) -> Choices:
 def _export(prepared: Prepared, store: CheckpointStore, target: Path) -> None:
     tokenizer = for_export(prepared.tokenizer, prepared.recipe.data.chat_template)
     export(store.path(store.steps()[-1]), prepared.sources["policy"], tokenizer, target)
-    log.info(f"The trained model is in {target}.")

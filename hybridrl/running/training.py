@@ -13,6 +13,7 @@ from hybridrl.data import store_rows
 from hybridrl.errors import InputError
 from hybridrl.loop import loop as built_in_loop
 from hybridrl.monitoring.messages import show_messages
+from hybridrl.monitoring.trackers import check_installed
 from hybridrl.running.launch import check_inputs, launched
 from hybridrl.running.lock import locked
 from hybridrl.running.resuming import default_run_dir
@@ -29,6 +30,7 @@ def train(recipe: Recipe, loop: Callable[["Run"], None] = built_in_loop) -> Path
     """
     show_messages()
     check_inputs(recipe)
+    check_installed(recipe.tracking.trackers)
     if not (recipe.data.train or recipe.rollout.replay):
         raise InputError("data.train is not set. Give a file, a folder or a hub data set.")
     folder = Path(recipe.run.dir).expanduser() if recipe.run.dir else default_run_dir(recipe)

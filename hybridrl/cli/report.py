@@ -1,0 +1,22 @@
+import argparse
+from pathlib import Path
+
+from hybridrl.errors import InputError
+from hybridrl.monitoring.report import write_report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dirs", nargs="+", type=Path, metavar="RUN_DIR", help="a run's folder")
+    parser.add_argument(
+        "--output", type=Path, help="default: report.html, or comparison.html, in the first RUN_DIR"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    first, *others = arguments.run_dirs
+    target = arguments.output or first / ("comparison.html" if others else "report.html")
+    try:
+        write_report(arguments.run_dirs, target)
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}. Use --output FILE.") from None
+    print(target)

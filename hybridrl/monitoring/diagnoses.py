@@ -1,0 +1,206 @@
+"""What is going wrong in a run, in plain words. Each check is a pure function of its history."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from hybridrl.monitoring.history import History
+
+GAP_LIMITS = {"float32": 1e-2, "float16": 0.1, "bfloat16": 0.25}
+"""A `logprob_gap` above these stops the run, and one above a fifth of them is diagnosed."""
+
+_STEPS = 5
+"""How long most signs must last. One odd batch is no diagnosis."""
+
+
+def gap_limit(history: History) -> float:
+    """Replayed rollouts come from other weights, so any gap is in order there."""
+    dtype = history.plan.get("choices", {}).get("dtype")
+    return math.inf if history.setting("rollout.replay") else GAP_LIMITS.get(dtype, math.inf)
+
+
+def no_signal(history: History) -> str | None:
+    silent = history.recent("groups/no_signal", _STEPS)
+    spreads = history.recent("reward/std", _STEPS)  # A critic's advantages are never quite 0.
+    constant = spreads and not any(spreads) and "reward/token_rewards" not in history.columns
+    if not (constant or (silent and fmean(silent) >= 0.95)):
+        return None
+    reward = fmean(history.recent("reward/mean", _STEPS) or [math.nan])
+    said = f"For {_STEPS} steps, nearly every group's responses got equal rewards ({reward:.3g})."
+    if _solved(history):
+        return f"{said} The policy solves these prompts. Stop here, or use harder data.train."
+    return (
+        f"{said} Equal rewards teach nothing. Check the reward on a few responses with `hybridrl "
+        "score`. If it is right, raise rollout.group_size, or use easier data.train."
+    )
+
+
+def cut_off(history: History) -> str | None:
+    shares = history.recent("response/truncated", _STEPS)
+    if not shares or min(shares) <= 0.5:
+        return None
+    limit = history.setting("rollout.max_new_tokens")
+    return (
+        f"For {_STEPS} steps, {fmean(shares):.0%} of the responses hit the length limit. Try "
+        f"rollout.max_new_tokens={2 * limit}. If they ramble on after the answer, set "
+        "rollout.stop_strings or algorithm.truncated_penalty."
+    )
+
+
+def entropy_collapse(history: History) -> str | None:
+    """Entropy also falls as a task is learnt, so the reward must have stopped short."""
+    first = history.between("response/entropy", 1, 3)
+    now = history.recent("response/entropy", _STEPS)
+    if not (first and now) or fmean(now) >= fmean(first) / 10 or _solved(history):
+        return None
+    span = min(max(_STEPS, history.step // 4), 50)
+    if _reward_rose(history, history.step - 2 * span, history.step, span):
+        return None
+    return (
+        f"Entropy fell from {fmean(first):.2g} to {fmean(now):.2g} nats a token, and the reward "
+        f"has stopped rising. Start again with train.lr={history.setting('train.lr') / 3:.1g}, "
+        "algorithm.clip_high=0.28 or algorithm.entropy_coef=0.001."
+    )
+
+
+def drift(history: History) -> str | None:
+    limit = gap_limit(history)
+    gaps = history.between("logprob_gap", history.step - _STEPS + 1, history.step)
+    if gaps and max(gaps) > limit / 5:
+        return (
+            f"They differ by up to {max(gaps):.2g} a token (logprob_gap), and the run stops at "
+            f"{limit:g}. Run `hybridrl doctor`, or try rollout.engine=transformers. In bfloat16, "
+            "model.dtype=float16 rounds less."
+        )
+    capped = history.recent("capped_share", _STEPS)
+    if capped and min(capped) > 0.05 and limit < math.inf:
+        mend = "Use algorithm.correction_level=token, or run `hybridrl doctor`."
+        if history.setting("rollout.max_staleness"):
+            mend = "Lower rollout.max_staleness or train.lr."
+        return (
+            f"For {_STEPS} steps, {fmean(capped):.0%} of the tokens were so much likelier to the "
+            f"trainer than to the sampler that their weight was capped. {mend}"
+        )
+    return None
+
+
+def evaluation_falls(history: History) -> str | None:
+    """By more than the two evaluations' margins allow, which pairing would only narrow."""
+    for name in history.eval_sets:
+        key = f"eval/{name}/accuracy"
+        steps, values = history.steps(key), history.between(key, 0, history.step)
+        if not values or values[-1] == (best := max(values)):
+            continue
+        then, now = steps[values.index(best)], steps[-1]
+        low = history.between(f"{key}_low", then, then)
+        high = history.between(f"{key}_high", now, now)
+        if not (low and high) or best - values[-1] <= math.hypot(
+            best - low[0], high[0] - values[-1]
+        ):
+            continue
+        if _reward_rose(history, then, now, min(10, (now - then) // 2)):
+            return (
+                f"Accuracy on {name} fell from {best:.3g} at step {then} to {values[-1]:.3g} at "
+                f"step {now}, while the training reward rose. Read the best-paid responses for a "
+                "hole in the reward. If there is none, add data or algorithm.kl_coef=0.01. "
+                f"checkpoint.best={key} keeps the best step."
+            )
+    return None
+
+
+def timeouts(history: History) -> str | None:
+    if (share := _share_of_responses(history, "scoring/timeout")) <= 0.05:
+        return None
+    return (
+        f"In 3 steps, scoring ran out of time or memory for {share:.0%} of the responses. Try "
+        f"scoring.timeout_s={2 * history.setting('scoring.timeout_s'):g}, or raise scoring.memory. "
+        "If the cores are crowded, lower scoring.processes."
+    )
+
+
+def reward_errors(history: History) -> str | None:
+    if (share := _share_of_responses(history, "scoring/error")) <= 0.05:
+        return None
+    return (
+        f"In 3 steps, the reward raised an exception for {share:.0%} of the responses, which were "
+        "not trained on. `hybridrl score` shows it for a file of such responses."
+    )
+
+
+def late_rank(history: History) -> str | None:
+    count = 2 * _STEPS
+    names = ("ranks/slowest", "ranks/slowest_s", "ranks/others_s", "time/train")
+    ranks, own, others, updates = (history.recent(name, count) for name in names)
+    if len(set(ranks)) != 1 or not (own and others and updates):
+        return None
+    if sum(own) < 1.25 * sum(others) or sum(own) - sum(others) < 0.05 * sum(updates):
+        return None
+    rank, hosts = int(ranks[0]), history.plan.get("policy_hosts", [])
+    return (
+        f"Rank {rank}{f' on {hosts[rank]}' if rank < len(hosts) else ''} was the slowest in each "
+        f"of {count} steps: its layers took {fmean(own):.2g} s against {fmean(others):.2g} s, and "
+        "the others wait for it. Look for another job on its device, or a device that throttles. "
+        "If ranks get only a few responses each, raise rollout.prompts_per_step."
+    )
+
+
+CHECKS: dict[str, Callable[[History], str | None]] = {
+    "No signal in the groups": no_signal,
+    "Most responses are cut off": cut_off,
+    "Entropy is collapsing": entropy_collapse,
+    "Sampler and trainer are drifting apart": drift,
+    "Training reward rises while evaluation falls": evaluation_falls,
+    "Rewards are timing out": timeouts,
+    "Rewards are failing": reward_errors,
+    "One rank is always late": late_rank,
+}
+
+
+def diagnose(history: History) -> dict[str, str]:
+    """What holds at the history's present step: each title, with the numbers and what to try."""
+    return {title: text for title, check in CHECKS.items() if (text := check(history))}
+
+
+@dataclass
+class Finding:
+    title: str
+    text: str
+    """As of the last step."""
+    first_step: int
+    last_step: int
+    steps: int = 0
+    """In how many of those it held."""
+
+
+def findings(history: History) -> list[Finding]:
+    """All that was ever diagnosed."""
+    found: dict[str, Finding] = {}
+    for step in history.steps("step"):
+        for title, text in diagnose(history.at(step)).items():
+            finding = found.setdefault(title, Finding(title, text, step, step))
+            finding.text, finding.last_step, finding.steps = text, step, finding.steps + 1
+    return list(found.values())
+
+
+def _solved(history: History) -> bool:
+    """A reward of the user's own may have any scale, so only a share near 1 counts."""
+    return 0.9 <= fmean(history.recent("reward/correct", _STEPS) or [0]) <= 1
+
+
+def _reward_rose(history: History, start: int, end: int, span: int) -> bool:
+    """From the `span` steps after `start` to those up to `end`, by two standard errors."""
+    before = history.between(history.reward_name, start + 1, start + span)
+    after = history.between(history.reward_name, end - span + 1, end)
+    if min(len(before), len(after)) < 2:
+        return False
+    return fmean(after) - fmean(before) > 2 * math.hypot(_error(before), _error(after))
+
+
+def _error(values: Sequence[float]) -> float:
+    return math.dist(values, [fmean(values)] * len(values)) / math.sqrt(math.perm(len(values), 2))
+
+
+def _share_of_responses(history: History, name: str) -> float:
+    counts, totals = history.recent(name, 3), history.recent("response/count", 3)
+    return sum(counts) / sum(totals) if totals else 0.0

@@ -1,0 +1,98 @@
+"""A run's metrics so far, column by column, with the recipe and the plan that go with them."""
+
+import bisect
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from hybridrl.errors import InputError
+
+
+@dataclass
+class History:
+    recipe: Mapping[str, Any] = field(default_factory=dict)
+    plan: Mapping[str, Any] = field(default_factory=dict)
+    step: int = 0
+    """The present. What lies after it is not seen."""
+    columns: dict[str, tuple[list[int], list[float]]] = field(default_factory=dict)
+    """Each metric's steps, in order, and its finite values there."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """From a run's folder, which may be being written."""
+        try:
+            recipe = yaml.safe_load((folder / "recipe.yaml").read_bytes())
+        except (OSError, yaml.YAMLError):
+            recipe = None
+        if not isinstance(recipe, dict):
+            raise InputError(f"{folder} has no readable recipe.yaml. Name a run's folder.")
+        history = cls(recipe, next(json_rows(folder / "plan.json"), {}))
+        steps: dict[int, dict[str, Any]] = defaultdict(dict)
+        for path in (folder / "metrics.jsonl", *folder.glob("evals/*/summary.json")):
+            for row in json_rows(path):
+                if isinstance(row.get("step"), int):
+                    steps[row["step"]] |= row
+        for step in sorted(steps):
+            history.add(steps[step])
+        return history
+
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        self.step = step = metrics["step"]
+        for name, value in metrics.items():
+            if isinstance(value, int | float) and math.isfinite(value):
+                if name not in self.columns:
+                    self.columns[name] = [], []
+                self.columns[name][0].append(step)
+                self.columns[name][1].append(value)
+
+    def at(self, step: int) -> Self:
+        return replace(self, step=step)
+
+    def steps(self, name: str) -> list[int]:
+        steps = self.columns.get(name, ([], []))[0]
+        return steps[: bisect.bisect(steps, self.step)]
+
+    def between(self, name: str, first: int, last: int) -> list[float]:
+        """The values from step `first` to step `last`, both included."""
+        steps, values = self.columns.get(name, ([], []))
+        return values[bisect.bisect_left(steps, first) : bisect.bisect(steps, min(last, self.step))]
+
+    def recent(self, name: str, count: int) -> list[float]:
+        """The values of the last `count` steps, or nothing unless each of them has one."""
+        values = self.between(name, self.step - count + 1, self.step)
+        return values if len(values) == count else []
+
+    @property
+    def reward_name(self) -> str:
+        """Dynamic sampling trains on chosen groups, so it is judged by all that it drew."""
+        return "sampling/reward" if "sampling/reward" in self.columns else "reward/mean"
+
+    @property
+    def eval_sets(self) -> list[str]:
+        names = (name for name in self.columns if name.endswith("/accuracy"))
+        return [name[5:-9] for name in names if name.startswith("eval/")]
+
+    def setting(self, key: str) -> Any:
+        section, name = key.split(".")
+        return self.recipe.get(section, {}).get(name)
+
+
+def json_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """A live run deletes old files and appends to others, so what is not whole is passed over."""
+    try:
+        with path.open("rb") as file:
+            for line in file:
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    continue
+                if isinstance(row, dict):
+                    yield row
+    except OSError:
+        return

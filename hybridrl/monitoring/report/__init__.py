@@ -1,0 +1,89 @@
+"""`report.html`: one file that needs no network, made from the run's folder alone."""
+
+import base64
+import hashlib
+import json
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from hybridrl.monitoring.report.contents import contents_of
+
+log = logging.getLogger(__name__)
+
+_REFRESH_EVERY_S = 30.0
+_SHARE_OF_THE_TIME = 0.01
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>hybridrl</title>
+<style>{style}</style>
+<main></main>
+<script type="application/json" id="data">{data}</script>
+<script>{script}</script>
+"""
+
+
+def write_report(folders: Sequence[Path], target: Path) -> None:
+    def read(*names: str) -> str:
+        return "\n".join((Path(__file__).parent / name).read_text("utf-8") for name in names)
+
+    runs = [contents_of(folder) for folder in folders]
+    contents = {"runs": runs, "written": time.strftime("%Y-%m-%d %H:%M %Z")}
+    script = f"/* uPlot: {read('uplot/LICENSE')} */\n"
+    script += read("uplot/uPlot.iife.min.js", "charts.js", "page.js")
+    page = _PAGE.format(
+        # No text can end the element that holds it, and the page's script never parses it as HTML.
+        data=json.dumps(contents, separators=(",", ":")).replace("<", "\\u003c"),
+        style=read("uplot/uPlot.min.css", "page.css"),
+        script=script,
+        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    partial = target.with_name(f"{target.name}.{threading.get_native_id()}.partial")
+    try:
+        partial.write_text(page, "utf-8")
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class LiveReport:
+    """Keeps a run's report fresh from a thread, which rests 99 times as long as it has worked."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._warned = folder, False
+        self._outdated, self._closed = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._keep_fresh, daemon=True)
+        self._thread.start()
+
+    def outdate(self) -> None:
+        self._outdated.set()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._outdated.set()
+        self._thread.join()
+        self._write()
+
+    def _keep_fresh(self) -> None:
+        rest_s = _REFRESH_EVERY_S / 10
+        # The last pause lets the step's files reach the folder.
+        while not self._closed.wait(rest_s) and self._outdated.wait() and not self._closed.wait(1):
+            self._outdated.clear()
+            start = time.thread_time()
+            self._write()
+            rest_s = max(_REFRESH_EVERY_S, (time.thread_time() - start) / _SHARE_OF_THE_TIME)
+
+    def _write(self) -> None:
+        try:
+            write_report([self._folder], self._folder / "report.html")
+        except Exception as error:  # No report is worth a run.
+            if not self._warned:
+                log.warning(f"report.html could not be written: {error!r}.")
+            self._warned = True

@@ -1,0 +1,93 @@
+"""What the page is told of one run. Only the curves grow with its length."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hybridrl.monitoring.changes import changes_since_start
+from hybridrl.monitoring.diagnoses import findings
+from hybridrl.monitoring.display import shortened
+from hybridrl.monitoring.history import History, json_rows
+from hybridrl.monitoring.messages import printable
+
+T = TypeVar("T")
+
+_PAIRED_EVALUATIONS = 12
+_STEPS, _GROUPS, _RESPONSES, _MESSAGES, _CHARACTERS = 10, 6, 16, 24, 3000
+"""How much the browser of groups holds."""
+
+
+def contents_of(folder: Path) -> dict[str, Any]:
+    history = History.read(folder)
+    files = sorted(folder.glob("rollouts/[0-9]*.jsonl"), key=lambda path: int(path.stem))
+    return {
+        "name": history.setting("tracking.name") or folder.resolve().name,
+        "step": history.step,
+        "recipe": history.recipe,
+        "plan": history.plan,
+        "reward": history.reward_name,
+        "columns": {name: _column(*column) for name, column in history.columns.items()},
+        "findings": [asdict(each) for each in findings(history)],
+        "evaluations": {name: _changes(folder, history, name) for name in history.eval_sets},
+        "rollouts": {int(path.stem): list(_groups(path)) for path in _spread(files, _STEPS)},
+    }
+
+
+def _column(steps: list[int], values: list[float]) -> list[Any]:
+    """Steps without a gap are given by the first alone."""
+    gapless = steps[-1] - steps[0] + 1 == len(steps)
+    short = [value if isinstance(value, int) else float(f"{value:.4g}") for value in values]
+    return [steps[0] if gapless else steps, short]
+
+
+def _changes(folder: Path, history: History, name: str) -> dict[int, Any]:
+    steps = [step for step in history.steps(f"eval/{name}/accuracy") if step]
+    found = {s: changes_since_start(folder, name, s) for s in _spread(steps, _PAIRED_EVALUATIONS)}
+    return {
+        s: {k: v._asdict() for k, v in changes.items()} for s, changes in found.items() if changes
+    }
+
+
+def _spread(items: Sequence[T], most: int) -> list[T]:
+    """The first, the last and some between, which mostly stay the same as more are added."""
+    stride = 1
+    while len(items[:-1:stride]) >= most:
+        stride *= 2
+    return [*items[:-1:stride], *items[-1:]]
+
+
+def _groups(path: Path) -> Iterator[dict[str, Any]]:
+    """A step's first groups. The rest of the file is not read."""
+    groups = itertools.groupby(json_rows(path), lambda row: row.get("group"))
+    for number, group in itertools.islice(groups, _GROUPS):
+        rows = list(itertools.islice(group, _RESPONSES))
+        yield {
+            "number": number,
+            "source": rows[0].get("source"),
+            "prompt": _messages(rows[0].get("prompt") or []),
+            "responses": [_response(row) for row in rows],
+        }
+
+
+def _response(row: Mapping[str, Any]) -> dict[str, Any]:
+    turns = row.get("turns") or [{"role": "assistant", "content": row.get("response")}]
+    shown = {name: row.get(name) for name in ("reward", "advantage", "finish_reason", "status")}
+    return {**shown, "tokens": sum(row.get("loss_mask", ())), "turns": _messages(turns)}
+
+
+def _messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+    if (extra := len(messages) - _MESSAGES) > 0:
+        gap = {"role": "not shown", "content": f"{extra} messages"}
+        messages = [*messages[: _MESSAGES // 2], gap, *messages[-_MESSAGES // 2 :]]
+    shown = []
+    for message in messages:
+        parts = [message.get("content") or "", *(message.get("tool_calls") or ())]
+        text = "\n".join(
+            x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in parts
+        )
+        text = printable(shortened(text, _CHARACTERS // len(messages)))
+        shown.append({"role": str(message.get("role")), "text": text})
+    return shown

@@ -1,0 +1,278 @@
+// The report's sections, from the runs that contents.py describes.
+
+const { runs, written } = JSON.parse(document.getElementById("data").textContent);
+const several = runs.length > 1;
+runs.forEach((run, i) => {
+  const twin = runs.some((other) => other !== run && other.name === run.name);
+  Object.assign(run, { colour: colour(i), label: twin ? `${run.name} (${i + 1})` : run.name });
+});
+
+function column(run, name) {
+  const [first, values] = Object.hasOwn(run.columns, name) ? run.columns[name] : [[], []];
+  return { steps: Array.isArray(first) ? first : values.map((_, i) => first + i), values };
+}
+
+function lookUp(run, name) {
+  const { steps, values } = column(run, name);
+  return new Map(steps.map((step, i) => [step, values[i]]));
+}
+
+const namesOf = (some) => [...new Set(some.flatMap((run) => Object.keys(run.columns)))];
+const areShares = (name) => runs.every((r) => column(r, name).values.every((v) => v >= 0 && v <= 1));
+const formatOf = (name) => (areShares(name) ? percent : number);
+const titled = (title, run) => (several ? `${title}: ${run.label}` : title);
+const grid = (charts) => el("div.grid", charts);
+const table = (head, rows) => {
+  const cells = (tag, row) => el("tr", row.map((cell) => el(tag, cell)));
+  return el("div.table", el("table", cells("th", head), rows.map((row) => cells("td", row))));
+};
+
+function section(id, title, ...children) {
+  return Object.assign(el("section", el("h2", title), ...children), { id });
+}
+
+/** One metric: a line for each run. */
+function curve(title, name, options) {
+  const line = (run) => ({
+    ...column(run, name ?? run.reward),
+    label: several ? run.label : (name ?? run.reward),
+    colour: run.colour,
+    smooth: !name?.startsWith("eval/"),
+  });
+  return chart(title, runs.map(line), options);
+}
+
+function overview(run) {
+  const tile = (label, value, detail) => el("div.tile", el("span", label), el("b", value), el("span", detail));
+  const rewards = column(run, run.reward).values, times = column(run, "time/step").values;
+  const span = Math.max(1, Math.min(10, Math.floor(rewards.length / 2)));
+  const ends = [rewards.slice(0, span), rewards.slice(-span)].map((part) => number(mean(part)));
+  const tiles = [tile("Training reward", ends.join(" → "), `first and last ${span} steps`)];
+  for (const [name, changes] of Object.entries(run.evaluations)) {
+    const key = `eval/${name}/accuracy`, { steps, values } = column(run, key), format = formatOf(key);
+    const change = changes[steps.at(-1)]?.accuracy;
+    const shown = change ? [change.before, change.after] : [values.at(-1)];
+    const detail = change ? `paired 95%: ${interval(change, format)}` : `at step ${steps.at(-1)}`;
+    tiles.push(tile(`Accuracy on ${name}`, shown.map(format).join(" → "), detail));
+  }
+  const speed = mean(column(run, "tokens/sampled").values) / mean(times);
+  tiles.push(tile("A step", seconds(mean(times)), `${number(speed || null)} sampled tokens/s`));
+  const { model, algorithm } = run.recipe, { devices, device_type, engine } = run.plan.choices ?? {};
+  const facts = [
+    `step ${number(run.step)}${run.plan.steps ? ` of ${number(run.plan.steps)}` : ""}`,
+    model?.path,
+    algorithm?.name,
+    devices && `${devices} × ${device_type}, ${engine}`,
+  ];
+  const header = el("header", el("h1", run.label), el("p.note", facts.filter(Boolean).join(" · ")));
+  if (several) header.style.borderColor = run.colour;
+  return [header, el("div.tiles", tiles)];
+}
+
+function diagnoses() {
+  const finding = (run, { title, text, first_step, last_step, steps }) => {
+    const now = last_step === run.step;
+    const when = `${number(steps)} of steps ${number(first_step)} to ${number(last_step)}`;
+    const head = [el("b", titled(title, run)), el("span.note", `${when}, ${now ? "still so" : "over"}`)];
+    return el(now ? "div.finding.now" : "div.finding", el("div", head), el("p", text));
+  };
+  const ofRun = (run) =>
+    run.findings.length
+      ? run.findings.map((each) => finding(run, each))
+      : el("div.finding.none", titled("Nothing was diagnosed", run));
+  return section("diagnoses", "Diagnoses", runs.flatMap(ofRun));
+}
+
+const CURVES = [
+  ["Reward", null],
+  ["Right answers", "reward/correct", { format: formatOf("reward/correct") }],
+  ["Response length, in tokens", "response/length", { zero: true }],
+  ["Responses cut off", "response/truncated", { format: percent, zero: true }],
+  ["Groups with no signal", "groups/no_signal", { format: percent, zero: true }],
+  ["Entropy, in nats a token", "response/entropy", { zero: true }],
+  ["Gradient norm", "grad_norm", { zero: true }],
+  ["Gap between sampler and trainer", "logprob_gap", { zero: true }],
+  ["Sampled tokens a step", "tokens/sampled", { zero: true }],
+  ["KL to the initial model", "kl"],
+  ["Staleness, in steps", "staleness/mean", { zero: true }],
+];
+
+function curves() {
+  const hint = "A faint line has every step, and the solid one its moving mean. Drag to zoom.";
+  return section("curves", "Training", el("p.note", hint), grid(CURVES.map((each) => curve(...each))));
+}
+
+function interval({ low, high }, format) {
+  const [show, unit] = format === percent ? [(v) => (100 * v).toFixed(1), " points"] : [number, ""];
+  return `${signed(show)(low)} to ${signed(show)(high)}${unit}`;
+}
+
+const SHARES = {
+  accuracy: "Accuracy",
+  answered: "Format: a readable answer",
+  accuracy_if_answered: "Correctness, where both steps gave an answer",
+};
+
+function evaluation(name) {
+  const key = `eval/${name}/accuracy`, format = formatOf(key);
+  const tested = runs.filter((run) => Object.hasOwn(run.evaluations, name));
+  const lines = (label, make) =>
+    tested.map((run) => ({ label: several ? run.label : label, colour: run.colour, points: true, ...make(run) }));
+  const accuracy = lines("with its 95% interval", (run) => {
+    const { steps, values } = column(run, key);
+    const edge = (side) => ((at) => steps.map((step) => at.get(step) ?? null))(lookUp(run, `${key}_${side}`));
+    return { steps, values, low: edge("low"), high: edge("high") };
+  });
+  const answered = lines("responses with a readable answer", (run) => {
+    const { steps, values } = column(run, `eval/${name}/no_answer`);
+    return { steps, values: values.map((share) => 1 - share) };
+  });
+  const changes = lines("with its paired 95% interval", (run) => {
+    const found = Object.entries(run.evaluations[name]).filter(([, each]) => each.accuracy);
+    const from = (get) => (found.length ? [0, ...found.map((each) => get(each[1].accuracy, each[0]))] : []);
+    const [low, high] = [from((c) => c.low), from((c) => c.high)];
+    return { steps: from((_, step) => +step), values: from((c) => c.after - c.before), low, high };
+  });
+  const rows = tested.flatMap((run) => {
+    const [step, last] = Object.entries(run.evaluations[name]).at(-1) ?? [0, {}];
+    return Object.entries(last).map(([share, change]) => {
+      const show = share === "answered" ? percent : format;
+      const verdict = change.low > 0 ? el("b.up", "rose") : change.high < 0 ? el("b.down", "fell") : "unclear";
+      const ends = `${show(change.before)} → ${show(change.after)}`;
+      return [titled(SHARES[share], run), verdict, ends, interval(change, show), number(change.prompts), `0 → ${step}`];
+    });
+  });
+  return [
+    el("h3", name),
+    grid([
+      chart("Accuracy", accuracy, { format }),
+      chart("Change in accuracy since step 0", changes, { format: signed(format), zero: true }),
+      chart("Format", answered, { format: percent }),
+    ]),
+    rows.length > 0 && table(["", "", "Before and after", "Change, paired 95%", "Prompts", "Steps"], rows),
+  ];
+}
+
+function evaluations() {
+  const names = [...new Set(runs.flatMap((run) => Object.keys(run.evaluations)))];
+  const none = el("p.note", "There is none yet. It needs data.eval or data.eval_fraction.");
+  return section("evaluation", "Evaluation", names.length ? names.flatMap(evaluation) : none);
+}
+
+function time(run) {
+  const { steps, values } = column(run, "time/step"), span = spanFor(steps.length);
+  const phases = ["generate", "train", "reshard", "annotate"].map((name) => {
+    const at = lookUp(run, `time/${name}`);
+    return [name, steps.map((step) => at.get(step) ?? 0)];
+  });
+  const rest = values.map((whole, i) => Math.max(0, phases.reduce((left, [, own]) => left - own[i], whole)));
+  let below = steps.map(() => 0);
+  const layers = [...phases, ["other", rest]].map(([name, own], i) => {
+    const shown = smoothed(own, span), label = `${name} (${percent(mean(own) / mean(values))})`;
+    below = below.map((height, at) => height + shown[at]);
+    return { label, colour: i < 4 ? colour(i) : GREY, steps, values: below, shown, filled: true };
+  });
+  const apart = column(run, "time/evaluate").values;
+  const note = apart.length ? `An evaluation takes a further ${seconds(mean(apart))}.` : null;
+  return chart(titled("Where a step's time goes", run), layers.reverse(), { format: seconds, zero: true, note });
+}
+
+function memory(run) {
+  const { plan } = run, steps = [1, Math.max(2, run.step)];
+  const level = (label, size, hue = GREY) => ({ label, colour: hue, steps, values: size ? [size, size] : [], dashed: true });
+  const measured = (label, name, i) => ({ label, colour: colour(i), ...column(run, name) });
+  const onDevices = namesOf([run]).filter((name) => /^memory\/.*\/device_peak_bytes$/.test(name));
+  const device = [
+    ...onDevices.map((name, i) => measured(name.split("/")[1], name, i)),
+    level("planned, for all of them", plan.peak_bytes_per_device),
+    level("the device", plan.hardware?.device_bytes, colour(4)),
+  ];
+  const host = [
+    measured("after each step", "memory/all/host_bytes", 0),
+    measured("each process's peak so far", "memory/all/host_peak_bytes", 1),
+    level("planned", plan.host_bytes),
+  ];
+  const options = { format: bytes, zero: true };
+  const note = "Resident memory, summed over driver and workers. Shared pages count once for each.";
+  return [
+    onDevices.length > 0 && chart(titled("Peak of tensors on the fullest GPU", run), device, options),
+    chart(titled("Host memory", run), host, { ...options, note }),
+  ];
+}
+
+function response(each) {
+  const tone = each.advantage > 0 ? "up" : each.advantage < 0 ? "down" : "flat";
+  const flags = [each.finish_reason === "length" ? "cut off" : each.finish_reason, each.status];
+  const head = el(
+    "div.scores",
+    el("span", "reward ", el("b", number(each.reward))),
+    el("span", "advantage ", el(`b.${tone}`, signed(number)(each.advantage))),
+    el("span.note", `${number(each.tokens)} tokens`),
+    flags.filter((flag) => flag && flag !== "stop" && flag !== "ok").map((flag) => el("span.flag", flag)),
+  );
+  const turn = ({ role, text }) =>
+    el(role === "assistant" ? "div.turn" : "div.turn.observed", each.turns.length > 1 && el("small", role), text);
+  return el(`article.${tone}`, head, el("div.text", each.turns.map(turn)));
+}
+
+function groups() {
+  const logged = runs.filter((run) => Object.keys(run.rollouts).length);
+  if (!logged.length) return section("groups", "Groups", el("p.note", "No rollouts were logged."));
+  const [ofRun, ofStep, ofGroup] = ["run", "step", "group"].map((name) => Object.assign(el("select"), { name, ariaLabel: name }));
+  const view = el("div");
+  const offer = (select, options) => select.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
+  const chosen = () => logged[ofRun.value].rollouts[ofStep.value];
+  ofGroup.onchange = () => {
+    const group = chosen()[ofGroup.value];
+    if (!group) return view.replaceChildren();
+    const prompt = group.prompt.map(({ role, text }) => el("div.turn", el("small", role), text));
+    const best = [...group.responses].sort((a, b) => (b.reward ?? -1e300) - (a.reward ?? -1e300));
+    view.replaceChildren(el("div.prompt.text", prompt), el("div.responses", best.map(response)));
+  };
+  ofStep.onchange = () => {
+    const rewardOf = (group) => mean(group.responses.map((each) => each.reward).filter((r) => r != null));
+    offer(ofGroup, chosen().map((g, i) => [i, `group ${g.number}, ${g.source}, reward ${number(rewardOf(g))}`]));
+    ofGroup.onchange();
+  };
+  ofRun.onchange = () => {
+    offer(ofStep, Object.keys(logged[ofRun.value].rollouts).reverse().map((step) => [step, `step ${step}`]));
+    ofStep.onchange();
+  };
+  offer(ofRun, logged.map((run, i) => [i, run.label]));
+  ofRun.onchange();
+  const hint = el("p.note", "The first groups of some steps, best response first. The folder rollouts/ has the rest.");
+  return section("groups", "Groups", hint, el("div.choices", several && ofRun, ofStep, ofGroup), view);
+}
+
+function everythingElse() {
+  const shown = new Set(["step", "reward/mean", ...CURVES.map(([, name]) => name)]);
+  const others = el("details", el("summary", "Every other metric"));
+  const draw = (name) => curve(name, name, { format: name.endsWith("_bytes") ? bytes : number });
+  const fill = () => others.append(grid(namesOf(runs).filter((name) => !shown.has(name)).sort().map(draw)));
+  others.addEventListener("toggle", fill, { once: true });
+
+  const flat = (value, key) =>
+    value?.constructor === Object
+      ? Object.entries(value).flatMap(([name, inner]) => flat(inner, key ? `${key}.${name}` : name))
+      : [[key, typeof value === "string" ? value : JSON.stringify(value)]];
+  const recipes = runs.map((run) => new Map(flat(run.recipe, "")));
+  const rows = [...new Set(recipes.flatMap((recipe) => [...recipe.keys()]))]
+    .map((key) => [key, ...recipes.map((recipe) => recipe.get(key) ?? "–")])
+    .filter((row) => !several || new Set(row.slice(1)).size > 1);
+  const title = el("summary", several ? "Where the recipes differ" : "The recipe");
+  const settings = el("details.recipe", title, table(["Key", ...runs.map((run) => run.label)], rows));
+  settings.open = several;
+  return section("more", "More", others, settings);
+}
+
+document.title = `${runs.map((run) => run.label).join(", ")} · hybridrl`;
+document.querySelector("main").append(
+  ...runs.flatMap(overview),
+  diagnoses(),
+  curves(),
+  evaluations(),
+  section("resources", "Time and memory", el("div.grid.wide", runs.flatMap((run) => [time(run), ...memory(run)]))),
+  groups(),
+  everythingElse(),
+  el("p.note", `Written by hybridrl, ${written}.`),
+);

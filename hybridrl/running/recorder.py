@@ -1,0 +1,97 @@
+"""Measuring each step, and passing it on: to the terminal, the folder, trackers and the report."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hybridrl.batch import Batch
+from hybridrl.controller.group import WorkerGroup
+from hybridrl.controller.pool import ResourcePool
+from hybridrl.monitoring import layer_clock, trace
+from hybridrl.monitoring.alarms import Alarms
+from hybridrl.monitoring.display import Display
+from hybridrl.monitoring.history import History
+from hybridrl.monitoring.memory import memory_in_use, memory_metrics
+from hybridrl.monitoring.metrics import batch_metrics
+from hybridrl.monitoring.report import LiveReport
+from hybridrl.monitoring.rollout_log import json_line
+from hybridrl.monitoring.stopwatch import Stopwatch
+from hybridrl.monitoring.trackers import Trackers
+from hybridrl.running.folder import RunFolder, write_whole
+from hybridrl.running.preparation import Prepared
+
+
+class Recorder:
+    def __init__(
+        self,
+        prepared: Prepared,
+        pool: ResourcePool,
+        policy: WorkerGroup[Any],
+        display: Display,
+        stopwatch: Stopwatch,
+        finished: int,
+    ) -> None:
+        """What the folder holds of steps after `finished` is dropped."""
+        recipe = prepared.recipe
+        self._pool, self._policy, self._display, self._stopwatch = pool, policy, display, stopwatch
+        self._steps, self._profiled = prepared.steps, recipe.run.profile
+        self._dir = folder = Path(str(recipe.run.dir))
+        self._folder = RunFolder(folder, recipe.run, finished)
+        hosts = policy.broadcast(layer_clock.start_clock).result() if len(policy) > 1 else []
+        plan = {**prepared.plan.to_json(), "steps": prepared.steps, "policy_hosts": hosts}
+        write_whole(folder / "plan.json", [json_line(plan)])
+        self._history = History.read(folder)
+        self._alarms = Alarms(self._history)
+        self._report = LiveReport(folder)
+        self._trackers = Trackers(recipe, folder, finished)
+
+    def begin(self, step: int) -> None:
+        if step in self._profiled:
+            trace.start_recording()
+            self._pool.everywhere(trace.start_recording).result()
+        self._stopwatch.restart()
+
+    def measure(self, step: int, batch: Batch, stats: Mapping[str, Any]) -> dict[str, Any]:
+        """The step's metrics, checked and shown. Raises if the run must not go on."""
+        metrics = {"step": step, **batch_metrics(batch), **stats}
+        self._alarms.check(metrics)
+        workers = self._pool.everywhere(memory_in_use)
+        if len(self._policy) > 1:
+            seconds = self._policy.broadcast(layer_clock.read_clock).result()
+            metrics |= layer_clock.rank_metrics(seconds)
+        metrics |= memory_metrics([("driver", memory_in_use()), *workers.result()])
+        metrics |= self._stopwatch.metrics()
+        self._display.step(metrics, self._steps)
+        reward = float(batch["reward"][0])
+        self._display.sample(step, batch["prompt"][0], batch["response"][0], reward)
+        if step in self._profiled:
+            recordings = self._pool.everywhere(trace.stop_recording)
+            named = [("driver", trace.stop_recording()), *recordings.result()]
+            trace.add_to_trace(self._dir / "trace.json.gz", named)
+        return metrics
+
+    def write(self, metrics: dict[str, Any], batch: Batch) -> None:
+        """Returns at once: the folder, the trackers and the report each have a thread."""
+        self._folder.log_step(metrics, batch)
+        self._pass_on(metrics)
+        self._alarms.warn_of_diagnoses()
+
+    def write_evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """One that is no part of a step. It is in `evals/` already."""
+        if metrics:
+            self._pass_on({"step": step, **metrics})
+
+    def flusher(self) -> Callable[[], None]:
+        return self._folder.flusher()
+
+    def close(self) -> None:
+        try:
+            self._folder.close()
+        finally:
+            self._report.close()
+            self._trackers.close()
+
+    def _pass_on(self, metrics: Mapping[str, Any]) -> None:
+        self._history.add(metrics)
+        self._trackers.log(metrics)
+        self._report.outdate()
