@@ -1,5 +1,6 @@
 """Spreading trajectories over ranks and micro-batches, by what they really cost."""
 
+import heapq
 import itertools
 import math
 from collections.abc import Sequence
@@ -88,16 +89,19 @@ def _fill(
 ) -> list[list[Unit]] | None:
     """Costliest unit first, each into the lightest bin that has room. None if one has none."""
     bins: list[list[Unit]] = [[] for _ in range(count)]
-    costs, tokens = [0.0] * count, [0] * count
-    for unit in sorted(units, key=lambda unit: -cost_of(unit, attention_span)):
-        size = tokens_of(unit)
-        roomy = [i for i in range(count) if not bins[i] or tokens[i] + size <= token_limit]
-        if not roomy:
+    lightest = [(0.0, index, 0) for index in range(count)]  # A heap of cost, bin and tokens.
+    costed = [(cost_of(unit, attention_span), unit) for unit in units]
+    for cost, unit in sorted(costed, key=lambda pair: -pair[0]):
+        size, full = tokens_of(unit), []
+        while lightest and bins[lightest[0][1]] and lightest[0][2] + size > token_limit:
+            full.append(heapq.heappop(lightest))
+        if not lightest:
             return None
-        lightest = min(roomy, key=costs.__getitem__)
-        bins[lightest].append(unit)
-        costs[lightest] += cost_of(unit, attention_span)
-        tokens[lightest] += size
+        load, index, tokens = lightest[0]
+        bins[index].append(unit)
+        heapq.heapreplace(lightest, (load + cost, index, tokens + size))
+        for each in full:
+            heapq.heappush(lightest, each)
     return bins
 
 

@@ -1,5 +1,6 @@
 """Trajectories, and the ragged batches in which they travel."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -136,11 +137,16 @@ class Batch:
         is_mask = isinstance(rows, Tensor) and rows.dtype == torch.bool
         index = torch.as_tensor(rows).nonzero()[:, 0] if is_mask else torch.as_tensor(rows).long()
         lengths = self["length"][index]
-        shifts = (self["length"].cumsum(0) - self["length"])[index] - (lengths.cumsum(0) - lengths)
+        shifts = self._starts[index] - (lengths.cumsum(0) - lengths)
         places = torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
         chosen = index.tolist()
         objects = {name: [values[i] for i in chosen] for name, values in self._objects.items()}
         return type(self)(self._rows[index], self._tokens[places], objects)
+
+    @functools.cached_property
+    def _starts(self) -> Tensor:
+        """Kept, since a scatter selects once for every rank."""
+        return self["length"].cumsum(0) - self["length"]
 
     def split(self, name: str) -> tuple[Tensor, ...]:
         """A token field, as one tensor for each row."""
