@@ -51,12 +51,11 @@ def _cluster_hardware() -> "Hardware":
     nodes = on_every_node(local_hardware)
     used = [node for node in nodes if node.kind == "cuda"] or nodes
     cuda = used[0].kind == "cuda"
-    counts = sorted((node.devices for node in nodes_with("GPU" if cuda else "CPU")), reverse=True)
+    devices = sum(node.devices for node in nodes_with("GPU" if cuda else "CPU"))
     return Hardware(
         kind=used[0].kind,
         # Only a cluster that was launched for this run counts its CPUs in devices.
-        count=max(1, sum(counts)) if cuda or LAUNCHED in os.environ else 1,
-        nodes=tuple(counts) if len(counts) > 1 else (),
+        count=max(1, devices) if cuda or LAUNCHED in os.environ else 1,
         device_bytes=min(node.device_bytes for node in used),
         bfloat16=all(node.bfloat16 for node in used),
         host_bytes=sum(node.host_bytes or 0 for node in used),
