@@ -15,6 +15,7 @@ from hybridrl.config.section import Section
 from hybridrl.data import Row, read_rows, understand
 from hybridrl.data.messages import to_messages
 from hybridrl.errors import InputError
+from hybridrl.monitoring.messages import printable
 from hybridrl.prompt import Prompt
 from hybridrl.rewards import RewardPool, Score, Scorer
 
@@ -54,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
         for score in _in_order(_submit(arguments.file, settings, scorer, pool), ahead):
             print(json.dumps(dataclasses.asdict(score)), flush=True)
             if score.error and not statuses[score.status]:
-                print(score.error, file=sys.stderr)
+                print(printable(score.error), file=sys.stderr)
             statuses[score.status] += 1
             total, scored = total + (score.reward or 0), scored + (score.reward is not None)
     counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())

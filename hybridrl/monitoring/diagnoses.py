@@ -60,7 +60,7 @@ def entropy_collapse(history: History) -> str | None:
     return (
         f"Entropy fell from {fmean(first):.2g} to {fmean(now):.2g} nats a token, and the reward "
         f"has stopped rising. Start again with train.lr={history.setting('train.lr') / 3:.1g}, "
-        "algorithm.clip_high=0.28 or algorithm.entropy_coef=0.001."
+        "or with algorithm.entropy_coef=0.001."
     )
 
 
@@ -113,9 +113,9 @@ def timeouts(history: History) -> str | None:
     if (share := _share_of_responses(history, "scoring/timeout")) <= 0.05:
         return None
     return (
-        f"In 3 steps, scoring ran out of time or memory for {share:.0%} of the responses. Try "
-        f"scoring.timeout_s={2 * history.setting('scoring.timeout_s'):g}, or raise scoring.memory. "
-        "If the cores are crowded, lower scoring.processes."
+        f"In 3 steps, scoring ran out of time for {share:.0%} of the responses. Try "
+        f"scoring.timeout_s={2 * history.setting('scoring.timeout_s'):g}. If the cores are "
+        "crowded, lower scoring.processes."
     )
 
 
@@ -123,8 +123,8 @@ def reward_errors(history: History) -> str | None:
     if (share := _share_of_responses(history, "scoring/error")) <= 0.05:
         return None
     return (
-        f"In 3 steps, the reward raised an exception for {share:.0%} of the responses, which were "
-        "not trained on. `hybridrl score` shows it for a file of such responses."
+        f"In 3 steps, the reward raised, crashed or passed scoring.memory for {share:.0%} of the "
+        "responses. `hybridrl score` on a file of responses shows the error."
     )
 
 

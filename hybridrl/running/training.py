@@ -1,6 +1,7 @@
 """`hybridrl.train`."""
 
 import contextlib
+import logging
 import os
 import shutil
 import threading
@@ -22,6 +23,8 @@ from hybridrl.running.signals import stop_on_signals
 if TYPE_CHECKING:
     from hybridrl.running.run import Run
 
+log = logging.getLogger(__name__)
+
 
 def train(recipe: Recipe, loop: Callable[["Run"], None] = built_in_loop) -> Path:
     """Train, or resume what `run.dir` holds. Returns the run's folder.
@@ -36,6 +39,7 @@ def train(recipe: Recipe, loop: Callable[["Run"], None] = built_in_loop) -> Path
     folder = Path(recipe.run.dir).expanduser() if recipe.run.dir else default_run_dir(recipe)
     if recipe.rollout.replay and Path(recipe.rollout.replay).resolve().parent == folder.resolve():
         raise InputError("rollout.replay would be overwritten by its own run. Set another run.dir.")
+    log.info("Loading the libraries, the data and the model's files.")
     new = not folder.exists()
     with locked(folder), contextlib.ExitStack() as stack:
         try:

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 _REFRESH_EVERY_S = 30.0
 _SHARE_OF_THE_TIME = 0.01
+_SETTLE_S = 1.0
+"""Time for a step's files to reach the folder."""
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -73,8 +75,10 @@ class LiveReport:
 
     def _keep_fresh(self) -> None:
         rest_s = _REFRESH_EVERY_S / 10
-        # The last pause lets the step's files reach the folder.
-        while not self._closed.wait(rest_s) and self._outdated.wait() and not self._closed.wait(1):
+        while not self._closed.wait(rest_s):
+            self._outdated.wait()
+            if self._closed.wait(_SETTLE_S):
+                return
             self._outdated.clear()
             start = time.thread_time()
             self._write()

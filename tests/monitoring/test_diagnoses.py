@@ -1,0 +1,157 @@
+"""Each diagnosis is provoked in a real run, and must show in the terminal and in the report."""
+
+import random
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import hybridrl
+from hybridrl.errors import WeightUpdateError
+from hybridrl.monitoring import layer_clock
+from hybridrl.monitoring.diagnoses import CHECKS, findings
+from hybridrl.monitoring.history import History
+from tests.monitoring.folders import add_evaluation, healthy_steps, run_folder
+from tests.runs import IN_PROCESS, REWARDS, metrics, toy_recipe, train
+
+PROVOKING = Path(__file__).with_name("provoking.py")
+NO_SIGNAL, CUT_OFF, ENTROPY, DRIFT, EVALUATION, TIMEOUTS, ERRORS, LATE = CHECKS
+ONE_TOKEN = {"rollout.max_new_tokens": 1}
+
+
+def found(run):
+    return {each.title: each for each in findings(History.read(run))}
+
+
+@pytest.fixture
+def diagnosed(caplog):
+    def both(run):
+        said = [record.getMessage().partition(":")[0] for record in caplog.records]
+        assert sorted(title for title in said if title in CHECKS) == sorted(found(run))
+        assert all(title in (run / "report.html").read_text() for title in found(run))
+        return found(run)
+
+    return both
+
+
+def test_a_healthy_run_raises_none(tiny_model, tmp_path, diagnosed):
+    settings = {
+        "reward": f"{PROVOKING}:starts_with_a",
+        "data.eval": str(tmp_path / "toy.jsonl"),
+        "rollout": {"group_size": 16, "max_new_tokens": 6, "stop_tokens": list("a0123456789")},
+        "train": {"steps": 12, "lr": 5e-4},
+        "eval.every": 4,
+    }
+    run = train(tiny_model(), tmp_path, settings)
+    first, *_, last = metrics(run)
+    assert first["reward/mean"] < 0.15 and last["reward/mean"] > 0.5
+    assert diagnosed(run) == {}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_noise_of_a_long_healthy_run_raises_none(seed, tmp_path):
+    run, rng = run_folder(tmp_path, healthy_steps(1000, seed)), random.Random(seed)
+    for step in range(0, 1001, 50):
+        skill = min(0.6, 0.2 + step / 500)
+        add_evaluation(run, step, [int(rng.random() < skill) for _ in range(200)])
+    assert found(run) == {}
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_no_signal_and_responses_cut_off(algorithm, tiny_model, tmp_path, diagnosed):
+    settings = {"reward": f"{REWARDS}:constant", "algorithm.name": algorithm, "train.steps": 5}
+    seen = diagnosed(train(tiny_model(), tmp_path, ONE_TOKEN, settings))
+    assert set(seen) == {NO_SIGNAL, CUT_OFF}
+    assert "rollout.group_size" in seen[NO_SIGNAL].text
+    assert "rollout.max_new_tokens=2" in seen[CUT_OFF].text
+
+
+def test_groups_of_one_have_a_signal_where_the_algorithm_needs_no_group(tiny_model, tmp_path):
+    settings = {"algorithm.name": "reinforce_pp", "rollout.group_size": 1, "train.steps": 5}
+    run = train(tiny_model(), tmp_path, ONE_TOKEN, settings)
+    assert metrics(run)[-1]["groups/equal_rewards"] == 1
+    assert NO_SIGNAL not in found(run)
+
+
+def test_entropy_collapses_at_a_rate_far_too_high(tiny_model, tmp_path, diagnosed):
+    settings = {"reward": f"{REWARDS}:copies", "rollout.group_size": 16}
+    run = train(tiny_model(), tmp_path, ONE_TOKEN, settings, {"train": {"steps": 14, "lr": 0.3}})
+    assert "train.lr=0.1" in diagnosed(run)[ENTROPY].text
+
+
+def with_a_gap(gap):
+    def loop(run):
+        for step in run.remaining_steps():
+            batch = run.rollouts.next_batch()
+            batch = batch.with_tokens(logprobs=batch["logprobs"] - gap * step * batch["loss_mask"])
+            batch = run.algorithm.with_advantages(batch)
+            run.record(step, batch, run.update(batch, step))
+
+    return loop
+
+
+def test_a_growing_gap_is_diagnosed_and_then_stops_the_run(tiny_model, tmp_path, diagnosed):
+    recipe = toy_recipe(tiny_model(), tmp_path, IN_PROCESS, ONE_TOKEN, {"train.steps": 9})
+    with pytest.raises(WeightUpdateError, match=r"In step 6, .* 0.011 a token"):
+        hybridrl.train(recipe, with_a_gap(0.0018))
+    drift = diagnosed(tmp_path / "run")[DRIFT]
+    assert (drift.first_step, drift.last_step) == (2, 5)
+
+
+def test_gradients_that_stay_non_finite_stop_the_run(tiny_model, tmp_path, caplog):
+    settings = {"algorithm.loss": lambda inputs: inputs.logprobs * torch.nan, "train.steps": 9}
+    with pytest.raises(hybridrl.RunError, match="not finite in 5 steps in a row"):
+        train(tiny_model(), tmp_path, ONE_TOKEN, settings)
+    assert "Step 1 skipped an update" in caplog.text
+
+
+def test_training_reward_rises_while_evaluation_falls(tiny_model, tmp_path, diagnosed):
+    settings = {
+        "reward": f"{PROVOKING}:starts_with_a",
+        "data.eval": [{"prompt": letter, "wanted": False} for letter in "bcdefghijk"],
+        "rollout.group_size": 16,
+        "train": {"steps": 10, "lr": 1e-3},
+    }
+    seen = diagnosed(train(tiny_model(), tmp_path, ONE_TOKEN, settings))
+    assert "at step 0 to 0 at step 10" in seen[EVALUATION].text
+    assert ENTROPY not in seen
+
+
+def test_rewards_that_time_out_or_fail(tiny_model, tmp_path, diagnosed):
+    settings = {
+        "reward": f"{PROVOKING}:unreliable",
+        "data": {"train": [{"prompt": "a", "answer": x} for x in "cab"], "shuffle": False},
+        "rollout": {"prompts_per_step": 3, "group_size": 1},
+        "algorithm.name": "reinforce_pp",
+        "scoring.timeout_s": 0.2,
+        "train.steps": 3,
+    }
+    seen = diagnosed(train(tiny_model(), tmp_path, ONE_TOKEN, settings))
+    assert "33% of the responses. Try scoring.timeout_s=0.4" in seen[TIMEOUTS].text
+    assert "33% of the responses" in seen[ERRORS].text
+
+
+def test_a_rank_is_late_only_if_it_is_the_same_one_by_a_margin(tmp_path):
+    def with_ranks(seconds):
+        steps = healthy_steps(20)
+        rows = [row | layer_clock.rank_metrics(seconds(row["step"])) for row in steps]
+        return found(run_folder(tmp_path, rows))
+
+    assert "Rank 2 on b was" in with_ranks(lambda step: [1.0, 1.1, 1.5, 0.9])[LATE].text
+    assert with_ranks(lambda step: [1.0, 1.0, 1.1, 1.0]) == {}
+    assert with_ranks(lambda step: [1 + (rank == step % 4) for rank in range(4)]) == {}
+
+
+@pytest.mark.slow
+def test_a_late_rank_is_told_from_the_one_that_waits_for_it(tiny_model, tmp_path, diagnosed):
+    class SlowOnRank1(hybridrl.PolicyWorker):
+        def __init__(self, *args):
+            super().__init__(*args)
+            mlp = self.model.module.model.layers[0].mlp
+            mlp.register_forward_hook(lambda *_: time.sleep(0.5 * self.rank))
+
+    settings = {"cluster.devices": 2, "roles.policy.worker": SlowOnRank1, "train.steps": 10}
+    run = train(tiny_model(), tmp_path, ONE_TOKEN, settings)
+    assert "Rank 1 on " in diagnosed(run)[LATE].text
+    assert all(row["ranks/others_s"] < 0.5 <= row["ranks/slowest_s"] for row in metrics(run))

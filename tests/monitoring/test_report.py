@@ -1,0 +1,146 @@
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import hybridrl
+from hybridrl.cli import main
+from hybridrl.loop import loop as built_in_loop
+from hybridrl.monitoring import report
+from tests.monitoring.folders import HOSTILE, add_evaluation, healthy_steps, run_folder, write
+from tests.runs import IN_PROCESS, ROOT, toy_recipe, wait_until
+
+FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+FLAGS += ["--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]
+
+
+@pytest.fixture(scope="module")
+def long_run(tmp_path_factory):
+    steps = [
+        row
+        | {f"source/{HOSTILE}/reward": 1}
+        | ({"response/truncated": 0.9} if row["step"] > 9000 else {})
+        for row in healthy_steps(10_000)
+    ]
+    run = run_folder(tmp_path_factory.mktemp("long"), steps, {"tracking.name": HOSTILE[:-1]})
+    add_evaluation(run, 0, [None] * 100 + [1, 0] * 50)
+    add_evaluation(run, 10_000, [1, 0] * 100)
+    turns = [{"role": "assistant", "content": "call"}, {"role": "tool", "content": HOSTILE}]
+    for step in range(100, 10_001, 100):
+        prompt = [{"role": "user", "content": f"{step} {HOSTILE}"}]
+        shared = {"group": 0, "prompt": prompt, "source": HOSTILE, "loss_mask": [0, 1, 1]}
+        rows = [
+            {
+                "response": HOSTILE + "x" * 9000,
+                "reward": 0,
+                "advantage": -0.7,
+                "finish_reason": "length",
+            },
+            {"turns": turns, "reward": 1, "advantage": 0.7},
+            {"response": "", "reward": None, "advantage": 0, "status": "timeout"},
+        ]
+        write(run / f"rollouts/{step:06d}.jsonl", [shared | row for row in rows])
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 10001, "rew')  # As when a run is in the middle of writing.
+    command = [sys.executable, "-X", "importtime", "-m", "hybridrl", "report", run]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout == f"{run / 'report.html'}\n"
+    assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    return run
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs Chromium")
+    home = {"HOME": str(tmp_path_factory.mktemp("home")), "PATH": "/usr/bin:/bin"}
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium, args=FLAGS, env=home)
+
+
+@pytest.fixture
+def opened(browser):
+    """The page must raise no error, and ask for nothing but itself."""
+    page, faults = browser.new_page(), []
+
+    def load(file):
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+        page.on("request", lambda each: each.url != file.as_uri() and faults.append(each.url))
+        page.goto(file.as_uri())
+        page.wait_for_selector("canvas")
+        return page
+
+    yield load
+    page.close()
+    assert faults == []
+
+
+def test_a_long_run_in_the_browser(long_run, opened):
+    assert (long_run / "report.html").stat().st_size < 2**21
+    page = opened(long_run / "report.html")
+    assert "996 of steps 9,005 to 10,000, still so" in page.inner_text(".finding")
+    accuracy, answered, correctness = page.locator("#evaluation tr:has(td)").all_inner_texts()
+    assert "rose\t25% → 50%\t+18.7 to +30.8 points" in accuracy and "50% → 100%" in answered
+    assert "unclear\t50% → 50%" in correctness
+    resources = page.inner_text("#resources")
+    assert "planned, for all of them60 GiB" in resources and "reshard (4" in resources
+    painted = """canvases => canvases.map(c =>
+        c.getContext("2d").getImageData(0, 0, c.width, c.height).data.some(
+            (blue, i, all) => i % 4 == 2 && blue - all[i - 2] > 100))"""
+    assert page.eval_on_selector_all("#curves canvas", painted) == [True] * 9
+
+    best, worst, unscored = page.locator("article").all()
+    assert "reward 1" in best.inner_text() and "advantage +0.7" in best.inner_text()
+    assert best.locator(".observed").inner_text().startswith("tool\n</script><img")
+    assert "cut off" in worst.inner_text() and "timeout" in unscored.inner_text()
+    assert best.bounding_box()["y"] == worst.bounding_box()["y"]
+    page.select_option("[name=step]", "100")
+    assert page.inner_text(".prompt").startswith("user\n100 </script>")
+
+    page.click("text=Every other metric")
+    page.wait_for_selector("#more canvas")
+    assert page.inner_text("h1").startswith("</script><img")
+    assert page.locator("img").count() == 0 and page.evaluate("window.hacked") is None
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_runs_are_compared_even_if_one_is_old_and_one_has_no_step(opened, tmp_path, capsys):
+    runs = [run_folder(tmp_path / "a", healthy_steps(50), ["train.lr=3e-6"])]
+    runs += [run_folder(tmp_path / "empty", []), ROOT / "tests/fixtures/format_1/run"]
+    assert main(["report", *map(str, runs)]) == 0
+    assert capsys.readouterr().out == f"{tmp_path}/a/comparison.html\n"
+    page = opened(tmp_path / "a/comparison.html")
+    assert page.locator("h1").all_inner_texts() == ["a", "empty", "run"]
+    assert page.locator("#curves figure").first.locator(".keys span").count() == 2
+    assert "train.lr\t0.000003\t0.000001\t0.01" in page.inner_text(".recipe")
+    assert "train.weight_decay" not in page.inner_text(".recipe")
+
+
+def test_what_is_no_run_is_refused(tmp_path, capsys):
+    assert main(["report", str(tmp_path)]) == 2
+    assert "Name a run's folder" in capsys.readouterr().err
+
+
+def test_the_report_is_refreshed_beside_a_loop_that_never_waits_for_it(
+    tiny_model, tmp_path, monkeypatch
+):
+    write_report, released = report.write_report, threading.Event()
+    monkeypatch.setattr(report, "_REFRESH_EVERY_S", 0)
+    monkeypatch.setattr(report, "_SETTLE_S", 0.01)
+    monkeypatch.setattr(report, "write_report", lambda *a: released.wait() and write_report(*a))
+    page = tmp_path / "run/report.html"
+
+    def loop(run):
+        try:
+            built_in_loop(run)
+            assert not page.exists()
+        finally:
+            released.set()
+        wait_until(lambda: page.exists() and '"step":2' in page.read_text(), 60)
+
+    hybridrl.train(toy_recipe(tiny_model(), tmp_path, IN_PROCESS), loop)

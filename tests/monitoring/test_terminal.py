@@ -1,0 +1,81 @@
+import io
+import logging
+import re
+import shlex
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from hybridrl import InputError, exit_status_of
+from hybridrl.cli import main
+from hybridrl.monitoring import display, messages
+from hybridrl.monitoring.display import Display
+from tests.monitoring.folders import HOSTILE
+from tests.runs import metrics, train
+
+SPELT_OUT = r"<!-- \x1b[2J\x1b]0;x\x07 [/bold] \u202e\ud800"
+
+
+@pytest.fixture
+def screen(monkeypatch):
+    """Puts a terminal on standard error, with the program's own handler."""
+
+    def attach():
+        terminal = io.StringIO()
+        terminal.isatty = lambda: True
+        monkeypatch.setattr(sys, "stderr", terminal)
+        return terminal
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setattr(logging.getLogger("hybridrl"), "handlers", [messages._ToStandardError()])
+    messages.show_messages()
+    return attach
+
+
+def test_what_a_model_wrote_stays_text_under_the_live_bars(screen):
+    terminal, shown = screen(), Display()
+    with shown.activity("generate", 4):
+        shown.sample(1, [{"content": HOSTILE}], f"{HOSTILE}\rstep 9/9\nstep 9/9", 1.0)
+        logging.getLogger("hybridrl").warning(HOSTILE)
+    output = terminal.getvalue()
+    assert "generating" in output and output.count(SPELT_OUT) == 3
+    assert "\x1b[2J" not in output and "\x07" not in output and "\nstep 9/9" not in output
+
+
+def test_an_error_that_quotes_data_stays_text(capsys):
+    def fail():
+        raise InputError(HOSTILE)
+
+    assert exit_status_of(fail) == 2
+    assert SPELT_OUT in capsys.readouterr().err
+
+
+def test_plain_lines_give_the_time_left(monkeypatch, caplog):
+    clock = SimpleNamespace(monotonic=lambda: clock.now, now=0.0)
+    monkeypatch.setattr(display, "time", clock)
+    caplog.set_level(logging.INFO, "hybridrl")
+    shown = Display()
+    with shown.activity("generate", 100) as advance:
+        for clock.now, done in [(30, 10), (60, 20), (90, 30)]:
+            advance(done)
+    for clock.now, step in [(100, 1), (220, 2)]:
+        shown.step({"step": step, "time/step": 100, "tokens/sampled": 500}, 12)
+    assert caplog.messages == [
+        "generating 20/100, about 4 min left",
+        "step  1/12  100.0 s  5 tokens/s  18 min left",
+        "step  2/12  100.0 s  5 tokens/s  20 min left",
+    ]
+
+
+def test_a_run_ends_with_a_summary_and_a_command_that_works(tiny_model, tmp_path, caplog, capsys):
+    settings = {"data.eval": str(tmp_path / "a b/toy.jsonl"), "rollout.max_new_tokens": 2}
+    run = train(tiny_model(), tmp_path / "a b", settings)
+    step = r"step 1/2  reward 0\.\d+ .*length \d  cut off \d+%  grad .* tokens/s  \d+ s left"
+    assert re.search(step, caplog.text) and caplog.text.count("a sample, with reward") == 1
+    summary = caplog.messages[-1]
+    assert summary.startswith("Done: 2 steps") and "paired 95%" in summary
+    assert "\x1b" not in capsys.readouterr().err
+    assert main(shlex.split(summary.rpartition("hybridrl ")[2])) == 0
+    assert len(metrics(run)) == 4
