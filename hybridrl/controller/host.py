@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from hybridrl.controller.network import name_of
 from hybridrl.controller.worker import Pulse, Worker
 from hybridrl.errors import DeviceMemoryError, HybridRLError, WorkerError
 from hybridrl.processes import die_with_parent
@@ -38,6 +39,10 @@ class Place(NamedTuple):
     gpu: str
     pid: int
     cores: int
+
+    @property
+    def node(self) -> str:
+        return name_of(self.hostname, self.address)
 
 
 class Beat(NamedTuple):
@@ -82,7 +87,8 @@ class Host:
         sys.stdout = self._printed
         sys.path += [entry for entry in path if entry not in sys.path]
         if log_file:
-            self._redirect_output(Path(log_file))
+            with contextlib.suppress(OSError):  # Not on this node: Ray's own log takes it.
+                self._redirect_output(Path(log_file))
         threading.Thread(target=self._beat, args=(key, stop_key), daemon=True).start()
         gpus = ",".join(str(gpu) for gpu in ray.get_gpu_ids())
         address, cores = ray.util.get_node_ip_address(), len(os.sched_getaffinity(0))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import os
 import re
 import sys
@@ -11,15 +12,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from hybridrl.controller import network
 from hybridrl.controller.pending import Pending
+from hybridrl.controller.placement import Share, reserve
 from hybridrl.controller.process import Call, Process, RayProcess
 from hybridrl.controller.session import ray_session
 from hybridrl.controller.watchdog import START_TIMEOUT_S, Watchdog
-from hybridrl.errors import HybridRLError, InputError, WorkerLostError
+from hybridrl.errors import HybridRLError, InputError
+from hybridrl.layout import Layout
 
 T = TypeVar("T")
 
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_REACH_TIMEOUT_S = 20.0
 
 
 class ResourcePool:
@@ -28,6 +33,8 @@ class ResourcePool:
     Use it in a `with` block. If this process is not connected to Ray, a private one runs for as
     long as the block. With `debug`, one device's workers live in this process and Ray is not used.
     """
+
+    _layout = Layout()
 
     def __init__(
         self,
@@ -38,28 +45,31 @@ class ResourcePool:
         log_dir: Path | None = None,
         debug: bool = False,
         stop: threading.Event | None = None,
+        _shares: Sequence[Share] = (),
+        _interface: str | None = None,
         _restarting: bool = False,
     ) -> None:
         self.device_type = device_type
-        self._log_dir, self._debug = log_dir, debug
+        self._log_dir, self._debug, self._interface = log_dir, debug, _interface
         self._watchdog = Watchdog(None if debug else timeout_s, stop or threading.Event())
         self._exit = contextlib.ExitStack()
         self._joins: list[Call] | None = None
         self._roles: Counter[str] = Counter()
+        shares = _shares or [Share("policy", devices)]
         try:
             if not debug:
                 self._exit.enter_context(ray_session(cpus=devices if device_type == "cpu" else 1))
-                self._reserve(devices, _restarting)
+                self._reserve(shares, timeout_s, _restarting)
             else:
                 self._exit.callback(_leave_process_group)
             started = self._start(range(devices), "trainer")
-            # Neighbours in the pool are neighbours in a node, as tensor parallelism needs.
-            self._processes = sorted(started, key=lambda p: (p.place.address, p.place.gpu.zfill(4)))
+            self._processes = _in_order_of_gpus(started)
             self._devices_on = Counter(process.place.address for process in started)
-            for process in self._processes:
-                self._configure(process, [process])
+            self._configure([(process, [process]) for process in self._processes]).result()
             if debug:  # At once, or an engine in this process would start a world of its own.
                 self._join()
+            elif len(self._devices_on) > 1:
+                self._prove_reach(min(timeout_s, _REACH_TIMEOUT_S))
         except BaseException:
             self._exit.close()
             raise
@@ -96,8 +106,7 @@ class ResourcePool:
         return self._beside(name, spans)
 
     def one_process_per_node(self, name: str) -> Self:
-        firsts = {each.place.address: each for each in reversed(self._processes)}
-        return self._beside(name, [[each] for each in firsts.values()])
+        return self._beside(name, [[each] for each in self._first_of_each_node()])
 
     def everywhere(self, function: Callable[[], T]) -> Pending[list[tuple[str, T]]]:
         """Call a plain function in every process of this pool and its views, other than this one.
@@ -108,6 +117,52 @@ class ResourcePool:
         calls = [process.submit(process.label, "apply", function) for process in processes]
         names = [process.name for process in processes]
         return self._pending(calls).then(lambda results: list(zip(names, results, strict=True)))
+
+    def _first_of_each_node(self) -> list[Process]:
+        firsts: dict[str, Process] = {}
+        for process in self._processes:
+            firsts.setdefault(process.place.address, process)
+        return list(firsts.values())
+
+    def _other_nodes(self) -> list[Process]:
+        """A process on each node but the driver's."""
+        if self._debug:
+            return []
+        import ray
+
+        here = ray.util.get_node_ip_address()
+        return [each for each in self._first_of_each_node() if each.place.address != here]
+
+    def _on_other_nodes(self, function: Callable[[], T]) -> dict[str, T]:
+        """By the node's name."""
+        processes = self._other_nodes()
+        results = self._apply(processes, function)
+        return {p.place.node: result for p, result in zip(processes, results, strict=True)}
+
+    def _apply(self, processes: list[Process], function: Callable[..., T], *args: Any) -> list[T]:
+        calls = [process.submit(process.label, "apply", function, *args) for process in processes]
+        return self._pending(calls, starting=True).result()
+
+    def _prove_reach(self, timeout_s: float) -> None:
+        """Or gloo and NCCL would wait without a word, after the weights have loaded."""
+        firsts = self._first_of_each_node()
+        calls = [p.submit(p.label, "apply", network.listen, p.place.address) for p in firsts]
+        listeners = self._pending(calls).result()
+        names = {p.place.address: each.node for p, each in zip(firsts, listeners, strict=True)}
+        found = self._apply(self._processes, network.unreachable, listeners, timeout_s)
+        self._apply(firsts, network.stop_listening)
+        faults = {
+            f"{names[process.place.address]} cannot reach {peer}: {why}.": None
+            for process, peers in zip(self._processes, found, strict=True)
+            for peer, why in peers.items()
+        }
+        if faults:
+            more = [f"{len(faults) - 4} more pairs fail."] if len(faults) > 4 else []
+            mend = (
+                "Open all TCP ports between the nodes, or set cluster.interface to an interface "
+                "that joins them."
+            )
+            raise InputError("\n".join([*list(faults)[:4], *more, mend]))
 
     def _pending(self, calls: Sequence[Call], starting: bool = False) -> Pending[list[Any]]:
         return Pending(calls, self._watchdog, lambda: [c.future.result() for c in calls], starting)
@@ -135,30 +190,15 @@ class ResourcePool:
     def _beside(self, name: str, spans: list[list[Process]]) -> Self:
         view = self._view(self._start([getattr(span[0], "bundle", 0) for span in spans], name))
         view._joins = []
-        for process, span in zip(view._processes, spans, strict=True):
-            self._configure(process, span)
+        self._configure(list(zip(view._processes, spans, strict=True)))
         return view
 
-    def _reserve(self, devices: int, restarting: bool) -> None:
-        """After a node was lost, its replacement gets `timeout_s` to join."""
+    def _reserve(self, shares: Sequence[Share], timeout_s: float, restarting: bool) -> None:
         import ray
 
         resource = "GPU" if self.device_type == "cuda" else "CPU"
-        present = int(ray.cluster_resources().get(resource, 0))
-        if devices > present and not restarting:
-            raise InputError(
-                f"cluster.devices={devices}, but the Ray cluster has {present} {resource}s. "
-                "Ask for fewer, or add nodes."
-            )
-        self._placement = ray.util.placement_group([{resource: 1}] * devices, "PACK")
+        self._placement = reserve(shares, resource, timeout_s, restarting, self._watchdog.stop)
         self._exit.callback(ray.util.remove_placement_group, self._placement)
-        timeout_s = self._watchdog.timeout_s or 0
-        if not self._placement.wait(timeout_s if restarting else min(60, timeout_s)):
-            free = int(ray.available_resources().get(resource, 0))
-            raise WorkerLostError(
-                f"This run needs {devices} {resource}s, and only {free} of the cluster's {present} "
-                "are free. Wait for the other jobs, or lower cluster.devices."
-            )
 
     def _start(self, bundles: Sequence[int], name: str) -> list[Process]:
         if self._debug:
@@ -183,14 +223,27 @@ class ResourcePool:
             process.settle(place)
         return list(processes)
 
-    def _configure(self, process: Process, devices: list[Process]) -> None:
-        if self._debug:
-            return
+    def _configure(self, spans: list[tuple[Process, list[Process]]]) -> Pending[Any]:
+        """Give each process the environment for the devices that it spans."""
+        calls = []
+        defaults = network.defaults_from(os.environ)
+        for process, devices in () if self._debug else spans:
+            label, address = process.label, process.place.address
+            calls += [
+                process.submit(label, "set_environment", self._variables(process, devices)),
+                process.submit(
+                    label, "apply", network.choose_interface, address, self._interface, defaults
+                ),
+            ]
+        return self._pending(calls)
+
+    def _variables(self, process: Process, devices: list[Process]) -> dict[str, str]:
         # Roles take turns on a device, so each may use all of that device's share of the cores.
         threads = max(1, process.place.cores // self._devices_on[process.place.address])
         if self.device_type == "cuda" and process is not devices[0]:
             threads = 1  # Beside a GPU's trainer, more would only spin.
         variables = {
+            **network.passed_on(os.environ),
             "OMP_NUM_THREADS": str(threads),
             "CUDA_VISIBLE_DEVICES": ",".join(d.place.gpu for d in devices if d.place.gpu),
             "TOKENIZERS_PARALLELISM": "false",
@@ -201,7 +254,13 @@ class ResourcePool:
         for name in ALLOCATOR_VARIABLES:
             if name in os.environ:
                 variables[name] = without_expandable_segments(os.environ[name])
-        process.submit(process.label, "set_environment", variables)
+        return variables
+
+
+def _in_order_of_gpus(processes: list[Process]) -> list[Process]:
+    """Each place in the pool keeps its node. GPUs with close numbers have the fastest links."""
+    runs = itertools.groupby(processes, lambda process: process.place.address)
+    return [each for _, run in runs for each in sorted(run, key=lambda p: p.place.gpu.zfill(4))]
 
 
 def _leave_process_group() -> None:

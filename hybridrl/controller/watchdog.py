@@ -15,6 +15,7 @@ from hybridrl.errors import HybridRLError, StopRequested, WorkerError, WorkerLos
 
 START_TIMEOUT_S = 900.0
 _PATIENCE_FOR_CAUSE_S = 2.0
+_NODE_DIED = re.compile(r"node (has|was) (died|dead|terminated)|node died", re.IGNORECASE)
 _WAITING_FOR_A_PEER = re.compile(r"torch/distributed/|hybridrl/resharding/")
 
 
@@ -88,10 +89,12 @@ class Watchdog:
         text = str(error)
         if isinstance(error, exceptions.OutOfMemoryError) or "running low on memory" in text:
             cause = "Ray killed it because its host ran out of memory"
+        elif _node_is_lost(call) or re.search(_NODE_DIED, text):
+            cause = "its node was lost"
         elif _oom_kills() > self._oom_kills:
             cause = "the kernel killed a process because the host ran out of memory"
-        elif re.search(r"node (has|was) (died|dead|terminated)|node died", text, re.IGNORECASE):
-            cause = "its node was lost"
+        elif isinstance(error, exceptions.ActorUnavailableError):
+            cause = "its process was killed or crashed, or its node is cut off"
         else:
             cause = "its process was killed or crashed"
         return WorkerLostError(f"{_who(call)} died: {cause}.")
@@ -118,7 +121,14 @@ class Watchdog:
 
 def _who(call: Call) -> str:
     place = getattr(call.process, "place", None)
-    return f"{call.label} on {place.hostname} (pid {place.pid})" if place else call.label
+    return f"{call.label} on {place.node} (pid {place.pid})" if place else call.label
+
+
+def _node_is_lost(call: Call) -> bool:
+    import ray
+
+    alive = {each["NodeManagerAddress"] for each in ray.nodes() if each["Alive"]}
+    return hasattr(call.process, "place") and call.process.place.address not in alive
 
 
 def _oom_kills() -> int:

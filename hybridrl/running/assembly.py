@@ -57,6 +57,8 @@ class Assembly:
     def __init__(self, prepared: Prepared, choices: Choices, pool: ResourcePool) -> None:
         self._prepared, self._recipe, self._choices = prepared, prepared.recipe, choices
         own = {role: devices for role, devices in roles_of(self._recipe).items() if devices}
+        if choices.generator_devices:
+            own["generator"] = choices.generator_devices
         self._shared, *others = pool.split(choices.policy_devices, *own.values())
         self._pools = dict(zip(own, others, strict=True))
         self._shared._layout = choices.layout
