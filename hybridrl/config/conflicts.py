@@ -1,7 +1,10 @@
 """Settings that are each valid, and make no sense together."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
+
+from hybridrl.layout import Layout
 
 if TYPE_CHECKING:
     from hybridrl.config.recipe import Recipe
@@ -54,9 +57,15 @@ def roles_of(recipe: "Recipe") -> dict[str, int]:
 def conflicts(recipe: "Recipe") -> Iterator[str]:
     yield from _algorithm(recipe)
     yield from _rollout(recipe)
+    yield from _staleness(recipe)
     yield from _roles(recipe)
     if not recipe.model.lora_rank and (recipe.model.lora_alpha or recipe.model.lora_targets):
         yield "model.lora_alpha and model.lora_targets need model.lora_rank above 0."
+    if recipe.train.compile and replace(recipe.train.layout, replicas=1) != Layout():
+        yield (
+            "train.compile has not been tested with tensor, sequence, pipeline or expert parallel. "
+            "Set train.compile=false, or those sizes to 1."
+        )
     if recipe.cluster.debug and (recipe.cluster.devices or 1) > 1:
         yield "cluster.debug runs one device. Set cluster.devices=1."
     if recipe.cluster.debug and recipe.cluster.address:
@@ -104,6 +113,22 @@ def _rollout(recipe: "Recipe") -> Iterator[str]:
         yield f"rollout.vllm_args.{name} would set the engine apart from the trainer. {mend}"
     if rollout.engine == "transformers" and (rollout.tensor_parallel > 1 or rollout.vllm_args):
         yield "rollout.tensor_parallel and rollout.vllm_args need rollout.engine=vllm."
+
+
+def _staleness(recipe: "Recipe") -> Iterator[str]:
+    rollout = recipe.rollout
+    key = f"rollout.max_staleness={rollout.max_staleness}"
+    if rollout.max_staleness and recipe.algorithm.correction == "none":
+        yield (
+            f"{key} trains on tokens from older weights, and algorithm.correction=none leaves the "
+            "loss nothing to correct that with. Use truncate or mask, or rollout.max_staleness=0."
+        )
+    if rollout.max_staleness and (rollout.top_p < 1 or rollout.top_k):
+        yield (
+            f"{key} cannot be corrected under rollout.top_p or rollout.top_k: the loss would need "
+            "the share of the probability that they kept under the older weights. "
+            "Remove them, or use rollout.max_staleness=0."
+        )
 
 
 def _roles(recipe: "Recipe") -> Iterator[str]:

@@ -9,8 +9,9 @@ from hybridrl.config.conflicts import roles_of
 from hybridrl.config.data import DataSettings
 from hybridrl.config.recipe import Recipe, RolloutSettings
 from hybridrl.errors import InputError
-from hybridrl.planning.hardware import Hardware
+from hybridrl.planning.hardware import DEVICES_ON_A_NODE, Hardware, spans_nodes
 from hybridrl.planning.shape import Shape
+from hybridrl.planning.units import either
 
 _VLLM_CPU_HEAD_SIZES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 
@@ -21,9 +22,16 @@ def policy_devices(recipe: Recipe, devices: int) -> int:
     taken = sum(own.values())
     if taken >= devices:
         keys = " and ".join(f"{role}.devices={count}" for role, count in own.items())
+        fewer = "a role's devices to 0 to share"
+        spare = devices - 1 - taken + recipe.rollout.devices
+        if spare >= recipe.rollout.tensor_parallel:
+            fewer = f"rollout.devices to at most {spare - spare % recipe.rollout.tensor_parallel}"
+        elif spare >= 0:
+            fewer = "rollout.devices to 0 to generate on the policy's"
+        more = "Leave cluster.debug out and set" if recipe.cluster.debug else "Set"
         raise InputError(
-            f"With {keys}, none of the run's {devices} devices is left for the policy. "
-            f"Set cluster.devices to {taken + 1} or more, or a role's devices to 0 to share."
+            f"With {keys}, no device of the run's {devices} is left to train the policy. "
+            f"{more} cluster.devices to {taken + 1} or more, or set {fewer}."
         )
     return devices - taken
 
@@ -37,17 +45,39 @@ def tensor_parallel_sizes(shape: Shape) -> list[int]:
     ]
 
 
-def check_tensor_parallel(size: int, shape: Shape, devices: int) -> None:
-    sizes = tensor_parallel_sizes(shape)
+def check_generators(
+    rollout: RolloutSettings, shape: Shape, policy_devices: int, absent: bool
+) -> None:
+    size, sizes = rollout.tensor_parallel, tensor_parallel_sizes(shape)
     if size not in sizes:
         fault = f"does not divide the model's {shape.heads} attention heads"
         if shape.heads % size == 0:
             fault = f"neither divides nor is a multiple of the model's {shape.kv_heads} key heads"
-        raise InputError(f"rollout.tensor_parallel={size} {fault}. Use {_either(sizes)}.")
+        raise InputError(f"rollout.tensor_parallel={size} {fault}. Use {either(sizes)}.")
+    devices = rollout.devices or policy_devices
+    sizes = [
+        each
+        for each in sizes
+        if each <= devices
+        and rollout.devices % each == 0
+        and not (absent and spans_nodes(each, devices))
+    ]
+    if rollout.devices % size:
+        fewer = rollout.devices - rollout.devices % size
+        raise InputError(
+            f"rollout.devices={rollout.devices} is not a multiple of rollout.tensor_parallel="
+            f"{size}. Use rollout.devices={either([n for n in (fewer, fewer + size) if n])}, or "
+            f"rollout.tensor_parallel={either(sizes)}."
+        )
     if size > devices:
         raise InputError(
             f"rollout.tensor_parallel={size} is more than the policy's devices ({devices}). "
-            f"Use {_either([each for each in sizes if each <= devices])}, or raise cluster.devices."
+            f"Use {either(sizes)}, or raise cluster.devices."
+        )
+    if size not in sizes:
+        raise InputError(
+            f"With rollout.tensor_parallel={size}, a replica would span two nodes of "
+            f"{DEVICES_ON_A_NODE} GPUs. Use {either(sizes)}."
         )
 
 
@@ -129,11 +159,6 @@ def _why_not_vllm(shape: Shape, hardware: Hardware) -> str | None:
     if shape.head_size not in _VLLM_CPU_HEAD_SIZES:
         return (
             f"vLLM's CPU kernels do not take the model's head size of {shape.head_size}. "
-            f"Use a model with {_either(_VLLM_CPU_HEAD_SIZES)}"
+            f"Use a model with {either(_VLLM_CPU_HEAD_SIZES)}"
         )
     return None
-
-
-def _either(values: list[int] | tuple[int, ...]) -> str:
-    *others, last = map(str, values)
-    return f"{', '.join(others)} or {last}" if others else last

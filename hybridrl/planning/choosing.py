@@ -56,7 +56,7 @@ def _microbatch_sizes(job: Job) -> list[int]:
         return [job.recipe.train.tokens_per_microbatch]
     # A lower limit than one trajectory saves nothing, since a trajectory is never cut.
     least, group = job.trajectory_tokens, job.group_tokens
-    most = max(least, _GPU_TOKENS if job.on_gpu else _CPU_TOKENS)
+    most = max(least, (_GPU_TOKENS if job.on_gpu else _CPU_TOKENS) * _sequence_ranks(job))
     if not job.on_gpu and job.shares_prompts and most < group <= 2 * most:
         most = group
     most = min(most, group * max(map(job.groups_per_rank, job.shapes)))
@@ -100,6 +100,8 @@ def _spent(job: Job, choices: Choices) -> Choices:
         most = engine_memory.useful_cache(job, engine_memory.most_sequences(job))
         if not job.on_gpu and job.engine == "vllm":
             most = max(choices.kv_cache_bytes, min(most, _MOST_CPU_CACHE_BYTES))
+        if job.on_gpu and job.engine == "vllm" and job.recipe.rollout.devices:
+            most = job.hardware.device_bytes  # Nothing else has a use for it.
         sizes = range(choices.kv_cache_bytes, most + 1, engine_memory.cache_block_bytes(job))
 
         def sized(cache: int) -> Choices:
@@ -115,6 +117,8 @@ def _slowdown(job: Job, choices: Choices) -> float:
     computed = sum(_pieces_of_group(job, tokens))
     training = computed / job.group_tokens * (1 + _MICROBATCH_OVERHEAD_TOKENS / tokens)
     training *= 1 + choices.checkpointed_layers / _depth(job) / 3  # One more pass out of three.
+    stages = job.recipe.train.pipeline_parallel  # They idle at each end of an update.
+    training *= 1 + (stages - 1) * tokens / (computed * job.groups_per_rank("policy"))
     busy = min(engine_memory.most_sequences(job), _SEQUENCES_THAT_BUSY_AN_ENGINE)
     generation = max(1, engine_memory.useful_cache(job, busy) / choices.kv_cache_bytes)
     return (training + generation) * _OFFLOAD_SLOWDOWN[choices.offload]
@@ -129,7 +133,16 @@ def _pieces_of_group(job: Job, token_limit: int) -> Iterator[int]:
 
 
 def _depth(job: Job) -> int:
-    return max(shape.layers for role, shape in job.shapes.items() if role in TRAINED_ROLES)
+    """Recomputed layers are counted within a pipeline's stage."""
+    return max(
+        len(job.layout_of(role).layers_of(0, shape.layers))
+        for role, shape in job.shapes.items()
+        if role in TRAINED_ROLES
+    )
+
+
+def _sequence_ranks(job: Job) -> int:
+    return min(job.layout_of(role).sequence for role in job.shapes)
 
 
 def _given_cache(job: Job) -> int | None:

@@ -1,6 +1,7 @@
 """The tensors of the engine on one device, and of moving weights into it."""
 
 from hybridrl.planning.job import Job
+from hybridrl.planning.shape import Shape
 from hybridrl.planning.trainer_memory import FLOAT32, forward_bytes
 from hybridrl.planning.units import ceil_div
 from hybridrl.planning.usage import Usage
@@ -23,8 +24,11 @@ def most_sequences(job: Job) -> int:
     most = _MOST_SEQUENCES[job.hardware.kind]
     if job.engine == "transformers":
         return min(most, max(rollout.group_size, job.recipe.eval.samples))
-    replicas = job.policy_devices // rollout.tensor_parallel
-    in_step = ceil_div(rollout.prompts_per_step, replicas) * rollout.group_size
+    # Generation may run so many steps ahead.
+    groups = rollout.prompts_per_step * (1 + rollout.max_staleness)
+    if rollout.max_concurrent != "auto":
+        groups = min(groups, ceil_div(rollout.max_concurrent, rollout.group_size))
+    in_step = ceil_div(groups, job.engine_replicas) * rollout.group_size
     wanted = max(in_step, _SEQUENCES_FOR_EVALUATION if _evaluates(job) else 1)
     return rollout.vllm_args.get("max_num_seqs") or min(most, wanted)
 
@@ -70,23 +74,32 @@ def generating(job: Job, sequences: int) -> Usage:
     return Usage(activations=forward_bytes(shape, tokens, job.itemsize) // _parts(job) + logits)
 
 
-def resharding(job: Job, bucket_bytes: int) -> Usage:
-    """What an update adds to the trainer's and the engine's weights."""
+def sending(job: Job, bucket_bytes: int) -> Usage:
+    """What an update adds to the trainer's weights."""
     shape = job.shapes["policy"]
-    # Fused experts are taken apart a layer at a time.
-    unit = max(shape.largest_tensor, shape.block if shape.experts_per_token else 0)
     copies = job.policy_devices > 1 or (job.itemsize < FLOAT32 and not shape.adapters)
-    sending = unit * job.itemsize if copies else 0
+    held = _unit(shape) * job.itemsize if copies else 0
     if shape.adapters:  # Merged in float32, and a layer's largest matrix is under a third of it.
-        sending = max(sending, (2 * FLOAT32 + job.itemsize) * shape.block // 3)
-    receiving = unit
+        held = max(held, (2 * FLOAT32 + job.itemsize) * shape.block // 3)
+    return Usage(gathered=held, buckets=BUCKETS * bucket_bytes)
+
+
+def receiving(job: Job) -> Usage:
+    """What an update adds to the engine's weights."""
+    shape = job.shapes["policy"]
+    held = _unit(shape)
     if job.engine == "vllm":
         # It holds a layer's tensors as they came, and builds its own part of the layer beside them.
-        layer = max(unit, shape.block)
-        receiving = layer + layer // _parts(job)
+        layer = max(held, shape.block)
+        held = layer + layer // _parts(job)
         if shape.vocabulary % _VLLM_VOCABULARY_MULTIPLE:  # Padded embeddings wait for the end.
-            receiving += shape.root
-    return Usage(gathered=sending + receiving * job.itemsize, buckets=BUCKETS * bucket_bytes)
+            held += shape.root
+    return Usage(gathered=held * job.itemsize)
+
+
+def _unit(shape: Shape) -> int:
+    """Fused experts are taken apart a layer at a time."""
+    return max(shape.largest_tensor, shape.block if shape.routed_width else 0)
 
 
 def _parts(job: Job) -> int:

@@ -31,8 +31,6 @@ class Hardware:
     bfloat16: bool
     host_bytes: int | None
     """Of all the nodes together. None leaves host memory unchecked, and is for GPUs only."""
-    nodes: tuple[int, ...] = ()
-    """The devices on each node, in the order in which a run takes them. Empty for one node."""
 
 
 def local_hardware() -> Hardware:
@@ -55,14 +53,18 @@ def hardware_for(cluster: ClusterSettings, present: Hardware) -> tuple[Hardware,
             return replace(
                 present, count=count, device_bytes=min(size, present.device_bytes)
             ), False
-        nodes = (DEVICES_ON_A_NODE,) * ceil_div(count, DEVICES_ON_A_NODE)
-        return Hardware("cuda", count, size, bfloat16=True, host_bytes=None, nodes=nodes), True
+        return Hardware("cuda", count, size, bfloat16=True, host_bytes=None), True
     if present.kind == "cuda" and count > present.count:
         raise InputError(
             f"cluster.devices={count} is more than the {present.count} GPUs present. Use at most "
             f"{present.count}, or plan for absent GPUs by adding cluster.device_memory=80GiB, say."
         )
     return replace(present, count=count), False
+
+
+def spans_nodes(size: int, devices: int) -> bool:
+    """Whether groups of `size` cannot all lie within nodes, on so many GPUs that are absent."""
+    return ceil_div(devices, DEVICES_ON_A_NODE) * (DEVICES_ON_A_NODE // size) < devices // size
 
 
 def host_memory(root: Path = Path("/")) -> int:

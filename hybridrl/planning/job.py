@@ -7,8 +7,10 @@ from typing import Literal
 
 from hybridrl.config.conflicts import roles_of
 from hybridrl.config.recipe import Recipe
+from hybridrl.layout import Layout
 from hybridrl.planning import checks
 from hybridrl.planning.hardware import Hardware, hardware_for
+from hybridrl.planning.layouts import check_layout
 from hybridrl.planning.shape import Shape
 from hybridrl.planning.units import ceil_div
 
@@ -62,8 +64,22 @@ class Job:
     def ranks_of(self, role: str) -> int:
         return roles_of(self.recipe).get(role) or self.policy_devices
 
+    def layout_of(self, role: str) -> Layout:
+        """A role with devices of its own is plain FSDP."""
+        return Layout() if roles_of(self.recipe).get(role) else self.recipe.train.layout
+
     def groups_per_rank(self, role: str) -> int:
-        return ceil_div(self.recipe.rollout.prompts_per_step, self.ranks_of(role))
+        sets = self.layout_of(role).data(self.ranks_of(role))
+        return ceil_div(self.recipe.rollout.prompts_per_step, sets)
+
+    @property
+    def engine_replicas(self) -> int:
+        rollout = self.recipe.rollout
+        return (rollout.devices or self.policy_devices) // rollout.tensor_parallel
+
+
+def shapes_on_policy_devices(recipe: Recipe, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    return {role: shape for role, shape in shapes.items() if not roles_of(recipe).get(role)}
 
 
 def job_for(
@@ -76,8 +92,9 @@ def job_for(
 ) -> Job:
     hardware, hypothetical = hardware_for(recipe.cluster, present)
     devices = checks.policy_devices(recipe, hardware.count)
-    generating = recipe.rollout.devices or devices
-    checks.check_tensor_parallel(recipe.rollout.tensor_parallel, shapes["policy"], generating)
+    checks.check_generators(recipe.rollout, shapes["policy"], devices, hypothetical)
+    sharing = shapes_on_policy_devices(recipe, shapes)
+    check_layout(recipe.train.layout, sharing, devices, hypothetical)
     prompt, notes = checks.prompt_that_fits(recipe, shapes, longest_prompt, data_loaded)
     return Job(
         recipe=recipe,

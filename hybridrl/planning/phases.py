@@ -1,6 +1,7 @@
 """A step, phase by phase, on each device: what given choices come to."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 
 from hybridrl.config.conflicts import roles_of
 from hybridrl.planning import engine_memory
@@ -9,6 +10,7 @@ from hybridrl.planning.plan import Choices, Plan
 from hybridrl.planning.trainer_memory import FLOAT32, hardest_microbatches, trainer_memory
 from hybridrl.planning.units import GIB, MIB
 from hybridrl.planning.usage import Placement, Usage
+from hybridrl.resharding.protocol import BUCKETS
 
 # None of these has been measured on a GPU.
 _CUDA_CONTEXT_BYTES = 512 * MIB
@@ -39,6 +41,8 @@ def plan_with(job: Job, choices: Choices) -> Plan:
         checkpoint_bytes=checkpoint,
         checkpoints_on_disk=saving.keep + 1 + bool(saving.best),
         export_bytes=policy.parameters * policy.stored_itemsize,
+        engine_replicas=job.engine_replicas,
+        devices_per_replica=job.recipe.rollout.tensor_parallel,
         notes=job.notes,
     )
 
@@ -46,8 +50,8 @@ def plan_with(job: Job, choices: Choices) -> Plan:
 def _placements(job: Job, choices: Choices) -> Iterator[Placement]:
     own = roles_of(job.recipe)
     shared = ["policy", *(role for role, devices in own.items() if not devices)]
-    end = job.policy_devices
-    generating = 0 if job.recipe.rollout.replay else end - end % job.recipe.rollout.tensor_parallel
+    rollout, end = job.recipe.rollout, job.policy_devices
+    generating = 0 if rollout.replay or rollout.devices else end - end % rollout.tensor_parallel
     if generating:
         yield _placement(job, choices, range(generating), shared, generates=True)
     if generating < end:
@@ -56,12 +60,43 @@ def _placements(job: Job, choices: Choices) -> Iterator[Placement]:
         if devices:
             yield _placement(job, choices, range(end, end + devices), [role])
             end += devices
+    if rollout.devices:
+        yield _dedicated(job, choices, range(end, end + rollout.devices))
+
+
+def _dedicated(job: Job, choices: Choices, devices: range) -> Placement:
+    """The engine never sleeps, so its cache stays while a relay process hands it the weights."""
+    engine = Usage(engine=engine_memory.engine_weights(job), kv_cache=choices.kv_cache_bytes)
+    relay = Usage(buckets=BUCKETS * choices.bucket_bytes)
+    phases = {
+        "reshard": engine.plus(relay, engine_memory.receiving(job)),
+        "generate": engine.plus(relay, engine_memory.generating(job, choices.max_sequences)),
+    }
+    return Placement(devices, ("generator",), phases, _reserves(job, _NCCL_BYTES, generates=True))
 
 
 def _placement(
     job: Job, choices: Choices, devices: range, roles: Sequence[str], generates: bool = False
 ) -> Placement:
-    memories = {role: trainer_memory(job, role) for role in roles}
+    """Each phase is that of the pipeline's fullest stage, which is the first or the last."""
+    layout, extra = job.layout_of(roles[0]), job.extra_bytes if "policy" in roles else {}
+    stages = [_phases(job, choices, roles, each, generates) for each in {0, layout.pipeline - 1}]
+    phases = {name: max((each[name] for each in stages), key=sum) for name in stages[0]}
+    # Each direction of a layout has communicators of its own, as has the link to the generators.
+    further = sum(size > 1 for size in astuple(layout)) + _sends_afar(job, roles)
+    nccl = _NCCL_BYTES * (job.ranks_of(roles[0]) > 1) + further * _NCCL_BYTES // 2
+    names = (*roles, *extra, *["generator"] * generates)
+    return Placement(devices, names, phases, _reserves(job, nccl, generates))
+
+
+def _sends_afar(job: Job, roles: Sequence[str]) -> bool:
+    return "policy" in roles and job.recipe.rollout.devices > 0
+
+
+def _phases(
+    job: Job, choices: Choices, roles: Sequence[str], stage: int, generates: bool
+) -> dict[str, Usage]:
+    memories = {role: trainer_memory(job, role, stage) for role in roles}
     extra = job.extra_bytes if "policy" in roles else {}
     engine = Usage(engine=engine_memory.engine_weights(job))
     cache = Usage(kv_cache=choices.kv_cache_bytes)
@@ -78,12 +113,16 @@ def _placement(
         return usage
 
     phases = {}
-    if generates:
-        resharding = resident().plus(engine_memory.resharding(job, choices.bucket_bytes))
+    if generates or _sends_afar(job, roles):
+        sending, policy = engine_memory.sending(job, choices.bucket_bytes), memories["policy"]
         if choices.offload == "all":  # Each shard comes back for a moment.
-            largest = job.shapes["policy"].largest_tensor // job.policy_devices
-            itemsize = FLOAT32 if memories["policy"].trains_all else job.itemsize
-            resharding = resharding.plus(Usage(weights=largest * itemsize))
+            largest = policy.shape.largest_tensor // policy.ranks
+            sending = sending._replace(
+                weights=largest * (FLOAT32 if policy.trains_all else job.itemsize)
+            )
+        phases["reshard"] = resident().plus(sending)
+    if generates:
+        resharding = phases["reshard"].plus(engine_memory.receiving(job))
         decoding = resident().plus(engine_memory.generating(job, choices.max_sequences))
         phases["reshard"] = resharding._replace(engine=engine.engine)
         phases["generate"] = decoding._replace(engine=engine.engine, kv_cache=cache.kv_cache)
@@ -98,18 +137,18 @@ def _placement(
             backward = [memory.backward(each, choices.checkpointed_layers) for each in batches]
             phases[f"{role} backward"] = resident(role).plus(max(backward, key=sum))
             phases[f"{role} step"] = resident(role, True).plus(Usage(gradients=memory.gradients))
-    names = (*roles, *extra, *["generator"] * generates)
-    return Placement(devices, names, phases, _reserves(job, job.ranks_of(roles[0]), generates))
+    return phases
 
 
-def _reserves(job: Job, ranks: int, generates: bool) -> dict[str, int]:
+def _reserves(job: Job, nccl_bytes: int, generates: bool) -> dict[str, int]:
+    """`nccl_bytes` is that of the trainer's or the relay's process."""
     if not job.on_gpu:
         return {}
     rollout = job.recipe.rollout
     graphs = generates and job.engine == "vllm" and not rollout.vllm_args.get("enforce_eager")
     return {
         "CUDA contexts": _CUDA_CONTEXT_BYTES * (1 + generates),
-        "NCCL": _NCCL_BYTES * ((ranks > 1) + (generates and rollout.tensor_parallel > 1)),
+        "NCCL": nccl_bytes + _NCCL_BYTES * (generates and rollout.tensor_parallel > 1),
         "CUDA graphs": _CUDA_GRAPH_BYTES * graphs,
         "fragmentation": int(_FRAGMENTATION_SHARE * job.hardware.device_bytes),
     }
@@ -119,5 +158,5 @@ def _offloaded(job: Job, choices: Choices) -> int:
     """The host's copies stay allocated between uses."""
     if choices.offload == "none":
         return 0
-    memories = [trainer_memory(job, role) for role in job.shapes]
-    return sum(m.ranks * (m.moments + m.weights * (choices.offload == "all")) for m in memories)
+    copies = [(job.layout_of(role).replicas, trainer_memory(job, role)) for role in job.shapes]
+    return sum(n * (m.moments + m.weights * (choices.offload == "all")) for n, m in copies)

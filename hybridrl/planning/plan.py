@@ -46,6 +46,8 @@ class Plan:
     """One checkpoint, of all trained roles."""
     checkpoints_on_disk: int
     export_bytes: int
+    engine_replicas: int
+    devices_per_replica: int
     notes: tuple[str, ...] = ()
     remedies: tuple[str, ...] = ()
     """If it does not fit: sets of `key=value`, any one of which makes it fit."""
@@ -104,6 +106,7 @@ class Plan:
             "hypothetical": self.hypothetical,
             "hardware": asdict(self.hardware),
             "choices": asdict(self.choices),
+            "engine_replicas": self.engine_replicas,
             "placements": [
                 {
                     "devices": list(each.devices),

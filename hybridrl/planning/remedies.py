@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hybridrl.planning.checks import tensor_parallel_sizes
-from hybridrl.planning.job import Job
-from hybridrl.planning.units import GIB, MIB
+from hybridrl.planning.hardware import DEVICES_ON_A_NODE
+from hybridrl.planning.job import Job, shapes_on_policy_devices
+from hybridrl.planning.layouts import KEYS, fewest_devices, sizes_that_work
+from hybridrl.planning.units import GIB, MIB, ceil_div
 
 Changes = Mapping[str, Any]
 """Values by dotted key."""
 
 _LORA_RANK = 16
 _MOST_DEVICES = 1024
-_DEVICES_ON_A_NODE = 8
 _FEWEST_TOKENS = 64
 _GPU_SIZES_GIB = (16, 24, 32, 40, 48, 80, 96, 141, 180, 288)
 _AUTO_KEYS = (
@@ -57,7 +58,9 @@ def remedies(job: Job, fits: Callable[[Changes], bool]) -> list[Changes]:
                 found.append(trimmed(changes))
         return found
 
-    found = search({})
+    # A layout's memory does not fall steadily with its size, so each size is tried.
+    layouts = (next((c for c in each if fits({**freed, **c})), None) for each in _layouts(job))
+    found = [*map(trimmed, filter(None, layouts)), *search({})]
     if not job.recipe.model.lora_rank:
         lora = {"model.lora_rank": _LORA_RANK}
         if fits({**freed, **lora}):
@@ -67,26 +70,44 @@ def remedies(job: Job, fits: Callable[[Changes], bool]) -> list[Changes]:
     return found
 
 
+def _layouts(job: Job) -> Iterator[Sequence[Changes]]:
+    """For each of the layout's keys, the sizes that divide the model further."""
+    layout, shapes = job.recipe.train.layout, shapes_on_policy_devices(job.recipe, job.shapes)
+    for kind, key in KEYS.items() if job.on_gpu else ():
+        sizes = sizes_that_work(kind, layout, shapes, job.policy_devices, job.hypothetical)
+        if kind == "replicas":
+            yield [{key: n} for n in reversed(sizes) if n < layout.replicas]
+        else:
+            yield [{key: n} for n in sizes if getattr(layout, kind) < n <= DEVICES_ON_A_NODE]
+
+
 def _ladders(job: Job) -> Iterator[Sequence[Changes]]:
     """Ever larger changes of one kind, so that once one fits, all later ones do."""
-    recipe, count = job.recipe, job.hardware.count
+    recipe, count, step = job.recipe, job.hardware.count, fewest_devices(job.recipe.train.layout)
+    size, dedicated = recipe.rollout.tensor_parallel, recipe.rollout.devices
     if job.on_gpu:
-        size = recipe.rollout.tensor_parallel
-        sizes = tensor_parallel_sizes(job.shapes["policy"]) if job.engine == "vllm" else [size]
-        sizes = [each for each in sizes if size <= each <= max(size, _DEVICES_ON_A_NODE)]
+        sizes = tensor_parallel_sizes(job.shapes["policy"]) if job.engine == "vllm" else []
+        engines: dict[int, Changes] = {size: {}}
+        for each in (n for n in sizes if n > size and DEVICES_ON_A_NODE % n == 0):
+            more = {"rollout.devices": ceil_div(dedicated, each) * each} if dedicated % each else {}
+            engines[each] = {"rollout.tensor_parallel": each, **more}
         yield [
-            {"rollout.tensor_parallel": each} for each in sizes if size < each <= job.policy_devices
+            wider
+            for each, wider in engines.items()
+            if wider and (dedicated % each == 0 if dedicated else each <= job.policy_devices)
         ]
         memory = job.hardware.device_bytes
         absent = {} if recipe.cluster.device_memory else {"cluster.device_memory": memory}
-        for each in sizes:
-            wider = {"rollout.tensor_parallel": each} if each > size else {}
-            counts = range(max(count + 1, count - job.policy_devices + each), _MOST_DEVICES + 1)
-            yield [{"cluster.devices": n, **absent, **wider} for n in counts]
+        for each, wider in engines.items():
+            taken = count - job.policy_devices + wider.get("rollout.devices", dedicated) - dedicated
+            # A wider engine that needs more devices of its own may take them from the policy.
+            fewest = max(count - taken + ("rollout.devices" not in wider), 1 if dedicated else each)
+            policy = range(ceil_div(fewest, step) * step, _MOST_DEVICES + 1 - taken, step)
+            yield [{"cluster.devices": taken + n, **absent, **wider} for n in policy]
         yield [{"cluster.device_memory": n * GIB} for n in _GPU_SIZES_GIB if n * GIB > memory]
     else:
-        fewest = count - job.policy_devices + recipe.rollout.tensor_parallel
-        yield [{"cluster.devices": n} for n in range(count - 1, fewest - 1, -1)]
+        fewest = count - job.policy_devices + (1 if dedicated else size)
+        yield [{"cluster.devices": n} for n in range(count - step, fewest - 1, -step)]
     for key, tokens in (
         ("rollout.max_new_tokens", recipe.rollout.max_new_tokens),
         ("eval.max_new_tokens", recipe.eval.max_new_tokens or 0),

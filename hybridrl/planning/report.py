@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from hybridrl.layout import Layout
 from hybridrl.planning.units import size_text
 from hybridrl.planning.usage import Placement, Usage
 
@@ -12,9 +13,11 @@ if TYPE_CHECKING:
 
 def summary(plan: "Plan") -> str:
     choices = plan.choices
+    plain = choices.layout == Layout() and not choices.generator_devices
+    layout = "" if plain else f"{_layout(plan)}\n"
     return (
         f"{_devices(plan)}, {choices.dtype}, {choices.engine} engine with "
-        f"{size_text(choices.kv_cache_bytes)} of KV cache.\n"
+        f"{size_text(choices.kv_cache_bytes)} of KV cache.\n{layout}"
         f"{choices.tokens_per_microbatch} tokens a micro-batch, {choices.checkpointed_layers} "
         f"layers recomputed, offload {choices.offload}.\n"
         f"At most {size_text(plan.peak_bytes_per_device)} of tensors on a device, and "
@@ -67,7 +70,7 @@ def render(plan: "Plan") -> str:
     )
     return "\n\n".join(
         [
-            f"{_devices(plan)}\n{_table(chosen)}",
+            f"{_devices(plan)}\n{_layout(plan)}\n{_table(chosen)}",
             *map(_placement, plan.placements),
             totals,
             *plan.notes,
@@ -94,6 +97,26 @@ def _devices(plan: "Plan") -> str:
         return f"{count} CPU device{plural}"
     absent = " (not present)" * plan.hypothetical
     return f"{count} GPU{plural} of {size_text(plan.hardware.device_bytes)}{absent}"
+
+
+def _layout(plan: "Plan") -> str:
+    layout, devices = plan.choices.layout, plan.choices.policy_devices
+    sizes = {
+        "replicas": layout.replicas,
+        "pipeline": layout.pipeline,
+        "data": layout.data(devices) // layout.replicas,
+        "sequence": layout.sequence,
+        "tensor": layout.tensor,
+    }
+    training = " x ".join(f"{name} {n}" for name, n in sizes.items() if n > 1 or name == "data")
+    if layout.expert > 1:
+        training += f", experts over {layout.expert}"
+    own = plan.choices.generator_devices
+    return (
+        f"Training on {devices}: {training}. "
+        f"Generating on {f'{own} more' if own else 'the same'}: "
+        f"replicas {plan.engine_replicas} x tensor {plan.devices_per_replica}."
+    )
 
 
 def _placement(placement: Placement) -> str:

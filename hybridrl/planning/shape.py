@@ -1,13 +1,15 @@
 """The few numbers about a model that decide its memory, counted on its skeleton."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import nn
 
 from hybridrl.errors import InputError
+from hybridrl.layout import Layout
 from hybridrl.models.names import is_adapter
 from hybridrl.models.skeleton import ModelSource, blocks_of, build_skeleton
 
@@ -15,11 +17,14 @@ from hybridrl.models.skeleton import ModelSource, blocks_of, build_skeleton
 @dataclass(frozen=True)
 class Shape:
     parameters: int
-    """Without adapters, as are the next four."""
+    """Without adapters, as are the next six."""
     block: int
     """In the largest layer."""
+    expert_block: int
+    """In that layer's stacked experts."""
     root: int
     """Outside the layers: the embedding, the last norm and the head."""
+    embedding: int
     head: int
     """In the head over the vocabulary. 0 for a score head."""
     largest_tensor: int
@@ -29,7 +34,9 @@ class Shape:
     width: int
     mlp_width: int
     """Summed over the experts that a token visits."""
-    experts_per_token: int
+    experts: int
+    routed_width: int
+    """The inputs of the experts that a token visits."""
     heads: int
     kv_heads: int
     head_size: int
@@ -40,6 +47,9 @@ class Shape:
     packs: bool
     """Whether the trainer's packed path takes the model, as far as its config tells."""
     stored_itemsize: int
+    split_widths: Mapping[str, int]
+    """The side of each matrix that tensor parallelism divides. Empty if it cannot be used."""
+    has_pipeline_plan: bool
 
     @property
     def query_width(self) -> int:
@@ -48,6 +58,33 @@ class Shape:
     @property
     def kv_width(self) -> int:
         return self.kv_heads * self.head_size
+
+    def on_rank(self, layout: Layout, stage: int) -> "Shape":
+        """What one rank of a stage computes with, once FSDP has gathered it.
+
+        `parameters` and `adapters` are those of the whole stage.
+        """
+        first, last = stage == 0, stage == layout.pipeline - 1
+        layers = len(layout.layers_of(stage, self.layers))
+        after = self.root - (0 if self.tied and not first else self.embedding)
+        root = self.embedding * first + after * last
+        experts = self.expert_block // layout.expert
+        return replace(
+            self,
+            parameters=root + (self.parameters - self.root) * layers // self.layers,
+            block=experts + (self.block - self.expert_block) // layout.tensor,
+            expert_block=experts,
+            root=root,
+            embedding=self.embedding * first,
+            head=self.head * last,
+            adapters=self.adapters * layers // self.layers,
+            tied=self.tied and first and last,
+            layers=layers,
+            mlp_width=self.mlp_width // layout.tensor,
+            routed_width=self.routed_width // layout.tensor,
+            heads=self.heads // layout.tensor,
+            kv_heads=self.kv_heads // layout.tensor,
+        )
 
 
 def shape_of(source: ModelSource) -> Shape:
@@ -70,10 +107,13 @@ def shape_of(source: ModelSource) -> Shape:
     head_size = getattr(config, "head_dim", None) or width // heads
     experts = getattr(config, "num_experts_per_tok", None) or 0
     output = model.get_output_embeddings() if source.head == "tokens" else None
+    stacked = _stacked_experts(block).values()
     return Shape(
         parameters=_count(model),
         block=_count(block),
+        expert_block=sum(map(_count, stacked)),
         root=_count(model) - sum(map(_count, blocks)),
+        embedding=_count(model.get_input_embeddings()),
         head=output.weight.numel() if output else 0,
         largest_tensor=max(each.numel() for each in model.parameters()),
         adapters=sum(each.numel() for each in model.parameters()) - _count(model),
@@ -81,7 +121,8 @@ def shape_of(source: ModelSource) -> Shape:
         layers=len(blocks),
         width=width,
         mlp_width=_mlp_width(config, experts),
-        experts_per_token=experts,
+        experts=max((len(next(each.parameters())) for each in stacked), default=0),
+        routed_width=experts * width,
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
@@ -90,11 +131,33 @@ def shape_of(source: ModelSource) -> Shape:
         context=_context(config),
         packs=_packs(model, config),
         stored_itemsize=(source.config().dtype or torch.float32).itemsize,
+        split_widths=_split_widths(config, (blocks[0], block)),
+        has_pipeline_plan=bool(getattr(config, "base_model_pp_plan", None)),
     )
 
 
 def _count(module: nn.Module) -> int:
     return sum(each.numel() for name, each in module.named_parameters() if not is_adapter(name))
+
+
+def _stacked_experts(block: nn.Module) -> dict[str, nn.Module]:
+    return {name: each for name, each in block.named_modules() if hasattr(each, "_apply_gate")}
+
+
+def _split_widths(config: Any, blocks: Sequence[nn.Module]) -> dict[str, int]:
+    """The trainer divides plain matrices by rows or columns, and leaves experts whole."""
+    plan, widths = getattr(config, "base_model_tp_plan", None) or {}, {}
+    for block in blocks:
+        experts = tuple(f"{name}." for name in _stacked_experts(block))
+        for name, part in (*block.named_modules(), *block.named_parameters()):
+            style = next((s for key, s in plan.items() if fnmatchcase(f"layers.0.{name}", key)), "")
+            if not style or style.startswith("replicated") or f"{name}.".startswith(experts):
+                continue
+            matrix = getattr(part, "base_layer", part)
+            if not (style.startswith(("colwise", "rowwise")) and isinstance(matrix, nn.Linear)):
+                return {}
+            widths[name] = matrix.weight.shape[style.startswith("rowwise")]
+    return widths
 
 
 def _mlp_width(config: Any, experts: int) -> int:

@@ -1,31 +1,43 @@
 """The tensors of one model on one trainer rank. It follows what `training/` and FSDP2 allocate."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
+from hybridrl.layout import Layout
 from hybridrl.planning.job import TRAINED_ROLES, Job
 from hybridrl.planning.shape import Shape
 from hybridrl.planning.units import ceil_div
 from hybridrl.planning.usage import Usage
 
 FLOAT32 = 4
+_MICROBATCHES_PER_STAGE = 8
+"""In one round of a pipeline's schedule."""
 Kernel = Literal["flash", "varlen", "cuda_sdpa", "cpu_sdpa"]
 
 
 @dataclass(frozen=True)
 class Microbatch:
+    """One rank's part of it."""
+
     tokens: int
     keys: int
     """More than `tokens`, since a shared prompt's keys are gathered for each response."""
     scored: int
     longest: int
     head_chunk: int
+    in_round: int
+    """Micro-batches that a pipeline's schedule runs together."""
 
 
 @dataclass(frozen=True)
 class TrainerMemory:
     shape: Shape
+    """As this rank sees it."""
+    layout: Layout
+    stage: int
     ranks: int
+    """Those that shard this stage of one replica."""
     itemsize: int
     trainable: bool
     adamw: bool
@@ -54,70 +66,99 @@ class TrainerMemory:
 
     def scoring(self, batch: Microbatch) -> Usage:
         """What a pass without gradients adds to the weights."""
-        root, block = self.itemsize * self.shape.root, self._block_bytes
+        root, block = self._root_bytes, self._block_bytes
         hidden = self.itemsize * self.shape.width * batch.tokens
         layer = forward_bytes(self.shape, batch.tokens, self.itemsize) + self._masks(batch)
         if not self.shape.packs:
             layer += self._attention_weights(batch) * 2 * FLOAT32
         moments = (
-            Usage(gathered=root + self._in_transit(root)),
-            Usage(gathered=root + block + 2 * self._in_transit(block), activations=layer),
+            Usage(gathered=root + self._root_in_transit),
+            Usage(gathered=root + block + 2 * self._block_in_transit, activations=layer),
             Usage(gathered=root, activations=hidden + self._logits(batch)),
         )
-        return max(moments, key=sum)
+        buffers = 2 * batch.in_round * hidden * (self.layout.pipeline > 1)
+        return max(moments, key=sum).plus(Usage(activations=buffers))
 
     def backward(self, batch: Microbatch, checkpointed_layers: int) -> Usage:
         """What a forward and backward pass adds, with earlier micro-batches' gradients present."""
         shape, size = self.shape, self.itemsize
-        root, block = size * shape.root, self._block_bytes
+        root, block, prefetched = self._root_bytes, self._block_bytes, self._block_in_transit
         hidden = size * shape.width * batch.tokens
         layer = self._saved_by_layer(batch)
         recomputed = min(checkpointed_layers, shape.layers)
         saved = (shape.layers - recomputed) * layer + recomputed * hidden + self._masks(batch)
-        prefetched = self._in_transit(block)
 
         head = shape.head if self.trains_all else 0
-        # The head's gradient is summed in float32, from products in the compute type.
-        summing_head = head * (FLOAT32 + (size if size < FLOAT32 else 0))
         last_norm = self._saved_by_norms(shape.width) * batch.tokens
-        states = size * shape.width * batch.scored
-        before_head = Usage(
-            gathered=root, activations=saved + last_norm + states + self._logits(batch)
-        )
+        states = shape.width * batch.scored
         in_head = Usage(
-            gathered=root + summing_head + prefetched,
-            activations=saved + last_norm + 2 * states + self._logits(batch, backward=True),
+            gathered=root + size * head + prefetched,
+            activations=saved
+            + last_norm
+            + (2 * size + FLOAT32) * states  # With their gradient, and one slice's part of it.
+            + self._logits(batch, backward=True),
         )
 
-        trained = shape.block if self.trains_all else shape.adapters // shape.layers
-        # A layer's float32 gradient waits for its reduction while the next layer's is computed.
-        waiting = size * head + FLOAT32 * trained
+        trained = shape.block if self.trains_all else self._adapters_in_block
         top = saved + (layer if recomputed == shape.layers else 0)
-        in_layer = Usage(
-            gathered=root + block + prefetched + waiting + size * trained // 2,
-            activations=top + 2 * hidden + 2 * size * shape.mlp_width * batch.tokens,
-        )
-        after_layer = Usage(
-            gathered=root + prefetched + waiting + size * trained + FLOAT32 * trained // self.ranks,
-            activations=top - layer + hidden,
-        )
-
+        working = top + 2 * hidden + 2 * size * shape.mlp_width * batch.tokens
         outer = shape.root if self.trains_all else 0
-        reducing = FLOAT32 * outer + max(size * outer, FLOAT32 * outer // self.ranks)
-        # A tied weight's two gradients and their sum exist together.
-        embedding = root + size * (outer + 2 * head * shape.tied) + FLOAT32 * trained
-        at_end = Usage(gathered=max(reducing, embedding, root + self._in_transit(root)))
+        if self._uses_fsdp:
+            # A layer's float32 gradient waits for its reduction while the next layer's is computed.
+            waiting = root + prefetched + size * head + FLOAT32 * trained
+            reducing = FLOAT32 * outer + max(size * outer, FLOAT32 * outer // self.ranks)
+            # A tied weight's two gradients and their sum exist together.
+            embedding = root + size * (outer + 2 * head * shape.tied) + FLOAT32 * trained
+            moments = [
+                Usage(gathered=waiting + block + size * trained // 2, activations=working),
+                Usage(
+                    gathered=waiting + size * trained + self.gradients // shape.layers,
+                    activations=top - layer + hidden,
+                ),
+                Usage(gathered=max(reducing, embedding, root + self._root_in_transit)),
+            ]
+        else:  # Each gradient is added to the earlier ones at once, but a tied head's must wait.
+            waiting = size * head * shape.tied
+            moments = [
+                Usage(gathered=waiting + size * trained // 2, activations=working),
+                Usage(gathered=2 * waiting + size * min(outer, shape.embedding)),
+            ]
 
-        fullest = max(before_head, in_head, in_layer, after_layer, at_end, key=sum)
-        return fullest._replace(gradients=self.gradients)
+        # A stage runs so many more forward passes before its first backward pass.
+        ahead = min(self.layout.pipeline - self.stage, batch.in_round) - 1
+        neighbours = (self.stage > 0) + (self.stage < self.layout.pipeline - 1)
+        others = ahead * (saved + hidden) + neighbours * batch.in_round * hidden
+        fullest = max(in_head, *moments, key=sum)
+        return fullest.plus(Usage(gradients=self.gradients, activations=others))
+
+    @property
+    def _uses_fsdp(self) -> bool:
+        """It is left out where there is nothing to gather or cast."""
+        casts = self.trainable and self.itemsize < FLOAT32
+        return self.ranks > 1 or casts
+
+    @property
+    def _adapters_in_block(self) -> int:
+        return self.shape.adapters // self.shape.layers
+
+    @property
+    def _root_bytes(self) -> int:
+        return self.itemsize * self.shape.root * self._uses_fsdp
 
     @property
     def _block_bytes(self) -> int:
-        return self.itemsize * (self.shape.block + self.shape.adapters // self.shape.layers)
+        return self.itemsize * (self.shape.block + self._adapters_in_block) * self._uses_fsdp
 
-    def _in_transit(self, size: int) -> int:
+    @property
+    def _root_in_transit(self) -> int:
         """An all-gather fills a buffer, from which the parameters are then copied."""
-        return size if self.ranks > 1 else 0
+        return self._root_bytes * (self.ranks > 1)
+
+    @property
+    def _block_in_transit(self) -> int:
+        experts = self.itemsize * self.shape.expert_block
+        rest = (self._block_bytes - experts) * (self.ranks > self.layout.tensor)
+        return rest + experts * (self.ranks > self.layout.expert)
 
     def _saved_by_norms(self, width: int) -> int:
         """The float32 input, and the normalised values if the norm's weight needs a gradient."""
@@ -131,9 +172,12 @@ class TrainerMemory:
             2 * shape.width  # The inputs of attention and of the MLP.
             + (3 if sdpa else 2) * shape.query_width  # Queries, outputs, and the outputs joined.
             + 4 * shape.mlp_width  # Gate, activation, up, and their product.
-            + 2 * shape.experts_per_token * shape.width  # Each expert's input and output.
+            + 2 * shape.routed_width  # Each expert's input and output.
         )
-        per_key = 2 * (shape.query_width if repeats_keys else shape.kv_width)
+        # Sequence ranks divide the key heads, and repeat them if there are too few.
+        sequence = self.layout.sequence
+        kv_width = shape.kv_width * sequence // math.gcd(shape.kv_heads, sequence)
+        per_key = 2 * (shape.query_width if repeats_keys else kv_width)
         saved = self.itemsize * (per_token * batch.tokens + per_key * batch.keys)
         saved += self._saved_by_norms(shape.norm_width) * batch.tokens
         if not shape.packs:
@@ -146,7 +190,8 @@ class TrainerMemory:
 
     def _masks(self, batch: Microbatch) -> int:
         masked = self.kernel.endswith("sdpa") and batch.keys > batch.tokens
-        return self.itemsize * batch.scored * batch.longest if masked else 0
+        queries = batch.scored * self.layout.sequence * self.layout.tensor
+        return self.itemsize * queries * batch.longest if masked else 0
 
     def _logits(self, batch: Microbatch, backward: bool = False) -> int:
         if not self.shape.head:
@@ -155,23 +200,27 @@ class TrainerMemory:
             rows = self.itemsize * batch.tokens + 4 * FLOAT32 * batch.scored
             return rows * self.shape.vocabulary
         chunk = min(batch.head_chunk, batch.scored)
-        # Logits and log-probabilities. Half precision adds a float32 copy of the logits, and the
-        # chunk's gradient or the last chunk's copy.
-        further = FLOAT32 + (self.itemsize if backward else FLOAT32 * (batch.scored > chunk))
+        # Logits and scratch space. Half precision adds a float32 copy of the logits, the last
+        # slice's copy, and the slice's gradient.
+        further = FLOAT32 * (1 + (batch.scored > chunk)) + self.itemsize * backward
         copies = self.itemsize + FLOAT32 + further * (self.itemsize < FLOAT32)
         return chunk * self.shape.vocabulary * copies
 
 
 def forward_bytes(shape: Shape, tokens: int, itemsize: int) -> int:
     """The fullest moment of a layer that saves nothing, which is inside its MLP."""
-    widths = (4 + 2 * shape.experts_per_token) * shape.width + 3 * shape.mlp_width
+    widths = 4 * shape.width + 2 * shape.routed_width + 3 * shape.mlp_width
     return itemsize * widths * tokens
 
 
-def trainer_memory(job: Job, role: str) -> TrainerMemory:
+def trainer_memory(job: Job, role: str, stage: int | None = None) -> TrainerMemory:
+    """With no `stage`, one whole copy of the model on one device."""
+    layout = Layout() if stage is None else job.layout_of(role)
     return TrainerMemory(
-        shape=job.shapes[role],
-        ranks=job.ranks_of(role),
+        shape=job.shapes[role].on_rank(layout, stage or 0),
+        layout=layout,
+        stage=stage or 0,
+        ranks=1 if stage is None else job.ranks_of(role) // (layout.replicas * layout.pipeline),
         itemsize=job.itemsize,
         trainable=role in TRAINED_ROLES,
         adamw=job.recipe.train.optimizer == "adamw",
@@ -182,17 +231,26 @@ def trainer_memory(job: Job, role: str) -> TrainerMemory:
 def hardest_microbatches(job: Job, role: str, token_limit: int, chunk: int) -> list[Microbatch]:
     """Prompt tokens cost gathered keys and response tokens cost logits, so the fullest micro-batch
     has the fewest prompt tokens, the most, or the most that still leave one chunk of logits."""
-    longest, rollout = job.trajectory_tokens, job.recipe.rollout
-    if not job.shapes[role].packs:
-        return [Microbatch(longest, longest, rollout.max_new_tokens, longest, chunk)]
+    longest, rollout, layout = job.trajectory_tokens, job.recipe.rollout, job.layout_of(role)
     groups, size = job.groups_per_rank(role), rollout.group_size
+    in_round = min(_MICROBATCHES_PER_STAGE * layout.pipeline, groups * size)
+    if not job.shapes[role].packs:
+        return [Microbatch(longest, longest, rollout.max_new_tokens, longest, chunk, in_round)]
     # A trajectory above the limit gets a micro-batch to itself.
     tokens = max(longest, min(token_limit, groups * job.group_tokens))
     shares = job.shares_prompts and size > 1 and role != "reward_model"
     fewest = max(0, tokens - groups * size * rollout.max_new_tokens)
     most = min(groups * job.prompt_tokens, tokens * job.prompt_tokens // (job.prompt_tokens + size))
+    own = ceil_div(tokens, layout.sequence)
     return [
-        Microbatch(tokens, tokens + shares * size * prompts, tokens - prompts, longest, chunk)
+        Microbatch(
+            tokens=own,
+            keys=ceil_div(tokens + shares * size * prompts, layout.sequence),
+            scored=ceil_div(min(own, tokens - prompts), layout.tensor),
+            longest=longest,
+            head_chunk=chunk,
+            in_round=in_round,
+        )
         for prompts in {fewest, max(fewest, most), max(fewest, min(most, tokens - chunk))}
     ]
 

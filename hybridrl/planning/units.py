@@ -1,5 +1,7 @@
 """Sizes, for sums and for people."""
 
+from collections.abc import Sequence
+
 MIB = 2**20
 GIB = 2**30
 
@@ -13,3 +15,10 @@ def size_text(size: int) -> str:
         if size >= unit:
             return f"{size / unit:.{digits}f} {name}"
     return f"{ceil_div(size, 1024)} KiB"
+
+
+def either(values: Sequence[int]) -> str:
+    if len(values) > 4 and values[-1] - values[0] == len(values) - 1:
+        return f"{values[0]} to {values[-1]}"
+    *others, last = map(str, values)
+    return f"{', '.join(others)} or {last}" if others else last

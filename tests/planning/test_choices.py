@@ -107,7 +107,7 @@ def test_transformers_engine_decodes_as_much_of_a_group_as_its_cache_holds(plan_
 
 
 def test_head_is_chunked_unless_that_saving_is_off(plan_of):
-    assert plan_of(SMOL, STEP, 100).choices.tokens_per_head_chunk == 256
+    assert plan_of(SMOL, STEP, 100).choices.tokens_per_head_chunk == 64
     whole = plan_of(SMOL, f"{STEP} run.savings_off=chunk_head", 100).choices
     assert whole.tokens_per_head_chunk == whole.tokens_per_microbatch
 
