@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from hybridrl.checkpoints.place import Place
 from hybridrl.checkpoints.shards import tensor_reader
 from hybridrl.errors import InputError, RunError
 from hybridrl.models.files import lazy_weights, weight_files
@@ -22,7 +23,7 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 def export(
-    checkpoint: Path,
+    checkpoint: Place,
     source: ModelSource,
     tokenizer: Any,
     target: Path,
@@ -52,7 +53,7 @@ def export(
     partial.rename(target)
 
 
-def _write_model(checkpoint: Path, source: ModelSource, folder: Path) -> None:
+def _write_model(checkpoint: Place, source: ModelSource, folder: Path) -> None:
     model = build_skeleton(source, torch.float32)
     trained = tensor_reader(checkpoint / "policy")
     initial = from_checkpoint(model, lazy_weights(source.folder))
@@ -106,7 +107,7 @@ def _write_weights(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path) ->
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
 
 
-def _write_adapter(checkpoint: Path, source: ModelSource, folder: Path, base_model: str) -> None:
+def _write_adapter(checkpoint: Place, source: ModelSource, folder: Path, base_model: str) -> None:
     model = build_skeleton(source, torch.float32)
     trained = tensor_reader(checkpoint / "policy")
     tensors: dict[str, Any] = {

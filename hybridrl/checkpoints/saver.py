@@ -1,16 +1,17 @@
 """The driver's side of a save: start it on every role, and commit it in the background."""
 
+import contextlib
 import logging
-import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any
 
 from hybridrl.checkpoints import shards
-from hybridrl.checkpoints.store import CheckpointStore, Manifest
+from hybridrl.checkpoints.mirror import Mirror
+from hybridrl.checkpoints.place import Place, StorageError
+from hybridrl.checkpoints.store import CheckpointStore, Manifest, Superseded
 from hybridrl.config.recipe import CheckpointSettings
 from hybridrl.controller.group import WorkerGroup
 from hybridrl.controller.pending import Pending
@@ -33,6 +34,10 @@ class Saver:
         self._abandon = threading.Event()
         self._saving: tuple[int, Future[None]] | None = None
         self._last_s = time.monotonic()
+        self._written, self._written_s = 0, self._last_s
+        self._committing = False
+        self._mirror = Mirror(store)
+        self.saved_step = max(store.steps(), default=0)
         best = store.best(settings.best)
         self._best = best[0] if best else -float("inf")
 
@@ -53,7 +58,12 @@ class Saver:
     def save(self, manifest: Manifest, before_commit: Callable[[], object]) -> None:
         """Returns once the workers hold a copy of their state."""
         self.settle()
-        self._last_s = time.monotonic()
+        self._last_s = self._written_s = time.monotonic()
+        try:
+            self._store.clear_unfinished()
+        except StorageError as error:
+            self._warn(manifest.step, str(error))
+            return
         partial = self._store.partial(manifest.step)
         calls = [g.broadcast(shards.start_saving, partial / n) for n, g in self._groups.items()]
         started = zip(self._groups, Pending.all(calls).result(), strict=True)
@@ -68,23 +78,18 @@ class Saver:
             step, commit = self._saving
             wait([commit], 0.5 if block else 0)
             if commit.done():
-                if isinstance(commit.exception(), WorkerLostError):
+                if isinstance(commit.exception(), Superseded):
                     commit.result()
                 error = commit.exception() and str(commit.exception())
-            else:
-                calls = [group.broadcast(shards.saving_error) for group in self._groups.values()]
-                error = next((e for ranks in Pending.all(calls).result() for e in ranks if e), None)
-                if not error:
-                    if block:
-                        continue
-                    return
+            elif not (error := self._ask_the_ranks(step)):
+                if block:
+                    continue
+                return
             self._end_saving()
             if error:
-                shutil.rmtree(self._store.partial(step), ignore_errors=True)
-                log.warning(
-                    f"Step {step} could not be saved: {error}. The earlier checkpoints are whole. "
-                    f"If the disk is full, make room in {self._store.folder}."
-                )
+                with contextlib.suppress(StorageError):
+                    self._store.clear_unfinished()
+                self._warn(step, str(error))
 
     def close(self) -> None:
         """A save whose files are all written is still committed."""
@@ -97,25 +102,53 @@ class Saver:
             wait([self._saving[1]])
         self._saving = None
 
+    def _ask_the_ranks(self, step: int) -> str | None:
+        """Why their writing has failed, if it has."""
+        calls = [group.broadcast(shards.saving_state) for group in self._groups.values()]
+        states = [state for ranks in Pending.all(calls).result() for state in ranks]
+        written = sum(state.written_bytes for state in states)
+        if written != self._written or self._committing:
+            self._written, self._written_s = written, time.monotonic()
+        errors = [state.error for state in states if state.error]
+        if errors and all(state.ended for state in states):  # Or a second try would meet the first.
+            return errors[0]
+        if time.monotonic() - self._written_s > self._timeout_s:
+            raise WorkerLostError(
+                f"Nothing reached {self._store.partial(step)} for {self._timeout_s:g} s. On "
+                "several nodes, set checkpoint.url, or put run.dir on a disk that all share."
+            )
+        return None
+
+    def _warn(self, step: int, error: str) -> None:
+        log.warning(
+            f"Step {step} could not be saved: {error}. The earlier checkpoints are whole. "
+            f"If the disk is full, make room in {self._store.folder}."
+        )
+
     def _commit(
-        self, manifest: Manifest, markers: list[Path], before: Callable[[], object]
+        self, manifest: Manifest, markers: list[Place], before: Callable[[], object]
     ) -> None:
-        partial = self._store.partial(manifest.step)
-        size, grew = 0, time.monotonic()
-        while not all(marker.exists() for marker in markers):
-            if self._abandon.wait(0.02) and not all(marker.exists() for marker in markers):
+        self._committing, pause_s = False, 0.02
+        while not _all_exist(markers):
+            if self._abandon.wait(pause_s) and not _all_exist(markers):
                 return
-            if time.monotonic() - grew > self._timeout_s:
-                if size == (
-                    size := sum(path.stat().st_size for path in partial.glob("*/*.distcp"))
-                ):
-                    raise WorkerLostError(
-                        f"Nothing reached {partial} for {self._timeout_s:g} s. On several nodes, "
-                        "run.dir must be on a disk that all of them share."
-                    )
-                grew = time.monotonic()
+            pause_s = min(1.0, 1.2 * pause_s)  # A server charges for each look.
+        self._committing = True
         if missing := [name for each in markers for name in shards.missing_files(each.parent)]:
-            raise RunError(f"{missing[0]} is on another disk. All nodes must share run.dir")
+            raise RunError(
+                f"{missing[0]} is on another disk. All nodes must share {self._store.key}"
+            )
         before()
+        self._mirror.upload_logs()
         self._store.commit(manifest)
-        self._store.prune(self._settings.keep, self._settings.best)
+        self.saved_step = manifest.step
+        try:
+            self._store.prune(self._settings.keep, self._settings.best)
+        except StorageError as error:
+            log.warning(f"An old checkpoint could not be deleted: {error}.")
+
+
+def _all_exist(files: list[Place]) -> bool:
+    with contextlib.suppress(StorageError):  # If it lasts, the ranks will fail too.
+        return all(file.exists() for file in files)
+    return False

@@ -4,8 +4,7 @@ import pickle
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,6 +12,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.utils._pytree import tree_leaves
 
+from hybridrl.checkpoints.place import Place, StorageError
+from hybridrl.checkpoints.streams import Reader, Writer
 from hybridrl.controller.worker import Worker
 from hybridrl.errors import RunError
 
@@ -20,53 +21,60 @@ WRITTEN_LAST = ".metadata"
 """Appears once every rank's files are on disk."""
 
 _groups: WeakKeyDictionary[Worker, Any] = WeakKeyDictionary()
-_saves: WeakKeyDictionary[Worker, Future[Any]] = WeakKeyDictionary()
+_saves: WeakKeyDictionary[Worker, tuple[Future[Any], Writer]] = WeakKeyDictionary()
 
 
-def start_saving(worker: Worker, folder: Path) -> bool:
+class SavingState(NamedTuple):
+    written_bytes: int = 0
+    ended: bool = True
+    error: str | None = None
+
+
+def start_saving(worker: Worker, folder: Place) -> bool:
     """Copy the state to the host and write it in the background. False if there is none."""
     if not (state := _storable(worker.state())):
         return False
     if worker not in _groups:  # Its own, since training goes on with collectives meanwhile.
         _groups[worker] = dist.new_group(backend="gloo")
-    saving = dcp.async_save(state, checkpoint_id=folder, process_group=_groups[worker])
+    writer = Writer(folder)
+    saving = dcp.async_save(state, storage_writer=writer, process_group=_groups[worker])
     assert isinstance(saving, Future)
-    _saves[worker] = saving
+    _saves[worker] = saving, writer
     worker.rest()
     return True
 
 
-def saving_error(worker: Worker) -> str | None:
-    """Why the last save failed, if it has."""
-    saving = _saves.get(worker)
-    if saving is None or not saving.done() or (error := saving.exception()) is None:
-        return None
+def saving_state(worker: Worker) -> SavingState:
+    """Of the last save."""
+    if worker not in _saves:
+        return SavingState()
+    saving, writer = _saves[worker]
+    ended = saving.done()
+    error = saving.exception() if ended else None
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    while error.__context__ and not isinstance(error, OSError):
-        error = error.__context__
-    return str(error)
+    return SavingState(writer.written_bytes, ended, str(error) if error else None)
 
 
-def load(worker: Worker, folder: Path) -> None:
+def load(worker: Worker, folder: Place) -> None:
     if state := worker.state():
         stored = _storable(state)
         try:
-            dcp.load(stored, checkpoint_id=folder)
+            dcp.load(stored, storage_reader=Reader(folder))
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
-            raise RunError(f"{folder} does not fit this worker's state: {cause}") from None
+            unread = isinstance(cause, StorageError)
+            fault = "cannot be read" if unread else "does not fit this worker's state"
+            raise RunError(f"{folder} {fault}: {cause}") from None
         values = {name: pickle.loads(x) for name, x in stored.items() if isinstance(x, bytes)}
         worker.load_state(stored | values)
         worker.rest()
 
 
-def missing_files(folder: Path) -> set[str]:
+def missing_files(folder: Place) -> set[str]:
     """Files that a rank has written, though not where this process can see them."""
-    stored: Any = dcp.FileSystemReader(folder).read_metadata().storage_data
-    return {
-        name for name in {x.relative_path for x in stored.values()} if not (folder / name).exists()
-    }
+    stored: Any = Reader(folder).read_metadata().storage_data
+    return {each.relative_path for each in stored.values()} - set(folder.names())
 
 
 def _storable(state: dict[str, Any]) -> dict[str, Any]:
@@ -78,9 +86,9 @@ def _storable(state: dict[str, Any]) -> dict[str, Any]:
     return {name: x if has_tensors(x) else pickle.dumps(x) for name, x in state.items()}
 
 
-def tensor_reader(folder: Path) -> Callable[[str], torch.Tensor | None]:
+def tensor_reader(folder: Place) -> Callable[[str], torch.Tensor | None]:
     """Reads whole tensors, one at a time, in a process with no process group."""
-    reader = dcp.FileSystemReader(folder)
+    reader = Reader(folder)
     metadata = reader.read_metadata()
     reader.read_metadata = lambda *_, **__: metadata  # type: ignore[method-assign]
 
@@ -90,7 +98,10 @@ def tensor_reader(folder: Path) -> Callable[[str], torch.Tensor | None]:
             return None
         tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
         with warnings.catch_warnings(action="ignore"):  # That there is no process group.
-            dcp.load({name: tensor}, storage_reader=reader, no_dist=True)
+            try:
+                dcp.load({name: tensor}, storage_reader=reader, no_dist=True)
+            except dcp.CheckpointException as error:
+                raise RunError(f"{folder} cannot be read: {error.failures[0][0]}") from None
         return tensor
 
     return read

@@ -1,25 +1,40 @@
-"""The `checkpoints/` folder. A checkpoint is written under another name, and renamed when whole."""
+"""The `checkpoints/` folder, in which a checkpoint is whole or absent.
+
+On a disk it is written under another name, and renamed. An object store cannot rename, so there a
+checkpoint is written in place and counts once it has its manifest, which comes last and goes first.
+"""
 
 import json
 import logging
 import os
-import shutil
+import socket
+import uuid
 import zlib
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hybridrl.errors import InputError
+from hybridrl.checkpoints.place import Place
+from hybridrl.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
+CHECKSUM = ".crc"
+"""Ends the name of the file in which a rank leaves a shard's size and CRC-32 for the driver."""
+
+_THIS_PROCESS = f"{socket.gethostname()} {uuid.uuid4().hex}".encode()
 
 
 class DamagedCheckpoint(InputError):
     pass
+
+
+class Superseded(RunError):
+    """A run that was started later has taken the URL over."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +52,9 @@ class Manifest:
     format_version: int = FORMAT_VERSION
 
 
-def read_manifest(checkpoint: Path) -> Manifest:
+def read_manifest(checkpoint: Place) -> Manifest:
     try:
-        values = json.loads((checkpoint / MANIFEST).read_bytes())
+        values = json.loads((checkpoint / MANIFEST).read())
         if (version := values["format_version"]) > FORMAT_VERSION:
             raise InputError(
                 f"{checkpoint} has format version {version}, and this hybridrl reads up to "
@@ -52,28 +67,31 @@ def read_manifest(checkpoint: Path) -> Manifest:
         raise DamagedCheckpoint(f"{checkpoint} is damaged: {MANIFEST}: {error}.") from None
 
 
-def verified(checkpoint: Path) -> Manifest:
+def verified(checkpoint: Place) -> Manifest:
     manifest = read_manifest(checkpoint)
-    found = _describe_files(checkpoint)
-    for name, expected in manifest.files.items():
-        if found.get(name) != expected:
-            fault = "has changed" if name in found else "is missing"
+    for name, found in _describe(checkpoint, manifest.files, _by_reading).items():
+        if found != manifest.files[name]:
+            fault = "has changed" if found else "is missing"
             raise DamagedCheckpoint(f"{checkpoint} is damaged: {name} {fault}.")
     return manifest
 
 
 class CheckpointStore:
-    def __init__(self, run_dir: Path) -> None:
-        self.folder = run_dir / "checkpoints"
+    def __init__(self, run_dir: Path | str, url: str | None = None) -> None:
+        self.run_dir, self.url = Path(run_dir), url
+        self.key = "checkpoint.url" if url else "run.dir"
+        self.root = Place(url or str(run_dir))
+        self.folder = self.root / "checkpoints"
 
-    def path(self, step: int) -> Path:
+    def path(self, step: int) -> Place:
         return self.folder / f"{step:06d}"
 
-    def partial(self, step: int) -> Path:
-        return self.path(step).with_suffix(".partial")
+    def partial(self, step: int) -> Place:
+        return Place(f"{self.path(step)}.partial") if self.root.on_disk else self.path(step)
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdigit())
+        steps = sorted(int(name) for name in self.folder.names() if name.isdecimal())
+        return [x for x in steps if self.root.on_disk or (self.path(x) / MANIFEST).exists()]
 
     def latest(self) -> Manifest | None:
         """The newest checkpoint that is whole."""
@@ -84,7 +102,7 @@ class CheckpointStore:
             except DamagedCheckpoint as error:
                 if step == steps[0]:
                     raise InputError(
-                        f"{error} There is no earlier one. Restore it, or use a new run.dir."
+                        f"{error} There is no earlier one. Restore it, or use a new {self.key}."
                     ) from None
                 log.warning(f"{error} Using the one before it.")
         return None
@@ -100,31 +118,60 @@ class CheckpointStore:
             values += [] if value is None else [(value, step)]
         return max(values, key=lambda item: item[0], default=None)
 
+    def claim(self) -> None:
+        """The run that starts last owns a URL. A lock would keep out a lost node's successor."""
+        if self.url:
+            (self.root / ".owner").write(_THIS_PROCESS)
+
+    def check_owner(self) -> None:
+        file = self.root / ".owner"
+        if self.url and file.exists() and (owner := file.read()) != _THIS_PROCESS:
+            raise Superseded(
+                f"A run on {owner.decode().partition(' ')[0]} has taken over {self.url}, so this "
+                "one stops. Give each run a checkpoint.url of its own."
+            )
+
     def clear_after(self, step: int) -> None:
         """Delete unfinished saves. Set aside the damaged ones that a resume has passed over."""
-        for partial in self.folder.glob("*.partial"):
-            shutil.rmtree(partial)
+        self.clear_unfinished()
         for later in (each for each in self.steps() if each > step):
-            aside = self.path(later).with_suffix(".damaged")
-            shutil.rmtree(aside, ignore_errors=True)
-            self.path(later).rename(aside)
+            aside = Place(f"{self.path(later)}.damaged")
+            aside.remove()
+            self.path(later).move_to(aside)
+
+    def clear_unfinished(self) -> None:
+        self.check_owner()
+        whole = self.steps()
+        for name in self.folder.names():
+            if name.endswith(".partial") or (name.isdecimal() and int(name) not in whole):
+                (self.folder / name).remove()
 
     def commit(self, manifest: Manifest) -> None:
+        self.check_owner()
         partial = self.partial(manifest.step)
-        values = json.loads(json.dumps(asdict(manifest) | {"files": _describe_files(partial)}))
-        with (partial / MANIFEST).open("w") as file:
-            json.dump({**values, "crc32": _crc_of(values)}, file, indent=1)
-        for path in (partial / MANIFEST, *partial.glob("*/"), partial):
-            flush_to_disk(path)
-        partial.rename(self.path(manifest.step))
-        flush_to_disk(self.folder)
+        roles = partial.names()
+        names = [f"{role}/{name}" for role in roles for name in (partial / role).names()]
+        # An object store shows PyTorch's `.metadata.tmp` for a moment after its copy has appeared.
+        names = [name for name in names if not name.endswith((CHECKSUM, ".tmp"))]
+        files = _describe(partial, names, _as_written)
+        values = json.loads(json.dumps(asdict(manifest) | {"files": files}))
+        text = json.dumps({**values, "crc32": _crc_of(values)}, indent=1)
+        (partial / MANIFEST).write(text.encode())
+        if folder := partial.on_disk:
+            for name in (MANIFEST, *roles, "."):
+                flush_to_disk(folder / name)
+            partial.move_to(self.path(manifest.step))
+            flush_to_disk(folder.parent)
 
     def prune(self, keep: int, best_metric: str | None) -> None:
         best = self.best(best_metric)
         for step in self.steps()[:-keep]:
             if not best or step != best[1]:
-                # Renamed first, so that a half-deleted checkpoint is never taken for one.
-                shutil.rmtree(self.path(step).rename(self.partial(step)))
+                # It stops counting first, so that half a checkpoint is never taken for one.
+                if self.root.on_disk:
+                    self.path(step).move_to(self.partial(step))
+                (self.partial(step) / MANIFEST).remove()
+                self.partial(step).remove()
 
 
 def flush_to_disk(path: Path) -> None:
@@ -139,13 +186,29 @@ def _crc_of(values: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(values, sort_keys=True).encode())
 
 
-def _describe_files(checkpoint: Path) -> dict[str, list[int]]:
-    def describe(path: Path) -> tuple[str, list[int]]:
-        crc = 0
-        with path.open("rb") as file:
-            while block := file.read(2**22):
-                crc = zlib.crc32(block, crc)
-        return str(path.relative_to(checkpoint)), [path.stat().st_size, crc]
+def _describe(
+    checkpoint: Place, names: Collection[str], describe: Callable[[Place], list[int]]
+) -> dict[str, list[int]]:
+    with ThreadPoolExecutor(16) as pool:
+        return dict(zip(names, pool.map(describe, [checkpoint / x for x in names]), strict=True))
 
-    with ThreadPoolExecutor(8) as pool:
-        return dict(pool.map(describe, sorted(checkpoint.glob("*/*"))))
+
+def _by_reading(file: Place) -> list[int]:
+    size = crc = 0
+    try:
+        for block in file.blocks():
+            size, crc = size + len(block), zlib.crc32(block, crc)
+    except FileNotFoundError:
+        return []
+    return [size, crc]
+
+
+def _as_written(file: Place) -> list[int]:
+    """So that a save does not pass through the driver."""
+    left = Place(f"{file}{CHECKSUM}")
+    try:
+        found = json.loads(left.read())
+    except FileNotFoundError:
+        return _by_reading(file)
+    left.remove()
+    return list(found)

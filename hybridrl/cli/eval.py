@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "settings",
         nargs="*",
         metavar="TARGET | key=value",
-        help="a run's folder, a checkpoint, a recipe or a model; then keys such as data.eval=FILE",
+        help="a run (folder or URL), checkpoint, recipe or model; then keys such as data.eval=FILE",
     )
     parser.add_argument("--step", help="of a run: a step's number, or `best` (default: the last)")
     parser.add_argument("--output", type=Path, help="the folder for the responses")

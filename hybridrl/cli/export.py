@@ -2,11 +2,11 @@ import argparse
 from pathlib import Path
 
 from hybridrl.errors import InputError
-from hybridrl.running.stored import export_checkpoint, find_checkpoint
+from hybridrl.running.stored import export_checkpoint, find_checkpoint, folder_for_results
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", type=Path, help="a run's folder, or one of its checkpoints")
+    parser.add_argument("run_dir", help="a run's folder or URL, or one of its checkpoints")
     parser.add_argument("settings", nargs="*", metavar="model.path=...", help="if it has moved")
     parser.add_argument("--step", help="a step's number, or `best` (default: the last)")
     parser.add_argument("--output", type=Path, help="default: RUN_DIR/exports/STEP")
@@ -19,8 +19,8 @@ def run(arguments: argparse.Namespace) -> None:
     target = arguments.output
     if target and target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"--output: {target} exists and is not empty. Name a new folder.")
-    name = checkpoint.resolve().name + "-adapter" * arguments.adapter
-    target = (target or checkpoint.resolve().parents[1] / "exports" / name).resolve()
+    name = f"{manifest.step:06d}" + "-adapter" * arguments.adapter
+    target = (target or folder_for_results(arguments.run_dir) / "exports" / name).resolve()
     export_checkpoint(checkpoint, manifest, target, arguments.adapter, arguments.settings)
     if arguments.push:
         from hybridrl.models.files import push

@@ -29,6 +29,7 @@ from hybridrl.config.environment import EnvironmentSettings
 from hybridrl.config.reward import AUTO, Rewards, ScoringSettings
 from hybridrl.config.section import Section
 from hybridrl.config.tracking import TrackingSettings
+from hybridrl.config.url import Url
 from hybridrl.errors import InputError
 from hybridrl.layout import Layout
 
@@ -197,7 +198,7 @@ class CheckpointSettings(Section):
     """The newest checkpoints to keep."""
     best: str | None = None
     """A metric, such as `eval/gsm8k/accuracy`. The checkpoint where it is highest is kept too."""
-    url: Location | None = None
+    url: Url | None = None
     """An fsspec URL, such as `s3://bucket/run`, that holds the checkpoints in place of `run.dir`.
     The nodes then need no shared disk."""
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from hybridrl.checkpoints.access import check_url
 from hybridrl.config.recipe import Recipe
 from hybridrl.controller.placement import nodes_with
 from hybridrl.controller.session import LAUNCHED, on_every_node, ray_session
@@ -22,6 +23,8 @@ def check_inputs(recipe: Recipe) -> None:
     if not recipe.model.path:
         raise InputError("model.path is not set. Give a hub name or a folder.")
     check_files(recipe.data)
+    if recipe.checkpoint.url:
+        check_url(recipe.checkpoint.url)
 
 
 @contextlib.contextmanager
@@ -38,6 +41,8 @@ def launched(recipe: Recipe) -> Iterator["Prepared"]:
             importing.start()
             stack.enter_context(ray_session(recipe.cluster.address, recipe.cluster.devices or 1))
             importing.join()
+            if recipe.checkpoint.url:
+                check_url(recipe.checkpoint.url, on_nodes=True)
         from hybridrl.running.preparation import prepare
 
         joined = not recipe.cluster.debug and (recipe.cluster.address or LAUNCHED in os.environ)

@@ -35,7 +35,7 @@ def default_run_dir(recipe: Recipe) -> Path:
     lasting = {
         key: value
         for key, value in _flat(recipe.model_dump(mode="json")).items()
-        if not _may_change(key) and value != defaults.get(key)
+        if (key == "checkpoint.url" or not _may_change(key)) and value != defaults.get(key)
     }
     digest = hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()[:6]
     return Path("runs", f"{Path(recipe.model.path or '').name}-{recipe.algorithm.name}-{digest}")
@@ -56,10 +56,13 @@ def check_resume(saved: Manifest, recipe: Recipe, fingerprints: Mapping[str, str
         text for key, text in changes.items() if not (_may_change(key) or key in _BY_FINGERPRINT)
     ]
     if refused:
+        url = recipe.checkpoint.url
+        key = "checkpoint.url" if url else "run.dir"
         raise InputError(
-            f"{recipe.run.dir} holds another run, which cannot resume with these changes:\n  "
+            f"{url or recipe.run.dir} holds another run, which cannot resume with these "
+            "changes:\n  "
             + "\n  ".join(refused)
-            + "\nUndo them, or start anew with another run.dir."
+            + f"\nUndo them, or start anew with another {key}."
         )
     log.info(f"Resuming after step {saved.step}.")
     for text in changes.values():

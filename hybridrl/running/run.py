@@ -66,7 +66,7 @@ class Run:
         else:
             self._sampler = assembly.sampler(self.policy, display, self._stopwatch, stop)
             self.rollouts = self._rollouts(assembly)
-        self._store = CheckpointStore(Path(str(recipe.run.dir)))
+        self._store = CheckpointStore(Path(str(recipe.run.dir)), recipe.checkpoint.url)
         self._saver = Saver(self._store, recipe.checkpoint, groups, recipe.cluster.timeout_s)
         if saved:
             self._saver.load(saved.step)
@@ -138,14 +138,14 @@ class Run:
         """Unless the weights have already moved on, in a step that was not finished."""
         self._saver.settle()
         whole = self.policy.updated_in_step <= self._finished
-        if whole and self._finished and self._finished not in self._store.steps():
+        if whole and self._finished > self._saver.saved_step:
             if self._sampler:
                 self._sampler.sleep()
             self._save()
             self._saver.settle()
             # The workers hold the only copy, so someone gets time to make room on the disk.
             deadline = time.monotonic() + self.recipe.cluster.timeout_s
-            while self._finished not in self._store.steps() and time.monotonic() < deadline:
+            while self._finished > self._saver.saved_step and time.monotonic() < deadline:
                 if self._stop.wait(min(30, self.recipe.cluster.timeout_s)):
                     break
                 self._save()

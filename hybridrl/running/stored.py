@@ -8,21 +8,44 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from hybridrl.checkpoints.access import check_client
+from hybridrl.checkpoints.mirror import url_of_run
+from hybridrl.checkpoints.place import Place, StorageError
 from hybridrl.checkpoints.store import MANIFEST, CheckpointStore, Manifest, verified
 from hybridrl.config import loading
 from hybridrl.config.recipe import Recipe
+from hybridrl.config.url import checked_url
 from hybridrl.errors import InputError
 from hybridrl.monitoring.messages import divert_vllm_log
 from hybridrl.running.launch import check_inputs, launched
 
-_MARKS_OF_A_RUN = ("checkpoints", MANIFEST)
+
+def find_checkpoint(target: str, step: str | None = None) -> tuple[Place, Manifest]:
+    """`target` is a run's folder or URL, or a checkpoint. `step` is a number or `best`."""
+    if "://" in target:
+        try:
+            check_client(checked_url(target))
+        except ValueError as error:
+            raise InputError(f"Not a usable URL: {error}.") from None
+    elif not CheckpointStore(target).steps():
+        target = url_of_run(Path(target)) or target
+    try:
+        return _find_checkpoint(Place(target), step)
+    except StorageError as error:
+        raise InputError(f"Cannot read {target}: {error}. Check your rights to it.") from None
 
 
-def find_checkpoint(path: Path, step: str | None = None) -> tuple[Path, Manifest]:
-    """`path` is a run's folder or one of its checkpoints. `step` is a number or `best`."""
+def folder_for_results(target: str) -> Path:
+    """The run's folder on this machine. A URL gets one under `runs/`."""
+    place = Place(target if "://" in target else str(Path(target).expanduser().resolve()))
+    run = place.parent.parent if (place / MANIFEST).exists() else place
+    return run.on_disk or Path("runs", run.name)
+
+
+def _find_checkpoint(path: Place, step: str | None) -> tuple[Place, Manifest]:
     if (path / MANIFEST).exists():
         return path, verified(path)
-    store = CheckpointStore(path)
+    store = CheckpointStore(path.url)
     if not (steps := store.steps()):
         raise InputError(
             f"{path} has no checkpoint. Name a run's folder, or one of its checkpoints."
@@ -41,7 +64,11 @@ def find_checkpoint(path: Path, step: str | None = None) -> tuple[Path, Manifest
 
 
 def export_checkpoint(
-    checkpoint: Path, manifest: Manifest, target: Path, adapter: bool, overrides: Iterable[str] = ()
+    checkpoint: Place,
+    manifest: Manifest,
+    target: Path,
+    adapter: bool,
+    overrides: Iterable[str] = (),
 ) -> None:
     from hybridrl.checkpoints.export import export
     from hybridrl.running import models
@@ -69,18 +96,23 @@ def evaluate_stored(
         number, exported = 0, {}
         if target and path.is_file():
             layers = [path]
-        elif target and any((path / mark).exists() for mark in _MARKS_OF_A_RUN):
-            checkpoint, manifest = find_checkpoint(path, step)
+        elif target and _is_a_run(target, path):
+            checkpoint, manifest = find_checkpoint(target, step)
             layers, number = [manifest.recipe], manifest.step
             _check_evaluable(Recipe.load(*layers, overrides))
             model = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
             export_checkpoint(checkpoint, manifest, model, False, overrides)
             exported = {"model": {"path": str(model), "revision": None}}
-            output = output or checkpoint.parents[1] / "eval" / checkpoint.name
+            output = output or folder_for_results(target) / "eval" / f"{number:06d}"
         recipe = _for_evaluation(Recipe.load(*layers, overrides, exported))
         _check_evaluable(recipe)
         output = output or Path("runs", "eval", Path(str(recipe.model.path)).name)
         return _evaluate(recipe, number, output)
+
+
+def _is_a_run(target: str, path: Path) -> bool:
+    marked = any((path / mark).exists() for mark in ("checkpoints", MANIFEST))
+    return "://" in target or marked or bool(url_of_run(path))
 
 
 def _check_evaluable(recipe: Recipe) -> None:

@@ -8,7 +8,9 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from hybridrl.checkpoints.access import check_unused
 from hybridrl.checkpoints.export import export
+from hybridrl.checkpoints.mirror import Mirror
 from hybridrl.checkpoints.store import CheckpointStore, Manifest
 from hybridrl.config.loading import to_yaml
 from hybridrl.controller.pool import ResourcePool
@@ -42,12 +44,14 @@ log = logging.getLogger(__name__)
 def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.Event) -> None:
     recipe, choices = prepared.recipe, prepared.plan.choices
     folder = Path(str(recipe.run.dir))
-    store = CheckpointStore(folder)
+    store = CheckpointStore(folder, recipe.checkpoint.url)
     algorithm_of(recipe)  # These refuse bad names before any worker starts.
     for role in prepared.sources:
         worker_of(recipe, role)
     saved = _starting_point(prepared, store)
     write_whole(folder / "recipe.yaml", [to_yaml(recipe)])
+    mirror = Mirror(store)
+    mirror.upload_logs()
     log.info(prepared.plan.summary())
     log.info(f"The run's folder is {folder}.")
     restarts = 0
@@ -81,7 +85,9 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
                 f"(restart {restarts} of {recipe.cluster.max_restarts})."
             )
     if store.steps():
+        mirror.upload_logs()
         _export(prepared, store, folder / "model")
+        mirror.upload_model()
         log.info(closing_summary(folder))
         if repository := recipe.tracking.push_to:
             push(folder / "model", repository)
@@ -89,21 +95,19 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
 
 
 def _starting_point(prepared: Prepared, store: CheckpointStore) -> Manifest | None:
-    folder, saved = store.folder.parent, store.latest()
+    folder, saved = store.run_dir, store.latest()
     if saved:
         check_resume(saved, prepared.recipe, prepared.fingerprints)
-    elif (folder / "model").exists():
-        raise InputError(
-            f"run.dir: {folder} has a model/ but no checkpoint to resume from, and a new run would "
-            "overwrite it. Use another folder."
-        )
     else:
+        check_unused(store)
         shutil.rmtree(folder / "evals", ignore_errors=True)
+    store.claim()
+    Mirror(store).restore(saved.step if saved else 0)
     store.clear_after(saved.step if saved else 0)
     if _is_done(prepared, saved):
         log.info(f"All {prepared.steps} steps are done. Raise train.steps to go on.")
     else:
-        _check_disk(prepared.plan, folder, len(store.steps()))
+        _check_disk(prepared.plan, store)
     return saved
 
 
@@ -111,15 +115,15 @@ def _is_done(prepared: Prepared, saved: Manifest | None) -> bool:
     return bool(saved and saved.step >= prepared.steps and not is_owed(prepared, saved.step))
 
 
-def _check_disk(plan: Plan, folder: Path, stored: int) -> None:
-    free = shutil.disk_usage(folder).free
-    least = plan.checkpoint_bytes + plan.export_bytes
-    most = plan.disk_bytes - stored * plan.checkpoint_bytes
+def _check_disk(plan: Plan, store: CheckpointStore) -> None:
+    free = shutil.disk_usage(store.run_dir).free
+    least = plan.export_bytes + (0 if store.url else plan.checkpoint_bytes)
+    most = least if store.url else plan.disk_bytes - len(store.steps()) * plan.checkpoint_bytes
     said = f"run.dir: its disk has {free / 2**30:.1f} GiB free"
     if free < least:
+        needs = "the model needs" if store.url else "one checkpoint and the model need"
         raise InputError(
-            f"{said}, and one checkpoint and the model need {least / 2**30:.1f}. "
-            "Make room, or use another disk."
+            f"{said}, and {needs} {least / 2**30:.1f}. Make room, or use another disk."
         )
     if free < most:
         log.warning(
@@ -170,7 +174,7 @@ def _attempt(
             raise
         finally:
             run._close()
-    if run._finished and run._finished not in CheckpointStore(folder).steps():
+    if run._finished > run._saver.saved_step:
         raise RunError(
             "The last step could not be saved. Make room, and run the same command again."
         )

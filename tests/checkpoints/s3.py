@@ -1,0 +1,63 @@
+"""A real S3 server on loopback: SeaweedFS, whose `weed` must be on PATH (conda-forge has it)."""
+
+import contextlib
+import json
+import socket
+import subprocess
+
+import psutil
+
+from tests.runs import wait_until
+
+BUCKET = "runs"
+SECRET = "dummy-secret-of-the-tests"
+RIGHTS = {"admin": ["Admin"], "user": ["Read", "Write", "List"], "reader": ["Read", "List"]}
+
+
+def environment(endpoint, user="user"):
+    """With these, no client looks for credentials in a file or at a metadata address."""
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": user,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+    }
+
+
+@contextlib.contextmanager
+def server(folder):
+    """Yields the endpoint."""
+    users = [
+        {"name": name, "credentials": [{"accessKey": name, "secretKey": SECRET}], "actions": rights}
+        for name, rights in RIGHTS.items()
+    ]
+    (folder / "users.json").write_text(json.dumps({"identities": users}))
+    parts = ("master", "volume", "filer", "s3")
+    names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
+        ports = {name: each.getsockname()[1] for name, each in zip(names, held, strict=True)}
+    command = [
+        *("weed", "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 'users.json'}"),
+        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"),
+        *("-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=32"),
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+
+    def listening():
+        assert process.poll() is None, (folder / "log").read_text()
+        found = psutil.Process(process.pid).net_connections()
+        addresses = {each.laddr for each in found if each.status == "LISTEN"}
+        assert {each.ip for each in addresses} <= {"127.0.0.1"}
+        return ("127.0.0.1", ports["s3.port"]) in addresses
+
+    try:
+        wait_until(listening, 120)
+        yield f"http://127.0.0.1:{ports['s3.port']}"
+    finally:
+        process.kill()
+        process.wait()

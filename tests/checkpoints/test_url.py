@@ -1,0 +1,285 @@
+"""Checkpoints at `checkpoint.url`: in memory, and with --slow on a real S3 server too."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import signal
+import sys
+import uuid
+from pathlib import Path
+
+import fsspec
+import pytest
+import safetensors.torch
+import torch
+from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.registry import _registry
+
+from hybridrl import InputError, Recipe, RunError
+from hybridrl.checkpoints import access
+from hybridrl.checkpoints.place import Place, StorageError
+from hybridrl.checkpoints.store import CheckpointStore, Manifest, verified
+from hybridrl.cli import main
+from tests import reference
+from tests.checkpoints import s3
+from tests.runs import Command, lines, metrics, toy_recipe, train, wait_until, weights
+
+
+@pytest.fixture(scope="module")
+def endpoint(tmp_path_factory):
+    s3fs = pytest.importorskip("s3fs")
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS")
+    with s3.server(tmp_path_factory.mktemp("s3")) as address, pytest.MonkeyPatch.context() as patch:
+        sign_in(patch, address, "admin")
+        s3fs.S3FileSystem().mkdir(s3.BUCKET)
+        yield address
+
+
+def sign_in(monkeypatch, endpoint, user):
+    for name, value in s3.environment(endpoint, user).items():
+        monkeypatch.setenv(name, value)
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+
+
+@pytest.fixture
+def s3_url(endpoint, monkeypatch):
+    sign_in(monkeypatch, endpoint, "user")
+    return f"s3://{s3.BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def memory_url(monkeypatch):
+    monkeypatch.setattr(MemoryFileSystem, "store", {})
+    monkeypatch.setattr(MemoryFileSystem, "pseudo_dirs", [""])
+    return "memory://bucket/run"
+
+
+@pytest.fixture(params=["memory_url", pytest.param("s3_url", marks=pytest.mark.slow)])
+def url(request):
+    return request.getfixturevalue(request.param)
+
+
+def weights_at(url):
+    return safetensors.torch.load(Place(f"{url}/model/model.safetensors").read())
+
+
+def assert_equal(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_a_run_resumes_in_an_empty_folder_and_is_exported_and_evaluated_from_its_url(
+    url, tiny_model, tmp_path, monkeypatch, capsys
+):
+    settings = {
+        "data.eval": [{"prompt": "1 a", "answer": "a"}],
+        "eval.every": 1,
+        "train.steps": 3,
+        "checkpoint": {"every": 1, "keep": 1},
+    }
+    unbroken = train(tiny_model(), tmp_path / "unbroken", settings)
+    at_url = {"checkpoint.url": url}
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/tracker_id").write_text("the same tracked run")
+    first = train(tiny_model(), tmp_path, settings, at_url, {"train.steps": 2})
+    before = metrics(first)
+    shutil.rmtree(first)
+    run = train(tiny_model(), tmp_path, settings, at_url)
+    assert (run / "tracker_id").read_text() == "the same tracked run"
+
+    assert metrics(run)[:2] == before  # With their times, so these steps were not run again.
+    assert [m["grad_norm"] for m in metrics(run)] == [m["grad_norm"] for m in metrics(unbroken)]
+    for step in range(4):
+        name = f"evals/{step:06d}/summary.json"
+        assert lines(run / name) == lines(unbroken / name)
+        assert len(list((run / name).parent.iterdir())) == (2 if step in (0, 3) else 1)
+    assert CheckpointStore(run, url).steps() == [3] and not (run / "checkpoints").exists()
+    assert_equal(weights_at(url), weights(unbroken / "model"))
+    assert Place(f"{url}/model").names() == sorted(os.listdir(run / "model"))
+
+    monkeypatch.chdir(tmp_path)
+    for target in (url, f"{url}/checkpoints/000003", str(run)):
+        capsys.readouterr()
+        assert main(["export", target]) == 0
+        folder = Path(capsys.readouterr().out.strip())
+        assert folder.parents[1] == (
+            run if target == str(run) else tmp_path / "runs" / Place(url).name
+        )
+        assert_equal(weights(folder), weights(unbroken / "model"))
+    assert main(["eval", url]) == 0
+    (expected,) = lines(unbroken / "evals/000003/summary.json")
+    assert json.loads(capsys.readouterr().out).items() >= expected.items()
+
+
+def test_a_server_that_is_away_costs_only_its_saves(
+    memory_url, tiny_model, tmp_path, monkeypatch, caplog
+):
+    opened, refused = MemoryFileSystem._open, ["000001/policy", "000002/checkpoint.json"]
+
+    def open_unless_away(self, path, mode="rb", **settings):
+        if refused and mode == "wb" and refused[0] in path:
+            raise ConnectionError(f"no answer for {refused.pop(0)}")
+        return opened(self, path, mode, **settings)
+
+    monkeypatch.setattr(MemoryFileSystem, "_open", open_unless_away)
+    settings = {"checkpoint": {"url": memory_url, "every": 1}, "cluster.timeout_s": 2}
+    store = CheckpointStore(train(tiny_model(), tmp_path, settings), memory_url)
+    for step in (1, 2):
+        assert f"Step {step} could not be saved: no answer" in caplog.text
+    assert store.folder.names() == ["000002"] and store.latest().step == 2
+
+
+def save(store, step, mark=0.0):
+    for name in ("a", "b", ".metadata.tmp"):
+        (store.partial(step) / "policy" / name).write(f"{name}{step}".encode())
+    store.commit(Manifest(step, 0, {}, {}, {"mark": mark}, {}))
+    (store.path(step) / "policy/.metadata.tmp").remove()  # A rank ends its rename late.
+    store.prune(1, "mark")
+
+
+def test_a_checkpoint_is_whole_or_absent_wherever_the_driver_dies(memory_url, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    def mortal(operation):
+        def call(*arguments, **settings):
+            if next(operations) >= moment:
+                raise Killed
+            return operation(*arguments, **settings)
+
+        return call
+
+    for moment in itertools.count():
+        store, operations = CheckpointStore("", f"{memory_url}{moment}"), itertools.count()
+        save(store, 1, mark=1.0)
+        save(store, 2)
+        with monkeypatch.context() as patch, contextlib.suppress(Killed):
+            for name in ("_open", "rm_file"):
+                patch.setattr(MemoryFileSystem, name, mortal(getattr(MemoryFileSystem, name)))
+            patch.setattr(MemoryFileSystem, "mv", None)
+            save(store, 3)
+            break
+        whole = [verified(store.path(step)).step for step in store.steps()]
+        assert whole in ([1, 2], [1, 2, 3], [1, 3])
+        store.clear_after(whole[-1])
+        assert [int(name) for name in store.folder.names()] == whole
+    assert moment > 8 and store.steps() == [1, 3]
+
+
+def test_a_damaged_checkpoint_is_passed_over_and_one_out_of_reach_is_not(url, monkeypatch):
+    store = CheckpointStore("", url)
+    save(store, 1, mark=1.0)
+    save(store, 2)
+    with monkeypatch.context() as patch, pytest.raises(StorageError, match="no answer"):
+
+        def time_out(*_, **__):
+            raise TimeoutError("no answer")
+
+        patch.setattr(fsspec.get_filesystem_class(url.partition(":")[0]), "_open", time_out)
+        store.latest()
+    (store.path(2) / "policy/a").write(b"a3")
+    assert store.latest().step == 1
+    store.clear_after(1)
+    assert store.steps() == [1] and (store.folder / "000002.damaged/policy/a").read() == b"a3"
+
+
+def test_a_run_stops_saving_once_a_later_one_has_its_url(url, monkeypatch):
+    store = CheckpointStore("", url)
+    store.claim()
+    save(store, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr("hybridrl.checkpoints.store._THIS_PROCESS", b"elsewhere 1")
+        store.claim()
+    with pytest.raises(RunError, match="on elsewhere has taken over"):
+        save(store, 2)
+    assert store.steps() == [1]
+
+
+def test_a_new_run_overwrites_nothing(memory_url, tmp_path):
+    save(CheckpointStore(tmp_path / "local"), 1)
+    save(CheckpointStore("", f"{memory_url}/earlier"), 1)
+    (tmp_path / "recipe.yaml").write_text(f"checkpoint: {{url: '{memory_url}/earlier'}}")
+    Place(f"{memory_url}/done/model/config.json").write(b"")
+    Place(f"{memory_url}/theirs/checkpoints/100/weights").write(b"")
+    for folder, url, message in (
+        ("local", f"{memory_url}/new", "Copy the run's folder there"),
+        ("", None, "belongs to the run at memory://bucket/run/earlier"),
+        ("new", f"{memory_url}/done", "has a model/ but no checkpoint"),
+        ("new", f"{memory_url}/theirs", "another program's files"),
+    ):
+        with pytest.raises(InputError, match=message):
+            access.check_unused(CheckpointStore(tmp_path / folder, url))
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("bucket/run", "such as s3://bucket/run"),
+        ("file://run", "file:///mnt"),
+        ("s4://bucket/run", "knows no s4://"),
+        ("s3://bucket/run", "pip install s3fs"),
+        ("s3://key:hush/hush@bucket/run", "no password"),
+        ("s3://bucket/run?signature=hush", "no password"),
+        ("file://{tmp_path}/rows.jsonl/run", "cannot write to"),
+    ],
+)
+def test_a_bad_url_is_refused_at_once(url, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.delitem(_registry, "s3", raising=False)
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    monkeypatch.chdir(tmp_path)
+    Path("rows.jsonl").write_text('{"prompt": "a"}\n')
+    key = f"checkpoint.url={url.format(tmp_path=tmp_path)}"
+    assert main(["train", "model.path=./absent", "data.train=rows.jsonl", key]) == 2
+    said = capsys.readouterr().err
+    assert "checkpoint.url: " in said and message in said and "hush" not in said
+    assert os.listdir() == ["rows.jsonl"]
+
+
+def test_a_node_that_sees_another_folder_is_named(memory_url, monkeypatch):
+    def on_another_node(function):
+        with monkeypatch.context() as patch:
+            patch.setattr(MemoryFileSystem, "store", {})
+            return [None, function()]
+
+    monkeypatch.setattr(access, "on_every_node", on_another_node)
+    with pytest.raises(InputError, match=r"On the node .* not the folder that the driver sees"):
+        access.check_url(memory_url, on_nodes=True)
+    assert MemoryFileSystem.store == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("user", "bucket"), [("reader", "runs"), ("nobody", "runs"), ("user", "typo")]
+)
+def test_missing_rights_and_a_missing_bucket_are_refused(user, bucket, endpoint, monkeypatch):
+    sign_in(monkeypatch, endpoint, user)
+    with pytest.raises(InputError, match=r"cannot write to .*AWS_ACCESS_KEY_ID") as caught:
+        access.check_url(Recipe.load({"checkpoint.url": f"s3://{bucket}/run"}).checkpoint.url)
+    assert s3.SECRET not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_two_devices_killed_with_their_disk_resume_from_s3_on_one(s3_url, tiny_model, tmp_path):
+    at_url = {"checkpoint": {"url": s3_url, "every": 1}}
+    recipe = toy_recipe(tiny_model(), tmp_path, at_url, {"train.steps": 50, "cluster.devices": 2})
+    store = CheckpointStore(recipe.run.dir, s3_url)
+    with Command(recipe) as command:
+        command.wait_for("step  2/")
+        wait_until(lambda: max(store.steps(), default=0) >= 2)
+        command.process.kill()
+        command.finish(-signal.SIGKILL)
+    saved, before = store.latest(), metrics(command.run)
+    assert {"policy/__0_0.distcp", "policy/__1_0.distcp"} <= set(saved.files)
+    files = [path for path in command.run.rglob("*") if path.is_file()]
+    assert [path for path in files if s3.SECRET.encode() in path.read_bytes()] == []
+    shutil.rmtree(command.run)
+
+    longer = {"train.steps": saved.step + 2}
+    run = train(tiny_model(), tmp_path, at_url, longer)
+    assert metrics(run)[:-2] == before[: saved.step]
+    unbroken = train(tiny_model(), tmp_path / "unbroken", longer)
+    reference.assert_same_change(
+        weights(tiny_model()), weights(unbroken / "model"), weights_at(s3_url)
+    )
