@@ -66,7 +66,7 @@ def recipe(tiny_model, tmp_path, monkeypatch):
     ],
 )
 def test_bad_input_ends_before_any_worker_starts(recipe, settings, message, capsys, monkeypatch):
-    monkeypatch.setattr(supervisor, "ResourcePool", None)
+    monkeypatch.setattr(supervisor, "pool_for", None)
     assert main(["train", recipe, *settings.split()]) == 2
     printed = capsys.readouterr()
     assert re.search(message.replace("?", r"\?") if message.endswith("?") else message, printed.err)

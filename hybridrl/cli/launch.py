@@ -1,4 +1,5 @@
 import argparse
+import contextlib
 import os
 import signal
 import sys
@@ -42,11 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--timeout must be above 0.")
     words = [arguments.target, *arguments.overrides]
     is_script = arguments.target.endswith(".py")
-    try:
-        own = [word for word in words if word.startswith(("cluster.", "cluster="))]
-        cluster = recipe_from(own if is_script else words).cluster
-    except InputError:  # The driver reports it, and so every node gets its status.
-        cluster = ClusterSettings()
+    cluster = _cluster_settings(words, is_script)
     cpus = arguments.cpu_devices
     if cpus is None:
         cpus = len(range(job.rank, cluster.devices or job.nodes, job.nodes))
@@ -61,3 +58,13 @@ def run(arguments: argparse.Namespace) -> None:
     command = [sys.executable, *([] if is_script else ["-m", "hybridrl", "train"]), *words]
     if status := Head(job, timeout_s, stop).run(command, cpus):
         sys.exit(status)
+
+
+def _cluster_settings(words: list[str], is_script: bool) -> ClusterSettings:
+    """Only node 0 needs the recipe. If it is at fault the driver says so, and so every node gets
+    the same status."""
+    overrides = [word for word in words[1:] if word.startswith(("cluster.", "cluster="))]
+    for each in [overrides] if is_script else [words, overrides]:
+        with contextlib.suppress(InputError):
+            return recipe_from(each).cluster
+    return ClusterSettings()

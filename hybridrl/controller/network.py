@@ -17,7 +17,7 @@ _PASSED_ON = (
     *("NCCL_", "TORCH_NCCL_", "FI_"),
     *("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_", "WANDB_", "MLFLOW_"),
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),
-    *("AWS_REGION", "AWS_DEFAULT_REGION", "AZURE_STORAGE_", "FSSPEC_"),
+    *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_", "AZURE_STORAGE_", "FSSPEC_"),
 )
 # These name a node's own hardware or files, or a tracker's process on the driver's node.
 _DEFAULTS_ONLY = ("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA")

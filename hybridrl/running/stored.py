@@ -130,30 +130,27 @@ def _for_evaluation(recipe: Recipe) -> Recipe:
     values["rollout"] |= {"replay": None, "group_size": max(2, recipe.eval.samples)}
     if not recipe.data.eval_fraction:
         values["data"]["train"] = None
-    values |= {"cluster": recipe.cluster, "run": {"seed": recipe.run.seed}}
+    placed = "policy", *(["generator"] if values["rollout"]["devices"] else [])
+    pins = {role: nodes for role, nodes in recipe.cluster.nodes.items() if role in placed}
+    cluster = recipe.cluster.model_copy(update={"nodes": pins})
+    values |= {"cluster": cluster, "run": {"seed": recipe.run.seed}}
     return loading.validate(Recipe, values)
 
 
 def _evaluate(recipe: Recipe, step: int, output: Path) -> dict[str, Any]:
     check_inputs(recipe)
     with launched(recipe) as prepared:
-        from hybridrl.controller.pool import ResourcePool
         from hybridrl.monitoring.display import Display
         from hybridrl.monitoring.stopwatch import Stopwatch
         from hybridrl.running.assembly import Assembly
+        from hybridrl.running.cluster import pool_for
         from hybridrl.running.evaluation import evaluate
 
         choices, cluster = prepared.plan.choices, recipe.cluster
         policy = dataclasses.replace(prepared.sources["policy"], lora=None)
         if cluster.debug:
             divert_vllm_log(output / "logs")
-        with ResourcePool(
-            choices.devices,
-            choices.device_type,
-            timeout_s=cluster.timeout_s,
-            log_dir=output / "logs",
-            debug=cluster.debug,
-        ) as pool:
+        with pool_for(prepared, choices, output / "logs") as pool:
             assembly = Assembly(prepared, choices, pool)
             assembly.start_generation()
             sender = assembly.frozen_policy(policy)

@@ -13,7 +13,6 @@ from hybridrl.checkpoints.export import export
 from hybridrl.checkpoints.mirror import Mirror
 from hybridrl.checkpoints.store import CheckpointStore, Manifest
 from hybridrl.config.loading import to_yaml
-from hybridrl.controller.pool import ResourcePool
 from hybridrl.errors import (
     DeviceMemoryError,
     InputError,
@@ -30,6 +29,7 @@ from hybridrl.monitoring.messages import divert_vllm_log
 from hybridrl.monitoring.summary import closing_summary
 from hybridrl.planning import Choices, Plan
 from hybridrl.running.assembly import algorithm_of, worker_of
+from hybridrl.running.cluster import pool_for
 from hybridrl.running.evaluation import is_owed
 from hybridrl.running.folder import write_whole
 from hybridrl.running.models import for_export
@@ -144,15 +144,7 @@ def _attempt(
     folder, display = Path(str(recipe.run.dir)), Display(live=not recipe.cluster.debug)
     if recipe.cluster.debug:
         divert_vllm_log(folder / "logs")
-    with ResourcePool(
-        choices.devices,
-        choices.device_type,
-        timeout_s=recipe.cluster.timeout_s,
-        log_dir=folder / "logs",
-        debug=recipe.cluster.debug,
-        stop=stop,
-        _restarting=restarting,
-    ) as pool:
+    with pool_for(prepared, choices, folder / "logs", stop, restarting) as pool:
         log.info("Starting the workers.")
         with display.activity("loading the models"):
             run = Run(prepared, choices, pool, saved, display, stop)

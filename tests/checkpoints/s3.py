@@ -27,8 +27,8 @@ def environment(endpoint, user="user"):
 
 
 @contextlib.contextmanager
-def server(folder):
-    """Yields the endpoint."""
+def server(folder, address="127.0.0.1"):
+    """Yields the endpoint. `address` is for use in a network namespace."""
     users = [
         {"name": name, "credentials": [{"accessKey": name, "secretKey": SECRET}], "actions": rights}
         for name, rights in RIGHTS.items()
@@ -41,7 +41,7 @@ def server(folder):
         ports = {name: each.getsockname()[1] for name, each in zip(names, held, strict=True)}
     command = [
         *("weed", "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 'users.json'}"),
-        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"),
+        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-s3.ip.bind={address}"),
         *("-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=32"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
@@ -52,12 +52,12 @@ def server(folder):
         assert process.poll() is None, (folder / "log").read_text()
         found = psutil.Process(process.pid).net_connections()
         addresses = {each.laddr for each in found if each.status == "LISTEN"}
-        assert {each.ip for each in addresses} <= {"127.0.0.1"}
-        return ("127.0.0.1", ports["s3.port"]) in addresses
+        assert {each.ip for each in addresses} <= {"127.0.0.1", address}
+        return (address, ports["s3.port"]) in addresses
 
     try:
         wait_until(listening, 120)
-        yield f"http://127.0.0.1:{ports['s3.port']}"
+        yield f"http://{address}:{ports['s3.port']}"
     finally:
         process.kill()
         process.wait()
