@@ -1,12 +1,13 @@
 """The tools that come with hybridrl. The model reads their docstrings."""
 
 import ast
+import asyncio
 import math
 import operator
 import os
 import re
-import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from hybridrl.sandbox import Limits, run_python
 
@@ -23,7 +24,8 @@ _OPERATORS: dict[type, Callable[..., float]] = {
 }
 # Arithmetic holds the interpreter's lock, so no time limit could stop it.
 _MOST_DIGITS, _MOST_CHARACTERS = 300, 500
-_SANDBOXES = threading.Semaphore(max(4, os.cpu_count() or 1))
+# A call that is given up while it waits here never runs, so no backlog outlives its trajectories.
+_SANDBOXES = ThreadPoolExecutor(max(4, os.cpu_count() or 1), "sandbox")
 
 
 class ToolError(Exception):
@@ -70,14 +72,14 @@ def _value_of(node: ast.expr) -> float:
     return value
 
 
-def python(code: str) -> str:
+async def python(code: str) -> str:
     """Run a Python program, and return what it prints. Nothing is kept between calls.
 
     Args:
         code: The whole program.
     """
-    with _SANDBOXES:
-        result = run_python(code, limits=Limits(output_bytes=2**20))
+    running = _SANDBOXES.submit(run_python, code, limits=Limits(output_bytes=2**20))
+    result = await asyncio.wrap_future(running)
     output = (result.stdout + result.stderr).strip()
     if result.passed_limit:
         raise ToolError(f"the program passed its {result.passed_limit} limit.\n{output}".strip())

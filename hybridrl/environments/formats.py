@@ -27,6 +27,16 @@ FORMATS = {
         content_args={"tag_pattern": r"<parameter=(?P<key>[^>]*)>\n?(?P<value>.*?)\n?</parameter>"},
         transform=_NAMED,
     ),
+    "GLM": _format(
+        open_pattern=r"<tool_call>(?P<name>[^<\n]*)",
+        close="</tool_call>",
+        content="xml-inline",
+        content_args={
+            "tag_pattern": r"<arg_key>(?P<key>[^<]*)</arg_key>\s*"
+            r"<arg_value>(?P<value>.*?)</arg_value>"
+        },
+        transform=_NAMED,
+    ),
     "Llama 3": _format(open_pattern=r'^\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name|type)"))'),
     "Mistral": _format(
         open_pattern=r"\[TOOL_CALLS\](?P<name>[^\[]*)(?:\[CALL_ID\]\w*)?\[ARGS\]",

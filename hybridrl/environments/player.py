@@ -7,6 +7,7 @@ import inspect
 import math
 import numbers
 import pickle
+import sys
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ from hybridrl.environments.formats import Call
 from hybridrl.environments.tools import Tool, results_of, tools_of
 from hybridrl.errors import InputError, RunError
 from hybridrl.prompt import Prompt
-from hybridrl.sandbox import SandboxError
+from hybridrl.sandbox import SandboxError, run_python
 from hybridrl.transcript import Generate, Transcript
 
 
@@ -42,6 +43,9 @@ class Player:
         self._settings = settings
         self._kind, self._tools = _code_of(settings)
         self.chat = Chat(tokenizer, data, [x.schema for x in self._tools.values()], stop_tokens)
+        if (module := type(tokenizer).__module__).startswith("transformers_modules."):
+            # A model's own code, which another process cannot import by that name.
+            cloudpickle.register_pickle_by_value(sys.modules[module])
         try:
             cloudpickle.dumps(settings)
         except Exception as error:
@@ -51,7 +55,7 @@ class Player:
             ) from None
         if any(tool.function is built_in.python for tool in self._tools.values()):
             try:
-                built_in.python("")
+                run_python("")
             except SandboxError as error:
                 raise InputError(
                     f"environment.tools: python cannot run here. {error}. It needs Linux 5.13 or "
