@@ -1,6 +1,5 @@
 """The commands as a user meets them: results, and refusals with status 2."""
 
-import gzip
 import json
 import re
 import shutil
@@ -16,7 +15,7 @@ from hybridrl.doctor import machine
 from hybridrl.running import supervisor
 from hybridrl.running.resuming import default_run_dir
 from tests import tiny
-from tests.runs import IN_PROCESS, metrics, toy_recipe, train
+from tests.runs import IN_PROCESS, toy_recipe, train
 
 
 @pytest.fixture
@@ -120,17 +119,6 @@ def test_the_default_folder_is_the_same_only_for_the_same_run():
         return default_run_dir(hybridrl.Recipe.load(["model.path=org/m", *overrides]))
 
     assert folder() == folder("train.steps=7", "train.lr=1e-5") != folder("run.seed=1")
-
-
-def test_a_profile_has_the_driver_and_the_workers_on_one_clock(tiny_model, tmp_path):
-    run = train(tiny_model(), tmp_path, {"cluster.devices": 1, "run.profile": 2})
-    events = json.loads(gzip.decompress((run / "trace.json.gz").read_bytes()))["traceEvents"]
-    names = {event["args"]["name"] for event in events if event["ph"] == "M"}
-    assert {"driver", "trainer 0", "generator 0"} <= names
-    (outer,), (inner,) = ([e for e in events if e["name"] == x] for x in ("train", "policy.update"))
-    assert outer["pid"] != inner["pid"]
-    assert outer["ts"] < inner["ts"] < outer["ts"] + outer["dur"]
-    assert len(metrics(run)) == 2
 
 
 def test_the_doctor_passes_a_sound_machine():

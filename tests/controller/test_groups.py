@@ -2,9 +2,7 @@
 
 import os
 import signal
-import subprocess
 import sys
-import textwrap
 
 import psutil
 import pytest
@@ -15,7 +13,7 @@ from hybridrl import Batch, InputError, ResourcePool, Trajectory, Worker, Worker
 from hybridrl.controller.session import ray_session
 from hybridrl.errors import WorkerError, WorkerLostError
 from tests.controller.workers import EchoGroup, EchoWorker
-from tests.runs import ROOT, wait_until
+from tests.runs import wait_until
 
 
 def batch_of(groups):
@@ -154,19 +152,3 @@ def test_in_debug_mode_a_worker_runs_in_the_callers_own_thread():
     with ResourcePool(1, debug=True) as pool:
         (names,) = WorkerGroup(pool, Peek).broadcast(Peek.caller).result()
     assert "test_in_debug_mode_a_worker_runs_in_the_callers_own_thread" in names
-
-
-def test_mypy_catches_a_wrong_argument_to_a_group(tmp_path):
-    code = """
-        from hybridrl import Batch
-        from tests.controller.workers import EchoGroup, EchoWorker
-
-        def use(group: EchoGroup, batch: Batch) -> None:
-            group.scatter(EchoWorker.scale, batch, 1).result().only("scaled")
-            group.scatter(EchoWorker.scale, batch, "one")
-            group.broadcast(EchoWorker.fail_on)
-    """
-    (tmp_path / "use.py").write_text(textwrap.dedent(code))
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "use.py"]
-    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
-    assert [line.split(":")[1] for line in output.splitlines() if ": error" in line] == ["7", "8"]

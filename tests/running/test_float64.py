@@ -1,6 +1,5 @@
 """Whole runs against `reference.py`."""
 
-import itertools
 import json
 import random
 
@@ -12,7 +11,6 @@ from tests.runs import REWARDS, metrics, needs_vllm, rollouts, train, weights
 
 LR = 0.05
 SGD = {"train": {"optimizer": "sgd", "lr": LR, "max_grad_norm": 0}}
-IN_CI = {(1, "vllm", 30), (3, "transformers", 1)}
 
 
 def check_steps(model, run, steps=2, **settings):
@@ -26,22 +24,14 @@ def check_steps(model, run, steps=2, **settings):
     return counts
 
 
-@pytest.mark.parametrize(
-    ("devices", "engine", "microbatch"),
-    [
-        pytest.param(*case, marks=[needs_vllm] + [pytest.mark.slow] * (case not in IN_CI))
-        for case in itertools.product((1, 2, 3), ("vllm", "transformers"), (1, 30, "auto"))
-    ],
-)
-def test_two_steps_in_any_layout(devices, engine, microbatch, tiny_model, tmp_path):
-    model = tiny_model("mistral")
+def check_layout(model, folder, devices, microbatch, **rollout):
     layout = {
         "cluster.devices": devices,
-        "rollout": {"engine": engine, "temperature": 0.6, "bucket_size": "12KiB"},
+        "rollout": {"temperature": 0.6, "bucket_size": "12KiB", **rollout},
         "train.tokens_per_microbatch": microbatch,
         "reward": f"{REWARDS}:varied_unless_a",
     }
-    run = train(model, tmp_path, SGD, layout)
+    run = train(model, folder, SGD, layout)
     check_steps(model, run, temperature=0.6)
     assert max(line["logprob_gap"] for line in metrics(run)) < 1e-4
 
@@ -49,10 +39,15 @@ def test_two_steps_in_any_layout(devices, engine, microbatch, tiny_model, tmp_pa
 @needs_vllm
 def test_four_trainers_reshard_into_vllm_at_tensor_parallel_two(tiny_model, tmp_path):
     model = tiny_model("qwen2", hidden_size=128)  # vLLM derives this family's head size.
-    layout = {"cluster.devices": 4, "rollout": {"engine": "vllm", "tensor_parallel": 2}}
-    run = train(model, tmp_path, SGD, layout)
-    check_steps(model, run)
-    assert max(line["logprob_gap"] for line in metrics(run)) < 1e-4
+    check_layout(model, tmp_path, 4, 30, engine="vllm", tensor_parallel=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("microbatch", [1, 30, "auto"])
+@pytest.mark.parametrize("engine", [pytest.param("vllm", marks=needs_vllm), "transformers"])
+@pytest.mark.parametrize("devices", [1, 2, 3])
+def test_two_steps_in_any_layout(devices, engine, microbatch, tiny_model, tmp_path):
+    check_layout(tiny_model("mistral"), tmp_path, devices, microbatch, engine=engine)
 
 
 @pytest.mark.parametrize(

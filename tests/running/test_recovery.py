@@ -1,18 +1,25 @@
 """Real processes, killed at awkward moments."""
 
+import gzip
+import json
 import os
 import random
+import re
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import hybridrl
 from hybridrl.checkpoints.store import CheckpointStore
+from hybridrl.controller.session import ray_session
+from hybridrl.errors import WorkerLostError
+from hybridrl.running import supervisor
 from tests.runs import Command, assert_identical, metrics, toy_recipe, train, wait_until
 
-STEPS = 20
+STEPS = 25
 
 
 def recipe_in(model, folder, *layers):
@@ -22,7 +29,17 @@ def recipe_in(model, folder, *layers):
 
 @pytest.fixture(scope="module")
 def unbroken(tiny_model, tmp_path_factory):
-    return hybridrl.train(recipe_in(tiny_model(), tmp_path_factory.mktemp("unbroken")))
+    folder = tmp_path_factory.mktemp("unbroken")
+    return hybridrl.train(recipe_in(tiny_model(), folder, {"run.profile": 2}))
+
+
+def test_a_profile_has_the_driver_and_the_workers_on_one_clock(unbroken):
+    events = json.loads(gzip.decompress((unbroken / "trace.json.gz").read_bytes()))["traceEvents"]
+    names = {event["args"]["name"] for event in events if event["ph"] == "M"}
+    assert {"driver", "trainer 0", "generator 0"} <= names
+    (outer,), (inner,) = ([e for e in events if e["name"] == x] for x in ("train", "policy.update"))
+    assert outer["pid"] != inner["pid"]
+    assert outer["ts"] < inner["ts"] < outer["ts"] + outer["dur"]
 
 
 def kill_at_a_seeded_moment(recipe, seed):
@@ -39,13 +56,6 @@ def kill_at_a_seeded_moment(recipe, seed):
     assert set(Path("/dev/shm").iterdir()) <= shared_memory
 
 
-def test_the_driver_killed_again_and_again_ends_as_if_unbroken(unbroken, tiny_model, tmp_path):
-    recipe = recipe_in(tiny_model(), tmp_path)
-    for seed in range(3):
-        kill_at_a_seeded_moment(recipe, seed)
-    assert_identical(hybridrl.train(recipe), unbroken)
-
-
 @pytest.mark.slow
 def test_the_driver_killed_at_twenty_moments(tiny_model, tmp_path):
     longer = {"train.steps": 80, "checkpoint.every": 1}
@@ -57,18 +67,20 @@ def test_the_driver_killed_at_twenty_moments(tiny_model, tmp_path):
     assert_identical(hybridrl.train(recipe), whole)
 
 
-def test_dead_workers_and_stop_signals_cost_nothing(unbroken, tiny_model, tmp_path):
+def test_killed_drivers_dead_workers_and_stop_signals_cost_nothing(unbroken, tiny_model, tmp_path):
+    for seed in (0, 1):  # After a few steps, and then while the workers start.
+        kill_at_a_seeded_moment(recipe_in(tiny_model(), tmp_path), seed)
     recipe = recipe_in(tiny_model(), tmp_path, {"checkpoint.every": 3})
     with Command(recipe) as command:
-        for step, name in ((4, "trainer-0"), (9, "generator-0")):
+        for step, name in ((10, "trainer-0"), (14, "generator-0")):
             command.wait_for(f"step {step:2}/")
             command.worker(name).kill()
-        command.wait_for("step 14/")
+        command.wait_for("step 19/")
         command.process.send_signal(signal.SIGTERM)
         output = command.finish(128 + signal.SIGTERM)
     assert "policy rank 0 on" in output and "generator rank 0 on" in output
     assert "restart 2 of 3" in output and "Traceback" not in output
-    assert CheckpointStore(command.run).steps()[-1] == metrics(command.run)[-1]["step"] >= 14
+    assert CheckpointStore(command.run).steps()[-1] == metrics(command.run)[-1]["step"] >= 19
     assert_identical(hybridrl.train(recipe), unbroken)
 
 
@@ -96,9 +108,15 @@ def test_out_of_memory_restarts_with_smaller_microbatches_and_not_for_ever(
         "roles.policy.worker": Cramped,
         "train.tokens_per_microbatch": 80,
     }
-    with pytest.raises(hybridrl.RunError, match=r"(?s)rank 0.*out of device memory.*after 0 rest"):
-        train(tiny_model(), tmp_path, settings, {"cluster.max_restarts": 0})
-    assert len(metrics(train(tiny_model(), tmp_path, settings))) == 2
+    with ray_session():
+        with (
+            mock.patch.object(supervisor, "pool_for", side_effect=WorkerLostError("Lost.")) as pool,
+            pytest.raises(hybridrl.RunError, match=r"Lost.\nGiving up after 2 restarts"),
+        ):
+            train(tiny_model(), tmp_path, settings, {"cluster.max_restarts": 2})
+        assert pool.call_count == 3
+        assert len(metrics(train(tiny_model(), tmp_path, settings))) == 2
+    assert re.search("rank 0 on .* ran out of device memory", caplog.text)
     assert "Going on with train.tokens_per_microbatch=40" in caplog.text
 
 

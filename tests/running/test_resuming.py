@@ -78,17 +78,17 @@ def test_ppo_with_every_role_resumes_identically(tiny_model, tmp_path):
     reference.assert_same_change(*map(weights, (tiny_model(), whole / "model", run / "model")))
 
 
-def test_a_checkpoint_from_two_devices_resumes_on_one_and_on_three(unbroken, tiny_model, tmp_path):
-    train(tiny_model(), tmp_path / "1", {"cluster.devices": 2})
-    shutil.copytree(tmp_path / "1", tmp_path / "3")
-    for name, layout in (("1", {}), ("3", {"cluster.devices": 3})):
-        run = train(tiny_model(), tmp_path / name, FOUR, layout)
-        assert [t["tokens"] for t in rollouts(run, 4)] == [
-            t["tokens"] for t in rollouts(unbroken, 4)
-        ]
-        reference.assert_same_change(
-            *map(weights, (tiny_model(), unbroken / "model", run / "model"))
-        )
+@pytest.mark.parametrize(
+    "sittings", [(1, 3, 1), pytest.param((2, 3, 2), marks=pytest.mark.slow)], ids=str
+)
+def test_a_checkpoint_resumes_on_more_devices_and_on_fewer(
+    sittings, unbroken, tiny_model, tmp_path
+):
+    for steps, devices in enumerate(sittings, 2):
+        layout = {"cluster.devices": devices} if devices > 1 else {}
+        run = train(tiny_model(), tmp_path, {"train.steps": steps}, layout)
+    assert [t["tokens"] for t in rollouts(run, 4)] == [t["tokens"] for t in rollouts(unbroken, 4)]
+    reference.assert_same_change(*map(weights, (tiny_model(), unbroken / "model", run / "model")))
 
 
 @pytest.mark.parametrize("victim", ["policy/__0_0.distcp", "policy/.metadata", "checkpoint.json"])
