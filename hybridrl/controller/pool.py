@@ -18,7 +18,7 @@ from hybridrl.controller.placement import Share, reserve
 from hybridrl.controller.process import Call, Process, RayProcess
 from hybridrl.controller.session import ray_session
 from hybridrl.controller.watchdog import START_TIMEOUT_S, Watchdog
-from hybridrl.errors import HybridRLError, InputError
+from hybridrl.errors import HybridRLError, InputError, WorkerLostError
 from hybridrl.layout import Layout
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class ResourcePool:
             if debug:  # At once, or an engine in this process would start a world of its own.
                 self._join()
             elif len(self._devices_on) > 1:
-                self._prove_reach(min(timeout_s, _REACH_TIMEOUT_S))
+                self._prove_reach(min(timeout_s, _REACH_TIMEOUT_S), _restarting)
         except BaseException:
             self._exit.close()
             raise
@@ -143,7 +143,7 @@ class ResourcePool:
         calls = [process.submit(process.label, "apply", function, *args) for process in processes]
         return self._pending(calls, starting=True).result()
 
-    def _prove_reach(self, timeout_s: float) -> None:
+    def _prove_reach(self, timeout_s: float, restarting: bool) -> None:
         """Or gloo and NCCL would wait without a word, after the weights have loaded."""
         firsts = self._first_of_each_node()
         calls = [p.submit(p.label, "apply", network.listen, p.place.address) for p in firsts]
@@ -162,7 +162,9 @@ class ResourcePool:
                 "Open all TCP ports between the nodes, or set cluster.interface to an interface "
                 "that joins them."
             )
-            raise InputError("\n".join([*list(faults)[:4], *more, mend]))
+            # A network that has worked for this run may well work again.
+            kind = WorkerLostError if restarting else InputError
+            raise kind("\n".join([*list(faults)[:4], *more, mend]))
 
     def _pending(self, calls: Sequence[Call], starting: bool = False) -> Pending[list[Any]]:
         return Pending(calls, self._watchdog, lambda: [c.future.result() for c in calls], starting)

@@ -15,6 +15,7 @@ from hybridrl.errors import HybridRLError, StopRequested, WorkerError, WorkerLos
 
 START_TIMEOUT_S = 900.0
 _PATIENCE_FOR_CAUSE_S = 2.0
+_PATIENCE_FOR_A_NODE_S = 10.0
 _NODE_DIED = re.compile(r"node (has|was) (died|dead|terminated)|node died", re.IGNORECASE)
 _WAITING_FOR_A_PEER = re.compile(r"torch/distributed/|hybridrl/resharding/")
 
@@ -79,7 +80,30 @@ class Watchdog:
         for call, failure in errors(calls):
             if not isinstance(failure, HybridRLError):
                 return self._death(call, failure)
+        if isinstance(error, WorkerError | WorkerLostError) and (lost := self._silent_nodes()):
+            return WorkerLostError(
+                f"Nothing on {', '.join(lost)} answers: the node is down or cut off. Its peers "
+                f"failed with: {str(error).splitlines()[-1]:.300}"
+            )
         return error
+
+    def _silent_nodes(self) -> list[str]:
+        """A collective may fail on a cut link long before Ray gives the node up."""
+        nodes: dict[str, list[Process]] = {}
+        for process in self.processes:
+            if hasattr(process, "place"):
+                nodes.setdefault(process.place.node, []).append(process)
+
+        def beats(node: str) -> list[int | None]:
+            found = [process.last_beat() for process in nodes[node]]
+            return [beat.number if beat else None for beat in found]
+
+        silent = {node: beats(node) for node in nodes} if len(nodes) > 1 else {}
+        deadline = time.monotonic() + _PATIENCE_FOR_A_NODE_S
+        while silent and time.monotonic() < deadline:
+            time.sleep(BEAT_S)
+            silent = {node: last for node, last in silent.items() if beats(node) == last}
+        return list(silent)
 
     def _death(self, call: Call, error: BaseException) -> BaseException:
         from ray import exceptions
