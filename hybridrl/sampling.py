@@ -1,5 +1,6 @@
 """The distribution that tokens are drawn from, defined once for sampler and trainer."""
 
+import hashlib
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,11 @@ class Distribution:
     @property
     def is_filtered(self) -> bool:
         return self.top_p < 1 or self.top_k > 0
+
+
+def seed_of(*parts: object) -> int:
+    """Hashed, since engines give neighbouring seeds overlapping streams."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
 
 
 def filtered(logits: Tensor, distribution: Distribution) -> Tensor:

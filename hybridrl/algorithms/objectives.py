@@ -22,7 +22,7 @@ class PolicyObjective:
 
     FIELDS = (
         *("advantages", "loss_weight", "logprobs", "reference_logprobs"),
-        *("old_logprobs", "kept_log_mass"),
+        *("old_logprobs", "kept_log_mass", "current"),
     )
 
     def __call__(self, scores: Scores, packed: Packed) -> tuple[Tensor, dict[str, Tensor]]:
@@ -56,7 +56,7 @@ class PolicyObjective:
         outside = (ratio < 1 - settings.clip_low) | (ratio > 1 + settings.clip_high)
         return total, {
             "loss": total,
-            "logprob_gap": gap.abs().sum(),
+            "logprob_gap": (gap.abs() * fields.get("current", 1)).sum(),
             "entropy": scores.entropy.sum(),
             "clipped_share": outside.sum(),
             "capped_share": (losses.ratio_of(log_ratio) > settings.correction_cap).sum(),

@@ -47,6 +47,8 @@ class Manifest:
     metrics: dict[str, Any]
     state: dict[str, Any]
     """A user's loop's own."""
+    prompts_owed: list[int] = field(default_factory=list)
+    """Those of the consumed prompts that were still in flight. A resumed run starts with them."""
     files: dict[str, list[int]] = field(default_factory=dict)
     """Each file's size and CRC-32."""
     format_version: int = FORMAT_VERSION

@@ -87,7 +87,7 @@ class RolloutSettings(Section):
     max_staleness: NonNegativeInt = 0
     """How many steps old a trained token may be. Above 0, generation runs ahead of training."""
     max_concurrent: PositiveInt | Auto = "auto"
-    """The most responses in flight, over all replicas."""
+    """The most responses in flight, over all replicas. `auto` decodes one step's at a time."""
     tensor_parallel: PositiveInt = 1
     """Devices for each vLLM replica."""
     kv_cache: Size | Auto = "auto"

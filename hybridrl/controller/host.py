@@ -10,14 +10,11 @@ import pickle
 import re
 import socket
 import sys
-import tempfile
 import threading
 import time
 import traceback
-import uuid
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +22,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from hybridrl.controller.network import name_of
+from hybridrl.controller.rendezvous import Rendezvous
 from hybridrl.controller.worker import Pulse, Worker
 from hybridrl.errors import DeviceMemoryError, HybridRLError, WorkerError
 from hybridrl.processes import die_with_parent
@@ -52,19 +50,11 @@ class Beat(NamedTuple):
     printed: list[tuple[int, str]]
 
 
-@dataclass(frozen=True)
-class Rendezvous:
-    file: str | None
-    address: str
-    port: int
-
-
 class Host:
     def __init__(self) -> None:
         self._workers: dict[str, Worker | BaseException] = {}
         self._pulse = Pulse()
         self._label = "worker"
-        self._listener: socket.socket | None = None
         self._printed = _Printed(lambda: self._label)
 
     def run(self, payload: bytes) -> tuple[bytes, list[tuple[int, str]]]:
@@ -101,27 +91,11 @@ class Host:
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**28)
 
-    def open_rendezvous(self, address: str, one_node: bool) -> Rendezvous:
-        if one_node:  # A file, since PyTorch's TCP store looks its peers up in the DNS.
-            folder = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-            return Rendezvous(f"{folder}/hybridrl-{uuid.uuid4().hex}", address, 0)
-        self._listener = socket.create_server((address, 0))
-        return Rendezvous(None, address, self._listener.getsockname()[1])
-
     def join(self, where: Rendezvous, rank: int, size: int, cuda: bool, timeout_s: float) -> None:
         import torch
         import torch.distributed as dist
 
-        timeout = timedelta(seconds=timeout_s)
-        store: dist.Store
-        if where.file:
-            store = dist.FileStore(where.file, size)
-            store.set_timeout(timeout)
-        else:
-            listener = self._listener.detach() if self._listener else None
-            store = dist.TCPStore(
-                where.address, where.port, size, rank == 0, timeout, master_listen_fd=listener
-            )
+        store, timeout = where.store(rank, size, timeout_s), timedelta(seconds=timeout_s)
         if cuda:
             torch.cuda.set_device(0)
         # gloo beside NCCL carries counts and flags without waiting for the GPU's queue.

@@ -1,6 +1,7 @@
 """The result of a call that may still be running."""
 
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any, Generic, TypeVar
 
 from hybridrl.controller.process import Call
@@ -37,12 +38,19 @@ class Pending(Generic[T]):
     @staticmethod
     def wait_for_any(pendings: Sequence["Pending[Any]"]) -> None:
         """Until one more of their calls has ended."""
+        together = Pending.all(pendings)
+        # A call that has failed stays in, since the others of its kind may wait for it for ever.
+        open_calls = [c for c in together._calls if not c.future.done() or c.future.exception()]
         if not any(pending.done() for pending in pendings):
-            together = Pending.all(pendings)
             assert together._watchdog
-            running = [call for call in together._calls if not call.future.done()]
-            if not any(pending.done() for pending in pendings):
-                together._watchdog.wait(running, any_one=True)
+            together._watchdog.wait(open_calls, any_one=True, starting=together._starting)
+
+    @staticmethod
+    def _first_of(pendings: Sequence["Pending[Any]"], alarm: futures.Future[None]) -> None:
+        """As `wait_for_any`, or until `alarm` is set. It has no deadline, and raises nothing."""
+        running = [c.future for each in pendings for c in each._calls if not c.future.done()]
+        if not any(pending.done() for pending in pendings):
+            futures.wait([*running, alarm], return_when=futures.FIRST_COMPLETED)
 
     def done(self) -> bool:
         return all(call.future.done() for call in self._calls)

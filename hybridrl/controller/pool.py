@@ -16,6 +16,7 @@ from hybridrl.controller import network
 from hybridrl.controller.pending import Pending
 from hybridrl.controller.placement import Share, reserve
 from hybridrl.controller.process import Call, Process, RayProcess
+from hybridrl.controller.rendezvous import Rendezvous
 from hybridrl.controller.session import ray_session
 from hybridrl.controller.watchdog import START_TIMEOUT_S, Watchdog
 from hybridrl.errors import HybridRLError, InputError, WorkerLostError
@@ -83,8 +84,7 @@ class ResourcePool:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._exit, contextlib.suppress(HybridRLError):
             if kind is None:
-                calls = [each.submit(each.label, "close") for each in self._watchdog.processes]
-                self._watchdog.wait(calls)
+                self._watchdog.wait(self._to_all("close"))
 
     def split(self, *sizes: int) -> list[Self]:
         """Pools of neighbouring devices, each with a `torch.distributed` world of its own."""
@@ -113,10 +113,13 @@ class ResourcePool:
 
         Each result comes with its process's name, such as `generator 0`.
         """
-        processes = [each for each in self._watchdog.processes if isinstance(each, RayProcess)]
-        calls = [process.submit(process.label, "apply", function) for process in processes]
-        names = [process.name for process in processes]
-        return self._pending(calls).then(lambda results: list(zip(names, results, strict=True)))
+        calls = [] if self._debug else self._to_all("apply", function)
+
+        def named(results: list[Any]) -> list[tuple[str, T]]:
+            pairs = zip((call.process for call in calls), results, strict=True)
+            return [(p.name, each) for p, each in pairs if each is not None or not p.replaceable]
+
+        return self._pending(calls).then(named)
 
     def _first_of_each_node(self) -> list[Process]:
         firsts: dict[str, Process] = {}
@@ -169,12 +172,31 @@ class ResourcePool:
     def _pending(self, calls: Sequence[Call], starting: bool = False) -> Pending[list[Any]]:
         return Pending(calls, self._watchdog, lambda: [c.future.result() for c in calls], starting)
 
+    def _rendezvous(self, *others: Self) -> Rendezvous:
+        """For a collective of this pool's first process and any others of these pools."""
+        first = self._processes[0]
+        nodes = {each.place.address for pool in (self, *others) for each in pool._processes}
+        return self._apply([first], Rendezvous.open, first.place.address, len(nodes) == 1)[0]
+
+    def _allow_restarts(self) -> None:
+        """The death of one of these processes then fails only the calls to its workers."""
+        for process in self._processes:
+            process.replaceable = True
+
+    def _restart(self, index: int) -> Pending[Any]:
+        process = self._processes[index]
+        assert isinstance(process, RayProcess)
+        return self._pending(process.restart(), starting=True)
+
+    def _to_all(self, name: str, *args: Any) -> list[Call]:
+        """The result is None from a replaceable process that has died."""
+        processes = [each for each in self._watchdog.processes if not each.restarting]
+        calls = [process.submit(process.label, name, *args) for process in processes]
+        return [call.forgiving_death() if call.process.replaceable else call for call in calls]
+
     def _join(self) -> list[Call]:
         if self._joins is None:
-            first, size = self._processes[0], len(self)
-            one_node = len({process.place.address for process in self._processes}) == 1
-            opened = first.submit("rank 0", "open_rendezvous", first.place.address, one_node)
-            (where,) = self._pending([opened], starting=True).result()
+            where, size = self._rendezvous(), len(self)
             # Later than the driver's own deadline, whose report says more.
             timeout_s = 2 * max(self._watchdog.timeout_s or 0, START_TIMEOUT_S)
             cuda = self.device_type == "cuda"

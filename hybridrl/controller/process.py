@@ -14,6 +14,7 @@ import cloudpickle
 import psutil
 
 from hybridrl.controller.host import Beat, Host, Place
+from hybridrl.errors import HybridRLError
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +24,25 @@ class Call:
     """Who is doing it, such as `policy rank 1`."""
     future: Future[Any]
 
+    def forgiving_death(self) -> "Call":
+        future: Future[Any] = Future()
+
+        def pass_on(own: Future[Any]) -> None:
+            if isinstance(error := own.exception(), HybridRLError):
+                future.set_exception(error)
+            else:
+                future.set_result(None if error else own.result())
+
+        self.future.add_done_callback(pass_on)
+        return Call(self.process, self.label, future)
+
 
 class Process:
     """Runs calls at once, in the caller's thread, so that `breakpoint()` works."""
+
+    name = "worker"
+    replaceable = False
+    restarting = False
 
     def __init__(self) -> None:
         self.place = Place(socket.gethostname(), "127.0.0.1", "", 0, 1)
@@ -59,23 +76,39 @@ class RayProcess(Process):
     """Runs calls in order, one at a time."""
 
     def __init__(self, name: str, placement: Any, bundle: int, gpu: bool) -> None:
+        self.key = f"hybridrl/{uuid.uuid4().hex}"
+        self.name = self.label = name
+        self.bundle, self._placement, self._gpu = bundle, placement, gpu
+        self._setup: list[tuple[str, str, Any]] = []
+        """The calls up to the one that made its first worker."""
+        self._start()
+
+    def _start(self) -> None:
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        self.key = f"hybridrl/{uuid.uuid4().hex}"
-        self.bundle = bundle
-        self.name = self.label = name
         self._lines_shown = 0
         self._local: psutil.Process | None = None
         self._actor = (
             ray.remote(Host)
             .options(
-                num_cpus=0 if gpu else 0.01,
-                num_gpus=0.01 if gpu else 0,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(placement, bundle),
+                num_cpus=0 if self._gpu else 0.01,
+                num_gpus=0.01 if self._gpu else 0,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, self.bundle),
             )
             .remote()
         )
+
+    def restart(self) -> list[Call]:
+        """A new process in this one's place, with its first worker made anew."""
+        self.restarting = True
+        self.kill()
+        self._start()
+        calls = [self.submit(label, name, *args) for label, name, args in self._setup]
+        adopted, created = calls[0].future, calls[-1].future
+        adopted.add_done_callback(lambda f: None if f.exception() else self.settle(f.result()))
+        created.add_done_callback(lambda _: setattr(self, "restarting", False))
+        return calls
 
     def settle(self, place: Place) -> None:
         self.place = place
@@ -85,6 +118,8 @@ class RayProcess(Process):
 
     def submit(self, label: str, name: str, *args: Any, beside: bool = False) -> Call:
         self.label = label
+        if not self._setup or self._setup[-1][1] != "create":
+            self._setup.append((label, name, args))
         # Our own pickle: it carries a user's classes by value, and fails inside `Host.run`.
         payload = pickle.dumps((label, name, cloudpickle.dumps(args)))
         future: Future[Any] = Future()

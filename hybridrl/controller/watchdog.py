@@ -73,7 +73,8 @@ class Watchdog:
         if not isinstance(call.process, RayProcess):
             return error
         if isinstance(error, WorkerError | WorkerLostError):
-            probes = [each.submit(each.label, "apply", bool) for each in self.processes]
+            peers = [each for each in self.processes if not each.replaceable]
+            probes = [each.submit(each.label, "apply", bool) for each in peers]
             waits = [probe.future for probe in probes]
             futures.wait(waits, _PATIENCE_FOR_CAUSE_S, futures.FIRST_EXCEPTION)
             calls = [*calls, *probes]

@@ -45,7 +45,7 @@ class Completion:
     """Ends with the stop token, or with the token that completed a stop string."""
     logprobs: list[float]
     """Under the distribution that was drawn from: after temperature, top-k and top-p."""
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "abort"]
 
 
 class Engine(Protocol):
@@ -57,11 +57,11 @@ class Engine(Protocol):
     def step(self) -> list[Completion]:
         """Sample about one more token of the open requests, and return those that have ended."""
 
-    def abort(self) -> None:
-        """Forget every open request."""
+    def abort(self) -> list[Completion]:
+        """End every open request. Returns what they have sampled, which may leave some out."""
 
     def sleep(self) -> None:
-        """Give up the memory of the weights and the cache. Their contents are lost."""
+        """With no request open, give up the weights' and the cache's memory and contents."""
 
     def wake_weights(self) -> None: ...
 

@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 import torch
-import transformers
 
 from hybridrl.devices import release_cached_memory
 from hybridrl.errors import WeightUpdateError
 from hybridrl.generation.engine import Completion, EngineSettings, Request
+from hybridrl.generation.stop_strings import StopStrings
 from hybridrl.models.names import from_checkpoint, stored_tensors
 from hybridrl.models.skeleton import build_skeleton, materialize, plain_attention
 from hybridrl.resharding.protocol import Endpoint
@@ -27,10 +27,8 @@ class TransformersEngine:
         self._model = build_skeleton(settings.source, settings.dtype).requires_grad_(False)
         materialize(self._model, settings.device)
         self._model.config._attn_implementation = plain_attention(self._model)
-        if settings.stop_strings:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                settings.tokenizer_folder, trust_remote_code=settings.source.trust_remote_code
-            )
+        self._stop_strings = StopStrings(settings)
+        self._decoding: dict[str, Completion] = {}
         self._waiting: deque[Iterator[list[Completion]]] = deque()
 
     def add(self, requests: Sequence[Request]) -> None:
@@ -46,11 +44,12 @@ class TransformersEngine:
             self._waiting.popleft()
         return []
 
-    def abort(self) -> None:
+    def abort(self) -> list[Completion]:
+        partial, self._decoding = list(self._decoding.values()), {}
         self._waiting.clear()
+        return partial
 
     def sleep(self) -> None:
-        self.abort()
         if self._settings.device.type == "cuda":
             for parameter in self._model.parameters():
                 parameter.untyped_storage().resize_(0)
@@ -91,6 +90,8 @@ class TransformersEngine:
         tokens: list[list[int]] = [[] for _ in requests]
         logprobs: list[list[float]] = [[] for _ in requests]
         live = list(range(len(requests)))
+        for i, request in enumerate(requests):
+            self._decoding[request.id] = Completion(request.id, tokens[i], logprobs[i], "abort")
         while True:
             drawn, chances = self._draw(logits, requests[0], [generators[i] for i in live])
             finished, kept = [], []
@@ -99,12 +100,14 @@ class TransformersEngine:
             ):
                 tokens[i].append(token)
                 logprobs[i].append(chance)
-                if self._stops(tokens[i]):
+                if token in self._settings.stop_tokens or self._stop_strings.end(tokens[i]):
                     finished.append(Completion(requests[i].id, tokens[i], logprobs[i], "stop"))
                 elif len(tokens[i]) >= requests[i].max_new_tokens:
                     finished.append(Completion(requests[i].id, tokens[i], logprobs[i], "length"))
                 else:
                     kept.append(row)
+            for completion in finished:
+                del self._decoding[completion.id]
             yield finished
             if not kept:
                 return
@@ -132,12 +135,3 @@ class TransformersEngine:
             levels = uniform.to(logits.device)[:, None] * cumulative[:, -1:]
             drawn = torch.searchsorted(cumulative, levels, right=True)
         return drawn[:, 0], logprobs.gather(1, drawn)[:, 0]
-
-    def _stops(self, tokens: list[int]) -> bool:
-        if tokens[-1] in self._settings.stop_tokens:
-            return True
-        if not (strings := self._settings.stop_strings):
-            return False
-        # A token is at least one byte, so this tail holds any string that ends here.
-        tail = self._tokenizer.decode(tokens[-max(len(each.encode()) for each in strings) - 1 :])
-        return any(each in tail for each in strings)

@@ -83,6 +83,11 @@ def _noticing_deaths(method: Callable[..., T]) -> Callable[..., T]:
     return guarded
 
 
+def _completion(key: str, tokens: Sequence[int], logprobs: Any, reason: Any) -> Completion:
+    chances = [at[token].logprob for token, at in zip(tokens, logprobs, strict=True)]
+    return Completion(key, list(tokens), chances, reason)
+
+
 class VllmEngine:
     def __init__(self, settings: EngineSettings) -> None:
         os.environ.update(environment(settings.device.type))
@@ -129,22 +134,34 @@ class VllmEngine:
             sample = output.outputs[0]
             if sample.finish_reason not in ("stop", "length"):
                 raise WorkerLostError(f"vLLM ended a request with '{sample.finish_reason}'.")
-            tokens = list(sample.token_ids)
-            logprobs = [
-                at[token].logprob for token, at in zip(tokens, sample.logprobs, strict=True)
-            ]
             completions.append(
-                Completion(output.request_id, tokens, logprobs, sample.finish_reason)
+                _completion(
+                    output.request_id, sample.token_ids, sample.logprobs, sample.finish_reason
+                )
             )
         return completions
 
-    def abort(self) -> None:
+    @_noticing_deaths
+    def abort(self) -> list[Completion]:
+        # vLLM reports nothing for an aborted request, and streaming every token would cost more.
+        partial = [
+            _completion(
+                state.external_req_id,
+                state.detokenizer.output_token_ids,
+                state.logprobs_processor.logprobs,
+                "abort",
+            )
+            for state in self._engine.output_processor.request_states.values()
+        ]
         self._engine.abort_request(list(self._open))
         self._open.clear()
+        # A step that was scheduled ahead must end before the weights change under it.
+        while self._engine.engine_core.engine_core.batch_queue:
+            self._engine.step()
+        return partial
 
     @_noticing_deaths
     def sleep(self) -> None:
-        self.abort()
         self._engine.sleep(level=2)
 
     @_noticing_deaths

@@ -56,3 +56,9 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
         if name.startswith("metrics/"):
             metrics[name.removeprefix("metrics/")] = mean(torch.as_tensor(batch[name]).tolist())
     return metrics
+
+
+def staleness_metrics(batch: Batch, step: int) -> dict[str, float]:
+    """By how many steps the sampled tokens lag the policy that trains on them."""
+    lags = step - 1 - batch["versions"][batch["loss_mask"]]
+    return {"staleness/mean": float(lags.double().mean()), "staleness/max": int(lags.max())}

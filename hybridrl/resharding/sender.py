@@ -1,8 +1,10 @@
 """The trainer's side: fill one bucket while the engine reads the other."""
 
+import itertools
 import secrets
 import socket
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
 import torch
@@ -12,6 +14,39 @@ from hybridrl.devices import uuid_of
 from hybridrl.errors import WorkerLostError
 from hybridrl.resharding.protocol import BUCKETS, Endpoint, Piece, as_bytes, checksum, hear
 from hybridrl.resharding.transports import Transport
+
+Filler = Callable[[Sequence[Tensor]], Iterator[list[Piece]]]
+"""Fills the buckets that it is given by turns, and says each time what the bucket holds."""
+
+_LOOK_S = 0.2
+
+
+def packed(
+    tensors: Iterable[tuple[str, Tensor]], buckets: Sequence[Tensor], transport: Transport
+) -> Iterator[list[Piece]]:
+    turns = itertools.cycle(buckets)
+    bucket, used = next(turns), 0
+    pieces: list[Piece] = []
+
+    def contents() -> list[Piece]:
+        transport.synchronize(bucket.device)
+        return [piece._replace(checksum=int(piece.checksum)) for piece in pieces]
+
+    for name, tensor in tensors:
+        data = as_bytes(tensor)
+        whole = Piece(name, tuple(tensor.shape), tensor.dtype, 0, 0, 0, checksum(data))
+        start = 0
+        while True:
+            count = min(len(data) - start, len(bucket) - used)
+            transport.copy(bucket[used : used + count], data[start : start + count])
+            pieces.append(whole._replace(start=start, size=count, offset=used))
+            start, used = start + count, used + count
+            if used == len(bucket):
+                yield contents()
+                bucket, used, pieces = next(turns), 0, []
+            if start == len(data):
+                break
+    yield contents()
 
 
 class WeightSender:
@@ -25,63 +60,46 @@ class WeightSender:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(address)
         self._listener.listen()
-        self._listener.settimeout(timeout_s)
+        self._listener.settimeout(_LOOK_S)
 
     def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Returns once the receiver has read everything and let go of the buckets."""
-        with self._accept() as connection:
+        self.serve(lambda buckets: packed(tensors, buckets, self._transport))
+
+    def serve(self, fill: Filler, may_come: Callable[[], bool] = lambda: True) -> None:
+        with self._accept(may_come) as connection:
             try:
-                self._stream(connection, tensors)
+                self._stream(connection, fill)
             except ConnectionError:
                 while True:  # Its last message, or the lack of one, says why the engine left.
                     self._hear(connection)
         self._transport.release()
 
-    def _accept(self) -> Connection:
-        try:
-            peer, _ = self._listener.accept()
-        except TimeoutError:
-            raise WorkerLostError("The generator never came for a weight update.") from None
-        peer.setblocking(True)
-        connection = Connection(peer.detach())
-        deliver_challenge(connection, self.endpoint.key)
-        answer_challenge(connection, self.endpoint.key)
-        return connection
+    def _accept(self, may_come: Callable[[], bool]) -> Connection:
+        deadline = time.monotonic() + self.endpoint.timeout_s
+        while may_come() and time.monotonic() < deadline:
+            try:
+                peer, _ = self._listener.accept()
+                peer.setblocking(True)
+                connection = Connection(peer.detach())
+                deliver_challenge(connection, self.endpoint.key)
+                answer_challenge(connection, self.endpoint.key)
+            except (TimeoutError, EOFError, ConnectionError):  # Nobody yet, or one that has died.
+                continue
+            return connection
+        raise WorkerLostError("The generator never came for a weight update.")
 
     def _hear(self, connection: Connection) -> None:
         hear(connection, self.endpoint.timeout_s, "generator")
 
-    def _stream(self, connection: Connection, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def _stream(self, connection: Connection, fill: Filler) -> None:
         transport, size = self._transport, self._bucket_bytes
         connection.send(transport)
         buckets = [transport.share(connection, size, self._device) for _ in range(BUCKETS)]
-        pieces: list[Piece] = []
-        sent = used = 0
-
-        def hand_over() -> None:
-            nonlocal sent, used
-            transport.synchronize(self._device)
-            connection.send([piece._replace(checksum=int(piece.checksum)) for piece in pieces])
-            pieces.clear()
-            sent, used = sent + 1, 0
+        for sent, pieces in enumerate(fill(buckets), 1):
+            connection.send(pieces)
             if sent >= BUCKETS:
                 self._hear(connection)  # The next bucket is free again.
-
-        for name, tensor in tensors:
-            data = as_bytes(tensor)
-            whole = Piece(name, tuple(tensor.shape), tensor.dtype, 0, 0, 0, checksum(data))
-            start = 0
-            while True:
-                count = min(len(data) - start, size - used)
-                bucket = buckets[sent % BUCKETS]
-                transport.copy(bucket[used : used + count], data[start : start + count])
-                pieces.append(whole._replace(start=start, size=count, offset=used))
-                start, used = start + count, used + count
-                if used == size:
-                    hand_over()
-                if start == len(data):
-                    break
-        hand_over()
         connection.send(None)
         for _ in range(BUCKETS):  # The buckets still being read, and then "let go".
             self._hear(connection)

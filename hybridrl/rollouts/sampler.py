@@ -1,100 +1,123 @@
-"""Scored trajectories for any prompts, from the policy's current weights."""
+"""Scored groups from the policy's current weights."""
 
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
 
-from hybridrl.batch import Trajectory
-from hybridrl.generation.engine import Request
 from hybridrl.monitoring.display import Display
 from hybridrl.monitoring.stopwatch import Stopwatch
-from hybridrl.prompt import Prompt
 from hybridrl.rewards import ErrorWatch
-from hybridrl.rollouts.hybrid import HybridEngine
-from hybridrl.rollouts.scheduler import Sample, Scheduler
-from hybridrl.sampling import Distribution
-
-
-@dataclass(frozen=True)
-class Draws:
-    """How responses are drawn."""
-
-    samples: int
-    max_new_tokens: int
-    distribution: Distribution
-
-
-def seed_of(*parts: object) -> int:
-    """Hashed, since engines give neighbouring seeds overlapping streams."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
+from hybridrl.rollouts.engines import Engines
+from hybridrl.rollouts.feed import Feed
+from hybridrl.rollouts.group import Group
+from hybridrl.rollouts.scheduler import Scheduler, Supply
 
 
 class Sampler:
     def __init__(
-        self, engine: HybridEngine, scheduler: Scheduler, display: Display, stopwatch: Stopwatch
+        self, engines: Engines, scheduler: Scheduler, display: Display, stopwatch: Stopwatch
     ) -> None:
-        self._engine, self._scheduler = engine, scheduler
+        self._engines, self._scheduler = engines, scheduler
         self._display, self._stopwatch = display, stopwatch
         self._watch = ErrorWatch()
+        self._ahead: Supply | None = None
+        """What dedicated generators work on while the trainer does."""
+        self._since, self._waited_s = time.monotonic(), 0.0
 
-    def wake(self) -> None:
+    def wake(self, version: int) -> None:
         with self._stopwatch("reshard"):
-            self._engine.wake()
+            self._scheduler.halt()
+            self._engines.wake(version)
 
-    def sleep(self) -> None:
-        with self._stopwatch("reshard"):
-            self._engine.sleep()
+    def wake_for(self, feed: Feed, version: int) -> None:
+        """Unless the generators would sleep again at once, since the step's groups are whole."""
+        if not (self._engines.shares_devices and feed.is_whole()):
+            self.wake(version)
 
-    def sample(
+    def release(self) -> None:
+        """The trainer may work."""
+        with self._stopwatch("reshard"), self.halted():
+            self._engines.release()
+
+    @contextlib.contextmanager
+    def halted(self) -> Iterator[None]:
+        self._scheduler.halt()
+        yield
+        if self._ahead:
+            self._scheduler.run_on(self._ahead)
+
+    def close(self) -> None:
+        self._ahead = None
+        self._scheduler.halt(raising=False)
+
+    def rest(self) -> None:
+        """For good, after any failure that leaves the trainer's weights worth saving."""
+        self.close()
+        self._engines.release()
+
+    def sample(self, groups: Sequence[Group], version: int, activity: str = "generate") -> None:
+        self.wake(version)
+        self._scheduler.submit(groups)
+        self._work(
+            lambda: all(group.is_whole for group in groups),
+            lambda: sum(len(group.sampled) for group in groups),
+            sum(len(group.requests) for group in groups),
+            version,
+            activity,
+        )
+        self._check_scores(groups)
+
+    def take(self, feed: Feed, step: int) -> tuple[list[Group], dict[str, float]]:
+        """The next step's groups, and the schedule's metrics since the last step's."""
+        engines, size, version = self._engines, feed.draws.samples, step - 1
+        self._scheduler.halt()
+        feed.begin(step)
+        self.wake_for(feed, version)
+
+        def admitted(decoding: int) -> Iterator[Group]:
+            about_to_sleep = engines.shares_devices and feed.is_sampled()
+            return iter(()) if about_to_sleep else feed.admitted(engines.version, decoding)
+
+        supply, total = Supply(size, admitted), size * feed.backlog.per_step
+        self._work(feed.is_whole, feed.responses_sampled, total, version, "generate", supply)
+        groups, drawn, metrics = feed.take()
+        self._check_scores(drawn)
+        if feed.backlog.max_staleness and not engines.shares_devices:
+            self._ahead = supply
+        return groups, metrics | self._idleness()
+
+    def _work(
         self,
-        prompts: Sequence[Prompt],
-        draws: Draws,
-        seed: tuple[object, ...],
+        is_done: Callable[[], bool],
+        sampled: Callable[[], int],
+        total: int,
         version: int,
-        first_group: int = 0,
-        activity: str = "generate",
-    ) -> list[Trajectory]:
-        """A response's draws depend on `seed`, its group's number and its own, and nothing else."""
-        self.wake()
+        activity: str,
+        supply: Supply | None = None,
+    ) -> None:
+        start, replicas = time.monotonic(), self._scheduler.replicas
+        with self._display.activity(activity, total) as show:
 
-        def request(prompt: Prompt, group: int, number: int) -> Request:
-            own = seed_of(*seed, group, number)
-            tokens = [int(token) for token in prompt.tokens]
-            return Request(f"{own:x}", tokens, draws.max_new_tokens, own, draws.distribution)
+            def until() -> bool:
+                show(min(total, sampled()))
+                return is_done() or replicas.lack_weights
 
-        groups = [
-            (prompt, [request(prompt, group, number) for number in range(draws.samples)])
-            for group, prompt in enumerate(prompts, first_group)
-        ]
-        total = len(prompts) * draws.samples
-        with self._stopwatch(activity), self._display.activity(activity, total) as on_progress:
-            samples = self._scheduler.run(groups, on_progress)
-        self._watch([sample.score for sample in samples.values()])
-        return [
-            _trajectory(group, prompt, request, samples[request.id], version)
-            for group, (prompt, requests) in enumerate(groups, first_group)
-            for request in requests
-        ]
+            while not is_done():
+                self.wake(version)  # Again only for a replica that has started anew.
+                with self._stopwatch(activity):
+                    self._scheduler.run(until, supply)
+        self._waited_s += time.monotonic() - start
 
+    def _check_scores(self, groups: Sequence[Group]) -> None:
+        self._watch([score for group in groups for score in group.scores.values()])
 
-def _trajectory(
-    group: int, prompt: Prompt, request: Request, sample: Sample, version: int
-) -> Trajectory:
-    completion, score = sample.completion, sample.score
-    zeros, count = [0] * len(request.tokens), len(completion.tokens)
-    return Trajectory(
-        group=group,
-        tokens=[*request.tokens, *completion.tokens],
-        loss_mask=zeros + [1] * count,
-        logprobs=[*zeros, *completion.logprobs],
-        versions=zeros + [version] * count,
-        reward=score.reward,
-        finish_reason=completion.finish_reason,
-        prompt=prompt.messages,
-        response=sample.text,
-        source=prompt.source,
-        status=score.status,
-        reward_parts=score.parts,
-        correct=score.correct,
-        answered=score.answered,
-    )
+    def _idleness(self) -> dict[str, float]:
+        now, replicas = time.monotonic(), self._scheduler.replicas
+        span = now - self._since
+        metrics = {
+            "idle/trainer": self._waited_s / span,
+            "idle/generator": max(0, 1 - replicas.busy_s / len(replicas.lanes) / span),
+            "restarts/generator": replicas.restarts,
+        }
+        self._since, self._waited_s, replicas.busy_s = now, 0, 0
+        return metrics

@@ -1,53 +1,68 @@
-"""Handing groups to generators as they free up, and responses to the rewards as they end."""
+"""Handing groups to generators as they free up, and responses to the rewards as they end.
+
+The scheduler outlives steps. One thread at a time works it: the caller's in `run`, or one of its
+own from `run_on` until `halt`.
+"""
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from hybridrl.controller.pending import Pending
 from hybridrl.errors import StopRequested
-from hybridrl.generation.engine import Completion, Request
-from hybridrl.prompt import Prompt
+from hybridrl.generation.replica import Task
 from hybridrl.rewards import Score
+from hybridrl.rollouts.group import Group
+from hybridrl.rollouts.replicas import Replicas
+from hybridrl.transcript import Transcript
 from hybridrl.workers.rewards import Response
 
 
-class Service(Protocol):
-    """Ranks that take more work with each call, and return what they have finished."""
-
+class Rewards(Protocol):
     def __len__(self) -> int: ...
 
-    def advance(self, rank: int, work: Any, /) -> Pending[Any]: ...
+    def advance(
+        self, rank: int, responses: Sequence[Response], /
+    ) -> Pending[list[tuple[str, Score]]]: ...
+
+
+class Supply(NamedTuple):
+    """Further groups, which are only asked for when a replica has room for one."""
+
+    group_size: int
+    groups: Callable[[int], Iterator[Group]]
+    """Is told how many responses are being decoded."""
 
 
 @dataclass(frozen=True)
-class Sample:
-    completion: Completion
-    text: str
-    score: Score
+class Limits:
+    sequences_per_replica: int
+    max_concurrent: int | None = None
+    overlap_scoring: bool = True
 
 
-class _Lane:
-    """One rank, with one call under way for as long as it has work."""
+class _Scorer:
+    """One node's rewards, with one call under way for as long as they have work."""
 
-    def __init__(self, service: Service, rank: int) -> None:
-        self._service, self._rank = service, rank
-        self._outbox: list[Any] = []
+    def __init__(self, rewards: Rewards, rank: int) -> None:
+        self._rewards, self._rank = rewards, rank
+        self._unsent: list[Response] = []
         self.load = 0
-        self.call: Pending[list[Any]] | None = None
+        self.call: Pending[list[tuple[str, Score]]] | None = None
 
-    def give(self, work: Sequence[Any]) -> None:
-        self._outbox += work
-        self.load += len(work)
+    def give(self, response: Response) -> None:
+        self._unsent.append(response)
+        self.load += 1
 
     def keep_busy(self) -> None:
         if self.load and self.call is None:
-            self.call = self._service.advance(self._rank, self._outbox)
-            self._outbox = []
+            self.call = self._rewards.advance(self._rank, self._unsent)
+            self._unsent = []
 
-    def collect(self) -> list[Any]:
+    def collect(self) -> list[tuple[str, Score]]:
         if self.call is None or not self.call.done():
             return []
         finished, self.call = self.call.result(), None
@@ -55,51 +70,104 @@ class _Lane:
         return finished
 
 
-@dataclass(frozen=True)
 class Scheduler:
-    generators: Service
-    rewards: Service
-    max_sequences: int
-    text_of: Callable[[Completion], str]
-    stop: threading.Event
-    overlap_scoring: bool = True
-
-    def run(
+    def __init__(
         self,
-        groups: Sequence[tuple[Prompt, Sequence[Request]]],
-        on_progress: Callable[[int], None] = lambda finished: None,
-    ) -> dict[str, Sample]:
-        """Every request's outcome, by its id. A group stays on one replica, for its prompt."""
-        generators = [_Lane(self.generators, rank) for rank in range(len(self.generators))]
-        scorers = [_Lane(self.rewards, rank) for rank in range(len(self.rewards))]
-        prompts = {request.id: prompt for prompt, requests in groups for request in requests}
-        waiting = deque(requests for _, requests in groups)
-        sampled: dict[str, tuple[Completion, str]] = {}
-        scores: dict[str, Score] = {}
-        while True:
-            if self.stop.is_set():
-                raise StopRequested("Generation was abandoned.")
-            finished = [completion for lane in generators for completion in lane.collect()]
-            self._admit(waiting, generators)
-            for lane in generators:  # First, so that no device waits for the work below.
-                lane.keep_busy()
-            for completion in finished:
-                key, text = completion.id, self.text_of(completion)
-                sampled[key] = completion, text
-                response = Response(key, prompts[key], text, len(completion.tokens))
-                min(scorers, key=lambda lane: lane.load).give([response])
-            if self.overlap_scoring or len(sampled) == len(prompts):
-                for lane in scorers:
-                    scores.update(lane.collect())
-                    lane.keep_busy()
-            on_progress(len(sampled))
-            if len(scores) == len(prompts):
-                return {key: Sample(*sampled[key], scores[key]) for key in prompts}
-            Pending.wait_for_any([lane.call for lane in generators + scorers if lane.call])
+        replicas: Replicas,
+        rewards: Rewards,
+        limits: Limits,
+        text_of: Callable[[Transcript], str],
+        stop: threading.Event,
+    ) -> None:
+        self.replicas, self._limits, self._text_of, self._stop = replicas, limits, text_of, stop
+        self._scorers = [_Scorer(rewards, rank) for rank in range(len(rewards))]
+        self._queue: deque[list[Task]] = deque()
+        self._group_of: dict[str, Group] = {}
+        self._background: tuple[threading.Thread, Future[None]] | None = None
+        self._failure: Exception | None = None
 
-    def _admit(self, waiting: deque[Sequence[Request]], generators: list[_Lane]) -> None:
-        while waiting:
-            lane = min(generators, key=lambda lane: lane.load)
-            if lane.load and lane.load + len(waiting[0]) > self.max_sequences:
+    def submit(self, groups: Iterable[Group]) -> None:
+        self._queue += map(self._tasks_of, groups)
+
+    def run(self, until: Callable[[], bool], supply: Supply | None = None) -> None:
+        while True:
+            if self._stop.is_set():
+                raise StopRequested("Generation was abandoned.")
+            self._collect()
+            if until():
                 return
-            lane.give(waiting.popleft())
+            self._hand_out(supply)
+            self.replicas.wait(self._scoring_calls())
+
+    def run_on(self, supply: Supply) -> None:
+        """Keep the generators at work while the caller does something else."""
+        halted: Future[None] = Future()
+
+        def work() -> None:
+            try:
+                while not (halted.done() or self._stop.is_set()):
+                    self._collect()
+                    self._hand_out(supply)
+                    Pending._first_of([*self.replicas.calls, *self._scoring_calls()], halted)
+            except Exception as error:
+                self._failure = error
+
+        self._background = threading.Thread(target=work, daemon=True, name="scheduler"), halted
+        self._background[0].start()
+
+    def halt(self, raising: bool = True) -> None:
+        """End what `run_on` began, and raise what it met."""
+        if self._background:
+            (thread, halted), self._background = self._background, None
+            halted.set_result(None)
+            thread.join()
+        if self._failure and raising:
+            raise self._failure
+
+    def _tasks_of(self, group: Group) -> list[Task]:
+        self._group_of |= {request.id: group for request in group.requests}
+        return [Task(request, group.prompt) for request in group.requests]
+
+    def _scoring_calls(self) -> list[Pending[Any]]:
+        return [scorer.call for scorer in self._scorers if scorer.call]
+
+    def _collect(self) -> None:
+        self.replicas.collect()
+        for scorer in self._scorers:
+            for key, score in scorer.collect():
+                self._group_of.pop(key).add_score(key, score)
+        finished, self.replicas.finished = self.replicas.finished, []
+        for key, transcript in finished:
+            group, text = self._group_of[key], self._text_of(transcript)
+            group.sampled[key] = transcript, text
+            response = Response(key, group.prompt, text, sum(transcript.loss_mask))
+            min(self._scorers, key=lambda scorer: scorer.load).give(response)
+
+    def _hand_out(self, supply: Supply | None) -> None:
+        self._queue.extendleft(reversed(self.replicas.orphans))
+        self.replicas.orphans = []
+        self._place(supply)
+        self.replicas.keep_busy()
+        if self._limits.overlap_scoring or not any(lane.held for lane in self.replicas.lanes):
+            for scorer in self._scorers:
+                scorer.keep_busy()
+
+    def _place(self, supply: Supply | None) -> None:
+        """A group goes whole to the least loaded replica, and stays there for its prompt's sake."""
+        limits, lanes = self._limits, [lane for lane in self.replicas.lanes if lane.has_weights]
+        in_flight = sum(len(lane.held) for lane in lanes)
+        groups = None
+        while lanes and (self._queue or supply):
+            size = len(self._queue[0]) if self._queue or not supply else supply.group_size
+            lane = min(lanes, key=lambda lane: lane.decoding)
+            if lane.decoding and lane.decoding + size > limits.sequences_per_replica:
+                return
+            if in_flight and in_flight + size > (limits.max_concurrent or in_flight + size):
+                return
+            if supply and not self._queue:
+                groups = groups or supply.groups(sum(lane.decoding for lane in lanes))
+                if (group := next(groups, None)) is None:
+                    return
+                self.submit([group])
+            lane.give(self._queue.popleft())
+            in_flight += size

@@ -11,26 +11,35 @@ from hybridrl.config.conflicts import roles_of
 from hybridrl.config.recipe import Recipe
 from hybridrl.controller.pending import Pending
 from hybridrl.controller.pool import ResourcePool
-from hybridrl.generation.engine import Completion, EngineSettings
+from hybridrl.generation.engine import EngineSettings
 from hybridrl.models.skeleton import ModelSource
 from hybridrl.monitoring.display import Display
 from hybridrl.monitoring.stopwatch import Stopwatch
 from hybridrl.planning import Choices
-from hybridrl.rollouts.hybrid import HybridEngine
+from hybridrl.rollouts.backlog import Backlog, Position
+from hybridrl.rollouts.engines import Colocated, Dedicated, Engines, Route
+from hybridrl.rollouts.feed import Feed
+from hybridrl.rollouts.group import Draws
+from hybridrl.rollouts.replicas import Replicas
 from hybridrl.rollouts.sampler import Sampler
-from hybridrl.rollouts.scheduler import Scheduler
+from hybridrl.rollouts.scheduler import Limits, Scheduler
 from hybridrl.running.preparation import Prepared, subclass_of
 from hybridrl.sampling import Distribution
 from hybridrl.training.trainer import Optimization
+from hybridrl.transcript import Transcript
 from hybridrl.workers.context import Context
 from hybridrl.workers.critic import CriticGroup, CriticWorker
 from hybridrl.workers.generator import GeneratorGroup, GeneratorWorker
 from hybridrl.workers.model import TrainedWorker
 from hybridrl.workers.policy import PolicyGroup, PolicyWorker, SendingGroup, SendingWorker
 from hybridrl.workers.reference import BaseWeightsReference, ReferenceGroup, ReferenceWorker
+from hybridrl.workers.relay import RelayGroup, RelayWorker
 from hybridrl.workers.reward_model import RewardModelGroup, RewardModelWorker
 from hybridrl.workers.rewards import RewardsGroup, RewardsWorker
 from hybridrl.workers.role import Role
+
+# How long a generator works before it reports. A weight update waits for the call under way.
+_CALL_S, _INTERRUPTIBLE_CALL_S = 0.25, 0.1
 
 _WORKERS = {
     "policy": PolicyWorker,
@@ -92,8 +101,17 @@ class Assembly:
             share_prompts=self.context.share_prompts,
             vllm_args=recipe.rollout.vllm_args,
         )
-        replicas = self._shared.own_processes("generator", settings.tensor_parallel)
-        self._generators = GeneratorGroup(replicas, GeneratorWorker, choices.engine, settings)
+        dedicated = self._pools.get("generator")
+        replicas = (dedicated or self._shared).own_processes("generator", settings.tensor_parallel)
+        call_s = _INTERRUPTIBLE_CALL_S if recipe.rollout.max_staleness else _CALL_S
+        self._generators = GeneratorGroup(
+            replicas, GeneratorWorker, choices.engine, settings, prepared.player, call_s
+        )
+        if dedicated:
+            replicas._allow_restarts()
+            self._relays = RelayGroup(
+                dedicated, RelayWorker, self.context, settings.tensor_parallel
+            )
         nodes = self._all.one_process_per_node("rewards")
         self._rewards = RewardsGroup(
             nodes, RewardsWorker, prepared.scorer, recipe.scoring, prepared.examples
@@ -108,16 +126,40 @@ class Assembly:
         Pending.all([self._generators.ready, policy.ready]).result()
         tokenizer, endings = self._prepared.tokenizer, set(self._prepared.stop_tokens)
 
-        def text_of(completion: Completion) -> str:
-            tokens = completion.tokens
+        def text_of(transcript: Transcript) -> str:
+            if transcript.response is not None:
+                return transcript.response
+            tokens = transcript.tokens[transcript.loss_mask.index(1) :]
             return tokenizer.decode(tokens[:-1] if tokens[-1] in endings else tokens)
 
-        overlap = "overlap_scoring" not in self._recipe.run.savings_off
-        scheduler = Scheduler(
-            self._generators, self._rewards, self._choices.max_sequences, text_of, stop, overlap
+        recipe, generators = self._recipe, self._generators
+        route: Route
+        if "generator" in self._pools:
+            self._relays.ready.result()
+            route, max_restarts = Dedicated(policy, self._relays), recipe.cluster.max_restarts
+        else:  # An engine can only start on a GPU that holds no trainer.
+            receivers = len(generators) * recipe.rollout.tensor_parallel
+            route, max_restarts = Colocated(policy, receivers), 0
+        limits = Limits(
+            self._choices.max_sequences,
+            None if recipe.rollout.max_concurrent == "auto" else recipe.rollout.max_concurrent,
+            "overlap_scoring" not in recipe.run.savings_off,
         )
-        engine = HybridEngine(policy, self._generators, self._recipe.rollout.tensor_parallel)
-        return Sampler(engine, scheduler, display, stopwatch)
+        replicas = Replicas(generators, max_restarts)
+        scheduler = Scheduler(replicas, self._rewards, limits, text_of, stop)
+        return Sampler(Engines(generators, replicas, route), scheduler, display, stopwatch)
+
+    def feed(self, algorithm: Algorithm, start: Position) -> Feed:
+        rollout, prompts = self._recipe.rollout, self._prepared.prompts.train
+        assert prompts
+        return Feed(
+            prompts,
+            Backlog(rollout.prompts_per_step, rollout.max_staleness, self._prepared.steps, start),
+            Draws(rollout.group_size, rollout.max_new_tokens, self.context.distribution),
+            self._recipe.run.seed,
+            algorithm.settings.sampling_rounds or 1,
+            None if rollout.max_concurrent == "auto" else rollout.max_concurrent,
+        )
 
     def frozen_policy(self, source: ModelSource) -> SendingGroup:
         return SendingGroup(self._shared, SendingWorker, self.context, source)

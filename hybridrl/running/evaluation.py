@@ -9,7 +9,8 @@ from hybridrl.batch import Batch
 from hybridrl.monitoring.changes import responses_file
 from hybridrl.monitoring.rollout_log import json_line, lines_of
 from hybridrl.monitoring.statistics import summarise
-from hybridrl.rollouts.sampler import Draws, Sampler
+from hybridrl.rollouts.group import Draws, Group
+from hybridrl.rollouts.sampler import Sampler
 from hybridrl.running.folder import write_whole
 from hybridrl.running.preparation import Prepared
 from hybridrl.sampling import Distribution
@@ -43,9 +44,12 @@ def evaluate(prepared: Prepared, sampler: Sampler, step: int, folder: Path) -> d
     metrics: dict[str, Any] = {}
     for name, prompts in prepared.prompts.eval.items():
         seed = (recipe.run.seed, "eval", name)
-        flat = sampler.sample(prompts[: settings.max_prompts], draws, seed, step, 0, "evaluate")
-        _write(responses_file(folder, name), lines_of(Batch.of(flat)))
-        found = summarise([flat[i : i + draws.samples] for i in range(0, len(flat), draws.samples)])
+        chosen = enumerate(prompts[: settings.max_prompts])
+        groups = [Group(prompt, draws, (*seed, number)) for number, prompt in chosen]
+        sampler.sample(groups, step, "evaluate")
+        sampled = [group.trajectories(number) for number, group in enumerate(groups)]
+        _write(responses_file(folder, name), lines_of(Batch.of([t for g in sampled for t in g])))
+        found = summarise(sampled)
         metrics |= {f"eval/{name}/{key}": value for key, value in found.items()}
         unanswered = "" if found["no_answer"] is None else f", no answer {found['no_answer']:.0%}"
         log.info(
@@ -53,7 +57,7 @@ def evaluate(prepared: Prepared, sampler: Sampler, step: int, folder: Path) -> d
             f"{found['accuracy_low']:.1%} to {found['accuracy_high']:.1%}){unanswered}, "
             f"length {found['length']:.0f}"
         )
-    sampler.sleep()
+    sampler.release()
     _write(folder / SUMMARY, [json_line({"step": step, **metrics})])
     return metrics
 

@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 MAY_CHANGE = (
     *("train.steps", "train.epochs"),
     *("train.lr", "train.lr_schedule", "train.warmup_steps", "train.max_grad_norm", "critic.lr"),
-    *("cluster.*", "*.devices", "*_parallel", "train.replicas", "rollout.max_concurrent"),
+    *("cluster.*", "*.devices", "*_parallel", "train.replicas"),
+    *("rollout.max_staleness", "rollout.max_concurrent"),
     *("train.tokens_per_microbatch", "train.checkpointed_layers", "train.offload", "train.compile"),
     *("rollout.engine", "rollout.kv_cache", "rollout.bucket_size", "rollout.vllm_args*"),
     *("checkpoint.*", "eval.*", "data.eval", "scoring.*", "tracking.*", "environment.timeout_s"),

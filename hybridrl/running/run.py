@@ -18,8 +18,8 @@ from hybridrl.monitoring.display import Display
 from hybridrl.monitoring.rollout_log import json_line
 from hybridrl.monitoring.stopwatch import Stopwatch
 from hybridrl.planning import Choices
+from hybridrl.rollouts.backlog import Position
 from hybridrl.rollouts.rollouts import Replay, Rollouts
-from hybridrl.rollouts.sampler import Draws
 from hybridrl.running import evaluation
 from hybridrl.running.assembly import Assembly, algorithm_of
 from hybridrl.running.preparation import Prepared
@@ -45,7 +45,9 @@ class Run:
         self._prepared, self._choices = prepared, choices
         self._display, self._stop, self._stopwatch = display, stop, Stopwatch()
         self._finished = saved.step if saved else 0
-        self._consumed = saved.prompts_consumed if saved else 0
+        self._position = (
+            Position(saved.prompts_consumed, tuple(saved.prompts_owed)) if saved else Position()
+        )
         self._metrics = saved.metrics if saved else {}
         self.state: dict[str, Any] = copy.deepcopy(saved.state) if saved else {}
         """What a loop of your own keeps from step to step, as JSON values. Checkpoints hold it."""
@@ -65,7 +67,7 @@ class Run:
             self._sampler, self.rollouts = None, Replay(Path(recipe.rollout.replay))
         else:
             self._sampler = assembly.sampler(self.policy, display, self._stopwatch, stop)
-            self.rollouts = self._rollouts(assembly)
+            self.rollouts = Rollouts(self._sampler, assembly.feed(self.algorithm, self._position))
         self._store = CheckpointStore(Path(str(recipe.run.dir)), recipe.checkpoint.url)
         self._saver = Saver(self._store, recipe.checkpoint, groups, recipe.cluster.timeout_s)
         if saved:
@@ -83,7 +85,7 @@ class Run:
                 if self._stop.is_set():
                     raise StopRequested("Stopped between two steps.")
                 self._recorder.begin(step)
-                self.rollouts._begin(step, self._consumed)
+                self.rollouts._begin(step)
                 yield step
                 if self._finished != step:
                     raise RunError(f"The loop did not call run.record for step {step}.")
@@ -109,17 +111,10 @@ class Run:
         try:
             metrics |= self._evaluate(step)
         finally:
-            self._finished, self._consumed, self._metrics = step, self.rollouts._consumed, metrics
+            self._finished, self._position, self._metrics = step, self.rollouts._position, metrics
             self._recorder.write(metrics, batch)
         if self._saver.is_due(step, metrics) and step < self._prepared.steps:
             self._save()
-
-    def _rollouts(self, assembly: Assembly) -> Rollouts:
-        rollout, prompts = self.recipe.rollout, self._prepared.prompts.train
-        assert self._sampler and prompts
-        draws = Draws(rollout.group_size, rollout.max_new_tokens, assembly.context.distribution)
-        rounds, seed = self.algorithm.settings.sampling_rounds or 1, self.recipe.run.seed
-        return Rollouts(self._sampler, prompts, rollout.prompts_per_step, draws, rounds, seed)
 
     def _evaluate(self, step: int) -> dict[str, Any]:
         if not (self._sampler and evaluation.is_owed(self._prepared, step)):
@@ -131,7 +126,10 @@ class Run:
     def _save(self) -> None:
         recipe, fingerprints = self.recipe.model_dump(mode="json"), self._prepared.fingerprints
         metrics, state = json.loads(json_line(self._metrics)), self._state_when_finished
-        manifest = Manifest(self._finished, self._consumed, recipe, fingerprints, metrics, state)
+        consumed, owed = self._position
+        manifest = Manifest(
+            self._finished, consumed, recipe, fingerprints, metrics, state, prompts_owed=list(owed)
+        )
         self._saver.save(manifest, self._recorder.flusher())
 
     def _save_last_step(self) -> None:
@@ -140,7 +138,7 @@ class Run:
         whole = self.policy.updated_in_step <= self._finished
         if whole and self._finished > self._saver.saved_step:
             if self._sampler:
-                self._sampler.sleep()
+                self._sampler.rest()
             self._save()
             self._saver.settle()
             # The workers hold the only copy, so someone gets time to make room on the disk.
@@ -152,5 +150,7 @@ class Run:
                 self._saver.settle()
 
     def _close(self) -> None:
+        if self._sampler:
+            self._sampler.close()
         self._saver.close()
         self._recorder.close()

@@ -128,6 +128,9 @@ def _for_evaluation(recipe: Recipe) -> Recipe:
     # A frozen model costs what one with the smallest adapter does, which the plan knows about.
     values["model"] |= {"lora_rank": 1, "lora_alpha": None, "lora_targets": ()}
     values["rollout"] |= {"replay": None, "group_size": max(2, recipe.eval.samples)}
+    values["rollout"] |= {"devices": 0, "max_staleness": 0}
+    if (most := recipe.rollout.max_concurrent) != "auto":
+        values["rollout"]["max_concurrent"] = max(most, values["rollout"]["group_size"])
     if not recipe.data.eval_fraction:
         values["data"]["train"] = None
     placed = "policy", *(["generator"] if values["rollout"]["devices"] else [])

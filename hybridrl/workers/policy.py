@@ -13,14 +13,16 @@ from hybridrl.batch import Batch
 from hybridrl.controller.group import WorkerGroup
 from hybridrl.controller.pending import Pending
 from hybridrl.controller.pool import ResourcePool
+from hybridrl.controller.rendezvous import Rendezvous
 from hybridrl.models.skeleton import ModelSource, attention_span
 from hybridrl.resharding.protocol import Endpoint
 from hybridrl.resharding.sender import WeightSender
 from hybridrl.training.trainer import Optimization
 from hybridrl.workers.context import Context
 from hybridrl.workers.model import ModelWorker, TrainedWorker, rows_of, spread
+from hybridrl.workers.relay import join_broadcast
 
-_MEANS_OVER_TOKENS = ("logprob_gap", "entropy", "clipped_share", "capped_share")
+_MEANS_OVER_TOKENS = ("entropy", "clipped_share", "capped_share")
 
 
 class SendingWorker(ModelWorker):
@@ -36,6 +38,19 @@ class SendingWorker(ModelWorker):
         tensors = self.model.checkpoint_tensors(getattr(torch, self.context.choices.dtype))
         if self.rank < receivers:
             self._sender.send(tensors)
+        self._finish_gathering(tensors)
+
+    def open_broadcast(self, where: Rendezvous, size: int) -> None:
+        self._broadcast = join_broadcast(self, self.context, where, 0, size)
+
+    def broadcast_weights(self) -> None:
+        """To dedicated generators, from rank 0."""
+        tensors = self.model.checkpoint_tensors(getattr(torch, self.context.choices.dtype))
+        if self.rank == 0:
+            self._broadcast.send(tensors)
+        self._finish_gathering(tensors)
+
+    def _finish_gathering(self, tensors: Iterator[Any]) -> None:
         for _ in tensors:
             pass
         self._make_room()
@@ -100,6 +115,7 @@ class PolicyGroup(SendingGroup):
         if step < self._first_step:
             return Pending.of({"grad_norm": 0.0, "logprob_gap": None, "tokens/trained": 0})
         algorithm, lr = self._algorithm, self._schedule(step - self._first_step + 1)
+        batch = batch.with_tokens(current=batch["loss_mask"] & (batch["versions"] >= step - 1))
         fields = ("tokens", "loss_mask", *algorithm.objective.FIELDS)
         parts = [part.only(*fields) for part in algorithm.updates(batch)]
         if algorithm.needs_old_logprobs:
@@ -116,11 +132,13 @@ class PolicyGroup(SendingGroup):
                 calls[0].result()
                 self.updated_in_step = step
         tokens = sum(int(part["loss_mask"].sum()) for part in parts)
+        current = sum(int(part["current"].sum()) for part in parts)
 
         def summarise(updates: list[list[dict[str, float]]]) -> dict[str, Any]:
             stats: dict[str, Any] = mean_of_updates([ranks[0] for ranks in updates])
-            for name in _MEANS_OVER_TOKENS:
-                stats[name] = stats[name] * len(parts) / tokens if tokens else None
+            counts = dict.fromkeys(_MEANS_OVER_TOKENS, tokens) | {"logprob_gap": current}
+            for name, count in counts.items():
+                stats[name] = stats[name] * len(parts) / count if count else None
             return {**stats, "lr": lr, "tokens/trained": tokens}
 
         return Pending.all(calls).then(summarise)

@@ -1,7 +1,6 @@
 """The calls that only do something on a GPU, held to the installed vLLM's signatures."""
 
 import inspect
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,7 +11,6 @@ from hybridrl.errors import WeightUpdateError
 from hybridrl.generation import vllm_engine
 from hybridrl.generation.engine import EngineSettings
 from hybridrl.models.skeleton import ModelSource
-from hybridrl.rollouts.hybrid import HybridEngine
 from tests import ranks
 from tests.runs import needs_vllm
 
@@ -53,36 +51,9 @@ def calls_of_a_gpu_step():
 def test_sleep_wake_and_update_follow_vllms_interface():
     calls = [call for call in ranks.start(calls_of_a_gpu_step)() if call[0] != "is_sleeping"]
     assert calls == [
-        ("abort_request", {}),
         ("sleep", {"level": 2}),
         ("wake_up", {"tags": ["weights"]}),
         ("collective_rpc", {"args": (["endpoint"],)}),
         ("reset_prefix_cache", {}),
         ("wake_up", {"tags": ["kv_cache"]}),
-    ]
-
-
-def test_the_cache_wakes_only_once_the_trainer_has_sent_and_made_room():
-    from hybridrl import Pending
-
-    events = []
-
-    def started(name):
-        events.append(name)
-        return Pending.of(None).then(lambda _: events.append(f"{name} done"))
-
-    class Generators(list):
-        def broadcast(self, method, *_):
-            return started(method.__name__)
-
-    policy = SimpleNamespace(
-        endpoints=lambda: Pending.of([]), send_weights=lambda _: started("send")
-    )
-    engine = HybridEngine(policy, Generators([0]), 1)
-    for action in (engine.wake, engine.wake, engine.sleep, engine.sleep):
-        action()
-    assert events == [
-        *("wake_weights", "wake_weights done", "send", "update_weights"),
-        *("update_weights done", "send done", "wake_cache", "wake_cache done"),
-        *("sleep", "sleep done"),
     ]

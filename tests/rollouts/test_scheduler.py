@@ -1,70 +1,130 @@
-"""The scheduler, over stand-in generators and scorers that finish their work in a set order."""
+"""Every schedule, over stand-in engines whose calls end in a seeded random order."""
 
-import threading
+import random
+from collections import Counter
 
 import pytest
 
-from hybridrl import Pending
-from hybridrl.errors import StopRequested
-from hybridrl.generation.engine import Completion, Request
-from hybridrl.prompt import Prompt
-from hybridrl.rewards import Score
-from hybridrl.rollouts.sampler import seed_of
-from hybridrl.rollouts.scheduler import Scheduler
+from hybridrl.errors import RunError, StopRequested, WorkerLostError
+from hybridrl.rollouts.scheduler import Limits
+from hybridrl.sampling import seed_of
+from tests.rollouts.stand_ins import Cluster, length_of, prompts_of
 
 
-class Service:
-    """In each call, rank r finishes `speeds[r]` of its items."""
+@pytest.mark.parametrize("first_seed", range(0, 120, 30))
+def test_under_delays_deaths_and_resumes_the_bound_holds_and_no_prompt_is_lost(first_seed):
+    seen = Counter()
+    for seed in range(first_seed, first_seed + 30):
+        chance = random.Random(seed)
+        steps, dedicated = chance.randint(1, 9), chance.random() < 0.6
+        settings = {
+            "per_step": chance.randint(1, 5),
+            "samples": chance.randint(1, 3),
+            "staleness": chance.randint(0, 3),
+            "replicas": chance.randint(1, 3),
+            "dedicated": dedicated,
+            "death_rate": chance.choice([0, 0.02]) * dedicated,
+            "limits": Limits(chance.choice([1, 4, 64]), chance.choice([None, 3, 8, 64])),
+        }
+        cluster, trained = Cluster(steps, seed=seed, **settings), []
+        for step in range(1, steps + 1):
+            batch = cluster.step(step)
+            sampled = batch["loss_mask"]
+            lags = step - 1 - batch["versions"][sampled]
+            assert 0 <= lags.min() <= lags.max() <= settings["staleness"], (seed, step)
+            assert batch["tokens"][sampled].tolist() == batch["versions"][sampled].tolist()
+            indexes = prompts_of(batch)
+            assert len(indexes) == settings["per_step"]
+            lengths = [length_of(i, n) for i in indexes for n in range(settings["samples"])]
+            assert (batch["length"] - 1).tolist() == lengths
+            assert cluster.most_held <= (settings["limits"].max_concurrent or 99)
+            trained += indexes
+            seen["spanning"] += sum(len(each[1:].unique()) > 1 for each in batch.split("versions"))
+            seen["overtaken"] += trained != sorted(trained)
+            seen["deaths"] += cluster.scheduler.replicas.restarts
+            if chance.random() < 0.15:
+                start = cluster.rollouts._position
+                seen["owed"] += len(start.owed)
+                cluster = Cluster(steps, seed=seed, start=start, **settings)
+        assert sorted(trained) == list(range(steps * settings["per_step"])), seed
+    assert all(seen[name] for name in ("spanning", "overtaken", "deaths", "owed")), seen
 
-    def __init__(self, name, speeds, finish, events):
-        self.name, self.speeds, self.finish, self.events = name, speeds, finish, events
-        self.open = [[] for _ in speeds]
 
-    def __len__(self):
-        return len(self.speeds)
+def test_unfinished_groups_carry_over_so_that_the_engine_takes_fewer_steps():
+    def engine_steps(staleness):
+        cluster = Cluster(20, per_step=4, staleness=staleness, replicas=1)
+        for step in range(1, 21):
+            cluster.step(step)
+        return cluster.engine_steps
 
-    def advance(self, rank, work):
-        self.events += [(self.name, rank, item.id) for item in work]
-        queue, count = self.open[rank] + list(work), self.speeds[rank]
-        assert self.name == "score" or len(queue) <= 4
-        self.open[rank] = queue[count:]
-        return Pending.of([self.finish(item) for item in queue[:count]])
+    assert engine_steps(3) < 0.6 * engine_steps(0)
 
 
-def run(overlap=True, stop=None):
-    events = []
-    generators = Service(
-        "generate", [1, 3], lambda r: Completion(r.id, [r.seed], [0], "stop"), events
-    )
-    scorers = Service("score", [2, 2], lambda r: (r.id, Score(float(r.text))), events)
-    groups = [
-        (Prompt([]), [Request(f"{group}/{i}", [1], 1, 2 * group + i) for i in range(2)])
-        for group in range(12)
-    ]
-    stop = stop or threading.Event()
-    scheduler = Scheduler(generators, scorers, 4, lambda c: str(c.tokens[0]), stop, overlap)
-    return scheduler.run(groups), events
+def test_a_group_goes_whole_to_the_least_loaded_replica():
+    cluster = Cluster(1, per_step=12, replicas=3, limits=Limits(4))
+    cluster.step(1)
+    assert len(set(cluster.given)) == 12
+    assert {rank for rank, _ in cluster.given[:12]} == {0, 1, 2}
+    assert cluster.most_held == 12
 
 
-def test_groups_go_whole_to_whichever_generator_has_room():
-    samples, events = run()
-    assert [sample.score.reward for sample in samples.values()] == list(range(24))
-    ranks = {key: rank for name, rank, key in events if name == "generate"}
-    assert all(ranks[f"{group}/0"] == ranks[f"{group}/1"] for group in range(12))
-    assert list(ranks.values()).count(1) >= 2 * list(ranks.values()).count(0)
-    assert {rank for name, rank, _ in events if name == "score"} == {0, 1}
+def test_a_dead_replicas_groups_go_to_the_others(caplog):
+    cluster = Cluster(1, per_step=4, dedicated=True)
+    cluster.weights, cluster.scheduler.replicas._generators.restart = 0, lambda rank: never
+    never = cluster.network.later(None)
+    cluster.network.open.clear()
+    cluster.rollouts.publish()
+    cluster.scheduler.replicas._generators.workers[0] = None
+    assert prompts_of(cluster.rollouts.next_batch()) == [0, 1, 2, 3]
+    assert {index for rank, index in cluster.given if rank == 1} == {0, 1, 2, 3}
+    assert "generator rank 0 died. Its 2 groups go to" in caplog.text
+    assert cluster.rollouts._metrics["restarts/generator"] == 1
+
+
+def test_the_death_of_a_colocated_replica_is_left_to_the_supervisor():
+    with pytest.raises(WorkerLostError, match="died"):
+        Cluster(1, death_rate=1).step(1)
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_dynamic_sampling_replaces_flat_groups_under_any_order_of_calls(staleness):
+    def reward(response):
+        return int(response.id, 16) / 2**63 if response.prompt.tokens[0] % 3 == 0 else 0.0
+
+    for seed in range(10):
+        cluster = Cluster(5, seed=seed, staleness=staleness, rounds=20, reward=reward)
+        trained = [index for step in range(1, 6) for index in prompts_of(cluster.step(step))]
+        assert (trained if not staleness else sorted(trained)) == list(range(0, 45, 3))
+
+
+def test_a_loop_that_skips_a_batch_is_told_so():
+    cluster = Cluster(9, staleness=1, dedicated=True, seed=1)
+    cluster.step(1)
+    with pytest.raises(RunError, match="did not call next_batch in step 2"):
+        cluster.step(3)
 
 
 @pytest.mark.parametrize("overlap", [True, False])
 def test_scoring_starts_while_generation_goes_on(overlap):
-    names = [name for name, *_ in run(overlap)[1]]
-    assert ("generate" in names[names.index("score") :]) == overlap
+    cluster = Cluster(1, limits=Limits(64, None, overlap))
+    cluster.step(1)
+    assert ("advance" in cluster.events[cluster.events.index("score") :]) == overlap
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_cache_wakes_only_once_the_trainer_has_sent_and_made_room(seed):
+    cluster = Cluster(1, replicas=1, seed=seed)
+    cluster.step(1)
+    events = [each for each in cluster.events if not each.startswith(("advance", "score"))]
+    assert events[:4] == ["wake_weights", "wake_weights done", "send", "update_weights"]
+    assert events[6:] == ["wake_cache", "wake_cache done", "sleep", "sleep done"]
 
 
 def test_a_stop_abandons_the_step():
-    (stop := threading.Event()).set()
+    cluster = Cluster(1)
+    cluster.stop.set()
     with pytest.raises(StopRequested):
-        run(stop=stop)
+        cluster.step(1)
 
 
 def test_every_seed_step_group_and_sample_has_a_seed_of_its_own():

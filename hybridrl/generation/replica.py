@@ -1,0 +1,189 @@
+"""Whole trajectories from an engine: through changes of weights, and through many turns.
+
+The engine is stepped in the caller's thread. Environments run on an event loop in another, so one
+that is slow delays only its own trajectory, and they go on while the engine sleeps.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from hybridrl.generation.engine import Completion, Engine, Request
+from hybridrl.generation.stop_strings import StopStrings
+from hybridrl.prompt import Prompt
+from hybridrl.sampling import seed_of
+from hybridrl.transcript import Generate, Transcript
+
+Ending = Literal["stop", "length"]
+_FIRST_TURNS_S = 0.05
+
+
+class Player(Protocol):
+    async def play(
+        self, prompt: Prompt, transcript: Transcript, generate: Generate, limit: int, seed: int, /
+    ) -> None: ...
+
+
+class Task(NamedTuple):
+    """One trajectory to sample."""
+
+    request: Request
+    prompt: Prompt
+
+
+class Progress(NamedTuple):
+    finished: list[tuple[str, Transcript]]
+    waiting: int
+    """Trajectories that are with their environment, and take no room in the engine."""
+    busy_s: float
+
+
+@dataclass
+class _Turn:
+    request: Request
+    transcript: Transcript
+    start: int
+    end: int
+    """The turn's tokens lie at these places of the transcript, at most."""
+    on_end: Callable[[Ending], None]
+
+    def rest(self) -> Request:
+        """What is left of it. A seed is never used for two runs of tokens."""
+        tokens, seed = list(self.transcript.tokens), self.request.seed
+        if len(tokens) > len(self.request.tokens):
+            seed = seed_of(seed, len(tokens))
+        return dataclasses.replace(
+            self.request, tokens=tokens, max_new_tokens=self.end - len(tokens), seed=seed
+        )
+
+
+class Replica:
+    def __init__(self, engine: Engine, stops: StopStrings, player: Player | None = None) -> None:
+        self.version = 0
+        """Of the engine's weights. Change it only after `interrupt`."""
+        self._engine, self._stops, self._player = engine, stops, player
+        self._unfinished = 0
+        self._due: list[_Turn] = []
+        self._decoding: dict[str, _Turn] = {}
+        self._finished: list[tuple[str, Transcript]] = []
+        self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        if player:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def advance(self, tasks: Sequence[Task], duration_s: float) -> Progress:
+        """Take on `tasks`, and work for about `duration_s` or until nothing is left."""
+        self._take_on(tasks)
+        end, busy_s = time.monotonic() + duration_s, 0.0
+        while self._unfinished:
+            self._listen(0 if self._due or self._decoding else end - time.monotonic())
+            start = time.monotonic()
+            if self._due:
+                self._engine.add([turn.rest() for turn in self._due])
+                self._decoding |= {turn.request.id: turn for turn in self._due}
+                self._due = []
+            if self._decoding:
+                for completion in self._engine.step():
+                    self._append(completion)
+                busy_s += time.monotonic() - start
+            if time.monotonic() >= end:
+                break
+        finished, self._finished = self._finished, []
+        return Progress(finished, self._unfinished - len(self._decoding) - len(self._due), busy_s)
+
+    def interrupt(self) -> None:
+        """Empty the engine. Its responses keep their tokens, and go on in the next `advance`."""
+        for partial in self._engine.abort():
+            self._append(partial)
+        self._due[:0] = self._decoding.values()
+        self._decoding = {}
+
+    def close(self) -> None:
+        if self._player:
+            with contextlib.suppress(TimeoutError):
+                asyncio.run_coroutine_threadsafe(_cancel_others(), self._loop).result(10)
+            self._loop.call_soon_threadsafe(self._loop.stop)
+        self._engine.close()
+
+    def _take_on(self, tasks: Sequence[Task]) -> None:
+        self._unfinished += len(tasks)
+        expected = len(self._due) + len(tasks)
+        for request, prompt in tasks:
+            transcript, start = Transcript.of(request.tokens), len(request.tokens)
+            if self._player:
+                self._play(self._player, request, prompt, transcript)
+            else:
+                on_end = functools.partial(self._finish, request, transcript)
+                end = start + request.max_new_tokens
+                self._due.append(_Turn(request, transcript, start, end, on_end))
+        # First turns that reach the engine together share their prompt's computation.
+        deadline = time.monotonic() + _FIRST_TURNS_S
+        while len(self._due) < expected and time.monotonic() < deadline:
+            self._listen(deadline - time.monotonic())
+        if self._player and tasks:
+            order = {task.request.id: place for place, task in enumerate(tasks)}
+            self._due.sort(key=lambda turn: order.get(turn.request.id, -1))
+
+    def _play(
+        self, player: Player, request: Request, prompt: Prompt, transcript: Transcript
+    ) -> None:
+        async def generate(limit: int) -> Ending:
+            ended: Future[Ending] = Future()
+            ended.set_running_or_notify_cancel()
+            start = len(transcript.tokens)
+            turn = _Turn(request, transcript, start, start + limit, ended.set_result)
+            self._events.put(lambda: self._due.append(turn))
+            return await asyncio.wrap_future(ended)
+
+        def finish() -> None:
+            played.result()  # An environment's error is raised here, in the engine's thread.
+            self._finish(request, transcript, transcript.finish_reason)
+
+        playing = player.play(prompt, transcript, generate, request.max_new_tokens, request.seed)
+        played = asyncio.run_coroutine_threadsafe(playing, self._loop)
+        played.add_done_callback(lambda _: self._events.put(finish))
+
+    def _listen(self, timeout_s: float) -> None:
+        """Do what the environments have asked for."""
+        while True:
+            try:
+                event = self._events.get(timeout=max(0, timeout_s))
+            except queue.Empty:
+                return
+            event()
+            timeout_s = 0
+
+    def _append(self, completion: Completion) -> None:
+        turn = self._decoding[completion.id]
+        tokens, ending = completion.tokens, completion.finish_reason
+        if earlier := turn.transcript.tokens[turn.start :]:
+            # To the engine these were prompt, so it misses a stop string that begins in them.
+            for count in range(1, min(len(tokens), self._stops.reach) + 1):
+                if self._stops.end(earlier + tokens[:count]):
+                    tokens, ending = tokens[:count], "stop"
+                    break
+        turn.transcript.add_sampled(tokens, completion.logprobs[: len(tokens)], self.version)
+        if ending != "abort":
+            del self._decoding[completion.id]
+            turn.on_end(ending)
+
+    def _finish(self, request: Request, transcript: Transcript, reason: str) -> None:
+        transcript.finish_reason = reason
+        self._finished.append((request.id, transcript))
+        self._unfinished -= 1
+
+
+async def _cancel_others() -> None:
+    """So that each environment still in play is closed."""
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)

@@ -1,0 +1,88 @@
+"""A prompt's responses, from their requests to their scored trajectories."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hybridrl.batch import Trajectory
+from hybridrl.generation.engine import Request
+from hybridrl.prompt import Prompt
+from hybridrl.rewards import Score
+from hybridrl.sampling import Distribution, seed_of
+from hybridrl.transcript import Transcript
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How responses are drawn."""
+
+    samples: int
+    max_new_tokens: int
+    distribution: Distribution
+
+
+class Group:
+    def __init__(
+        self,
+        prompt: Prompt,
+        draws: Draws,
+        seed: tuple[object, ...],
+        on_whole: Callable[[], None] = lambda: None,
+    ) -> None:
+        """A response's draws depend on `seed` and its own number, and on nothing else."""
+        self.prompt, self._on_whole = prompt, on_whole
+        tokens = [int(token) for token in prompt.tokens]
+        self.requests = [
+            Request(f"{own:x}", tokens, draws.max_new_tokens, own, draws.distribution)
+            for own in (seed_of(*seed, number) for number in range(draws.samples))
+        ]
+        self.sampled: dict[str, tuple[Transcript, str]] = {}
+        """By the request's id: its transcript, and the text that the rewards judge."""
+        self.scores: dict[str, Score] = {}
+
+    @property
+    def is_sampled(self) -> bool:
+        return len(self.sampled) == len(self.requests)
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.scores) == len(self.requests)
+
+    @property
+    def rewards(self) -> list[float]:
+        """Of the responses that have one."""
+        found = (self._reward(request.id) for request in self.requests)
+        return [reward for reward in found if reward is not None]
+
+    def add_score(self, key: str, score: Score) -> None:
+        self.scores[key] = score
+        if self.is_whole:
+            self._on_whole()
+
+    def trajectories(self, number: int) -> list[Trajectory]:
+        return [self._trajectory(request.id, number) for request in self.requests]
+
+    def _reward(self, key: str) -> float | None:
+        reward = self.scores[key].reward
+        return None if reward is None else reward + sum(self.sampled[key][0].turn_rewards.values())
+
+    def _trajectory(self, key: str, number: int) -> Trajectory:
+        (transcript, text), score = self.sampled[key], self.scores[key]
+        earned = transcript.turn_rewards
+        return Trajectory(
+            group=number,
+            tokens=transcript.tokens,
+            loss_mask=transcript.loss_mask,
+            logprobs=transcript.logprobs,
+            versions=transcript.versions,
+            reward=self._reward(key),
+            finish_reason=transcript.finish_reason,
+            prompt=self.prompt.messages,
+            response=text,
+            source=self.prompt.source,
+            status=score.status,
+            reward_parts=score.parts | ({"environment": sum(earned.values())} if earned else {}),
+            correct=score.correct,
+            answered=score.answered,
+            turns=transcript.turns,
+            turn_rewards=list(earned.items()),
+        )

@@ -1,0 +1,49 @@
+"""What stands in for a trainer rank on a device that only generates."""
+
+from collections.abc import Mapping
+
+import psutil
+
+from hybridrl import backend
+from hybridrl.controller.group import WorkerGroup
+from hybridrl.controller.rendezvous import Rendezvous
+from hybridrl.controller.worker import Worker
+from hybridrl.resharding.collective import Broadcast
+from hybridrl.resharding.protocol import Endpoint
+from hybridrl.resharding.sender import WeightSender
+from hybridrl.workers.context import Context
+
+
+def join_broadcast(
+    worker: Worker, context: Context, where: Rendezvous, rank: int, size: int
+) -> Broadcast:
+    device, timeout_s = worker.device, context.timeout_s
+    store, transport = where.store(rank, size, timeout_s), backend.transport_for(device)
+    return Broadcast(store, rank, size, transport, device, context.choices.bucket_bytes, timeout_s)
+
+
+class RelayWorker(Worker):
+    def __init__(self, context: Context, replica_devices: int) -> None:
+        self._context, self._replica = context, self.rank // replica_devices
+        transport, size = backend.transport_for(self.device), context.choices.bucket_bytes
+        self._sender = WeightSender(transport, self.device, size, context.timeout_s)
+
+    def join(self, where: Rendezvous) -> Endpoint:
+        size = self.world_size + 1
+        self._broadcast = join_broadcast(self, self._context, where, self.rank + 1, size)
+        return self._sender.endpoint
+
+    def relay(self, pids: Mapping[int, int]) -> None:
+        """`pids` has the replicas that are up."""
+        self._broadcast.relay(self._sender, lambda: _lives(pids.get(self._replica)))
+
+
+class RelayGroup(WorkerGroup[RelayWorker]):
+    pass
+
+
+def _lives(pid: int | None) -> bool:
+    try:
+        return pid is not None and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
