@@ -2,7 +2,7 @@
 
 import functools
 import multiprocessing
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader.reload import layerwise
 
 from hybridrl.errors import HybridRLError, WeightUpdateError
+from hybridrl.models.files import lazy_weights, weight_files
 from hybridrl.processes import die_with_parent
 from hybridrl.resharding.protocol import Endpoint
 from hybridrl.resharding.receiver import endpoint_for, receiving
@@ -49,12 +50,31 @@ class WeightReceiver:
                 torch.no_grad(),
             ):
                 model = self.model_runner.get_model()
-                _reload(model, self.vllm_config.model_config, tensors)
+                config = self.vllm_config.model_config
+                _reload(model, config, _of_known_shapes(tensors, config.model))
                 if self.device.type == "cpu":
                     _repack_linear_layers(model)
         except HybridRLError as error:
             return error
         return None
+
+
+def _of_known_shapes(
+    tensors: Iterable[tuple[str, Tensor]], folder: str
+) -> Iterator[tuple[str, Tensor]]:
+    """vLLM cuts its part out of whatever it is given, so a tensor that is too large would pass."""
+    shapes = _stored_shapes(folder)
+    for name, tensor in tensors:
+        if list(tensor.shape) != shapes.get(name, list(tensor.shape)):
+            raise WeightUpdateError(f"{name} has shape {list(tensor.shape)}, not {shapes[name]}.")
+        yield name, tensor
+
+
+@functools.cache
+def _stored_shapes(folder: str) -> dict[str, list[int]]:
+    if not all(path.exists() for path in weight_files(folder)):
+        return {}
+    return {name: stored.get_shape() for name, stored in lazy_weights(folder)}
 
 
 def _reload(model: Any, model_config: Any, tensors: Iterable[tuple[str, Tensor]]) -> None:

@@ -9,8 +9,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from hybridrl.errors import WeightUpdateError
 from hybridrl.generation.engine import Request
-from hybridrl.rollouts.sampler import seed_of
-from hybridrl.sampling import Distribution
+from hybridrl.sampling import Distribution, seed_of
 from tests import reference, tiny
 from tests.generation.remote import RemoteEngine
 from tests.runs import needs_vllm
@@ -143,3 +142,40 @@ def test_a_missing_or_unknown_tensor_is_an_error(engine, folder, drop, add, mess
     moved = tensors.pop(drop, torch.zeros(4))
     with pytest.raises(WeightUpdateError, match=message):
         engine.load([*tensors.items(), *([(add, moved)] if add else [])])
+
+
+def test_a_tensor_that_is_too_large_is_an_error(engine, folder):
+    tensors, name = load_file(f"{folder}/model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    tensors[name] = tensors[name].repeat(2, 1)
+    with pytest.raises(WeightUpdateError, match=name):
+        engine.load(tensors.items())
+
+
+@pytest.mark.parametrize("name", ["transformers", pytest.param("vllm", marks=needs_vllm)])
+def test_each_update_replaces_every_expert(name, tiny_model):
+    folders = [tiny_model("qwen3_moe", initializer_range=0.15, seed=seed) for seed in (0, 1)]
+    with RemoteEngine(name, folders[0]) as engine:
+        for folder in folders:
+            engine.load(folder)
+            assert_logprobs_of(folder, engine.generate(requests(4)))
+        tensors = load_file(f"{folder}/model.safetensors")
+        del tensors["model.layers.1.mlp.experts.2.down_proj.weight"]
+        with pytest.raises(WeightUpdateError, match=r"layers.1.mlp.experts"):
+            engine.load(tensors.items())
+
+
+def test_an_abort_returns_what_was_sampled_and_leaves_the_engine_ready_for_new_weights(
+    engine, folder
+):
+    whole = {each.id: each for each in engine.generate(requests(8))}
+    engine.add(requests(8))
+    ended = [each for _ in range(4) for each in engine.step()]
+    partial = engine.abort()
+    assert sorted(each.id for each in ended + partial) == sorted(whole)
+    assert any(each.tokens for each in partial) and {each.finish_reason for each in partial} == {
+        "abort"
+    }
+    assert all(each.tokens == whole[each.id].tokens[: len(each.tokens)] for each in partial)
+    assert_logprobs_of(folder, [each for each in partial if each.tokens])
+    engine.load(folder)
+    assert engine.step() == []
