@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 from hybridrl.errors import InputError
 from hybridrl.layout import Layout
 from hybridrl.models.names import is_adapter
+from hybridrl.models.plans import SEES_OWN_HEADS, experts_of, pipeline_homes, tensor_styles
 from hybridrl.models.skeleton import ModelSource, blocks_of, build_skeleton
 
 
@@ -107,7 +107,7 @@ def shape_of(source: ModelSource) -> Shape:
     head_size = getattr(config, "head_dim", None) or width // heads
     experts = getattr(config, "num_experts_per_tok", None) or 0
     output = model.get_output_embeddings() if source.head == "tokens" else None
-    stacked = _stacked_experts(block).values()
+    stacked = experts_of(block).values()
     return Shape(
         parameters=_count(model),
         block=_count(block),
@@ -132,7 +132,7 @@ def shape_of(source: ModelSource) -> Shape:
         packs=_packs(model, config),
         stored_itemsize=(source.config().dtype or torch.float32).itemsize,
         split_widths=_split_widths(config, (blocks[0], block)),
-        has_pipeline_plan=bool(getattr(config, "base_model_pp_plan", None)),
+        has_pipeline_plan=_has_pipeline_plan(model),
     )
 
 
@@ -140,24 +140,23 @@ def _count(module: nn.Module) -> int:
     return sum(each.numel() for name, each in module.named_parameters() if not is_adapter(name))
 
 
-def _stacked_experts(block: nn.Module) -> dict[str, nn.Module]:
-    return {name: each for name, each in block.named_modules() if hasattr(each, "_apply_gate")}
+def _split_widths(config: Any, blocks: Sequence[Any]) -> dict[str, int]:
+    try:
+        return {
+            name: block.get_submodule(name).weight.shape[style.startswith("rowwise")]
+            for block in blocks
+            for name, style in tensor_styles(block, config).items()
+            if style != SEES_OWN_HEADS
+        }
+    except InputError:
+        return {}
 
 
-def _split_widths(config: Any, blocks: Sequence[nn.Module]) -> dict[str, int]:
-    """The trainer divides plain matrices by rows or columns, and leaves experts whole."""
-    plan, widths = getattr(config, "base_model_tp_plan", None) or {}, {}
-    for block in blocks:
-        experts = tuple(f"{name}." for name in _stacked_experts(block))
-        for name, part in (*block.named_modules(), *block.named_parameters()):
-            style = next((s for key, s in plan.items() if fnmatchcase(f"layers.0.{name}", key)), "")
-            if not style or style.startswith("replicated") or f"{name}.".startswith(experts):
-                continue
-            matrix = getattr(part, "base_layer", part)
-            if not (style.startswith(("colwise", "rowwise")) and isinstance(matrix, nn.Linear)):
-                return {}
-            widths[name] = matrix.weight.shape[style.startswith("rowwise")]
-    return widths
+def _has_pipeline_plan(model: Any) -> bool:
+    try:
+        return bool(pipeline_homes(model, Layout()))
+    except InputError:
+        return False
 
 
 def _mlp_width(config: Any, experts: int) -> int:
