@@ -29,7 +29,14 @@ train: {steps: 200, lr: 1e-6}
 ```
 
 The keys of a data source are in [data.md](data.md), those of a reward's parts in
-[rewards.md](rewards.md), and those under `roles` in [extending.md](extending.md)."""
+[rewards.md](rewards.md), and those under `roles` in [extending.md](extending.md).
+
+An editor with the YAML language server completes and checks keys, given this first line and the
+path to the schema, which is also in the installed package:
+
+```yaml
+# yaml-language-server: $schema=hybridrl/recipe.schema.json
+```"""
 
 
 def choices(annotation: object) -> list[str]:
