@@ -130,19 +130,22 @@ class Algorithm:
             used, limit = torch.tensor(spans, dtype=torch.float64), self._max_new_tokens
             final = final - advantages.overlong_penalty(used, limit, settings.overlong_share)
         rewards = torch.zeros(len(mask), dtype=torch.float64)
-        starts = (batch["length"].cumsum(0) - batch["length"]).tolist()
-        for row, earned in enumerate(batch["turn_rewards"]):
-            for place, reward in earned:
-                rewards[starts[row] + place] += reward
-                final[row] -= reward
         if "token_rewards" in batch:
             rewards += batch["token_rewards"].where(mask, 0)
         if settings.kl_coef and settings.kl_in == "reward":
             estimator = str(settings.kl_estimator)
             estimate = losses.kl(batch["logprobs"], batch["reference_logprobs"], estimator)
             rewards -= settings.kl_coef * estimate.where(mask, 0)
-        rewards[mask.nonzero()[lengths.cumsum(0).long() - 1, 0]] += final
-        return batch.with_tokens(token_rewards=rewards).with_rows(reward=batch.per_row(rewards))
+        last = mask.nonzero()[lengths.cumsum(0).long() - 1, 0]
+        rewards[last] += final
+        # Summed before the turns' parts move, so that rounding cannot tell equal totals apart.
+        totals = batch.per_row(rewards)
+        earned = [(row, *each) for row, turns in enumerate(batch["turn_rewards"]) for each in turns]
+        rows, places, amounts = torch.tensor(earned, dtype=torch.float64).reshape(-1, 3).T
+        starts = batch["length"].cumsum(0) - batch["length"]
+        rewards.index_add_(0, last[rows.long()], -amounts)
+        rewards.index_add_(0, starts[rows.long()] + places.long(), amounts)
+        return batch.with_tokens(token_rewards=rewards).with_rows(reward=totals)
 
     def _gae(self, batch: Batch, values: Tensor, lam: float) -> Tensor:
         mask = batch["loss_mask"]

@@ -26,6 +26,7 @@ from hybridrl.environments.formats import Call
 from hybridrl.environments.tools import Tool, results_of, tools_of
 from hybridrl.errors import InputError, RunError
 from hybridrl.prompt import Prompt
+from hybridrl.sampling import seed_of
 from hybridrl.sandbox import SandboxError, run_python
 from hybridrl.transcript import Generate, Transcript
 
@@ -88,7 +89,9 @@ class Player:
         args = copy.deepcopy(self._settings.args)
         environment = await self._ask(self._kind, **args) if self._settings.name else Environment()
         try:
-            if await self._ask(environment.reset, row, seed) is not None:
+            # Not the sampler's, whose draws it would foretell. NumPy takes at most 32 bits.
+            own_seed = seed_of(seed, "environment") % 2**32
+            if await self._ask(environment.reset, row, own_seed) is not None:
                 raise RunError(
                     f"{self._kind.__name__}.reset must return None. The row's prompt is the first "
                     "thing that the model reads, so put the opening there."

@@ -41,6 +41,12 @@ def cut_off(history: History) -> str | None:
     if not shares or min(shares) <= 0.5:
         return None
     limit = history.setting("rollout.max_new_tokens")
+    turns = history.recent("response/turns", _STEPS)
+    if turns and fmean(turns) > 0.75 * (most := history.setting("environment.max_turns")):
+        return (
+            f"For {_STEPS} steps, {fmean(shares):.0%} of the responses were cut off, and responses "
+            f"took {fmean(turns):.1f} turns on average. Try environment.max_turns={2 * most}."
+        )
     return (
         f"For {_STEPS} steps, {fmean(shares):.0%} of the responses hit the length limit. Try "
         f"rollout.max_new_tokens={2 * limit}. If they ramble on after the answer, set "

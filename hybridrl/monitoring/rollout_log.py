@@ -54,8 +54,11 @@ def read_rollouts(folder: Path, step: int) -> list[Trajectory]:
                 raise ValueError(f"{', '.join(_BY_TOKEN)} differ in length")
             if trajectory.loss_mask[0] or not any(trajectory.loss_mask):
                 raise ValueError("loss_mask must start with 0 and hold a 1")
-            if not all(at > 0 and trajectory.loss_mask[at] for at, _ in trajectory.turn_rewards):
-                raise ValueError("turn_rewards must lie on sampled tokens")
+            for at, reward in trajectory.turn_rewards:
+                if not (at > 0 and trajectory.loss_mask[at] and math.isfinite(reward)):
+                    raise ValueError("turn_rewards must be numbers, on sampled tokens")
+            if not all({"role", "content"} <= message.keys() for message in trajectory.turns):
+                raise ValueError("each of turns needs a role and a content")
         except (ValueError, TypeError, IndexError, AttributeError) as error:
             raise InputError(f"{path}, line {number}: not a saved rollout ({error}).") from None
         trajectories.append(trajectory)

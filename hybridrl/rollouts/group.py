@@ -1,12 +1,14 @@
 """A prompt's responses, from their requests to their scored trajectories."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 
 from hybridrl.batch import Trajectory
 from hybridrl.generation.engine import Request
 from hybridrl.prompt import Prompt
 from hybridrl.rewards import Score
+from hybridrl.rewards.shaping import no_verifier
 from hybridrl.sampling import Distribution, seed_of
 from hybridrl.transcript import Transcript
 
@@ -50,39 +52,47 @@ class Group:
     @property
     def rewards(self) -> list[float]:
         """Of the responses that have one."""
-        found = (self._reward(request.id) for request in self.requests)
+        found = (self.scores[request.id].reward for request in self.requests)
         return [reward for reward in found if reward is not None]
 
     def add_score(self, key: str, score: Score) -> None:
-        self.scores[key] = score
+        earned = self.sampled[key][0].turn_rewards.values()
+        self.scores[key] = _with_environment(score, earned) if earned else score
         if self.is_whole:
             self._on_whole()
 
     def trajectories(self, number: int) -> list[Trajectory]:
         return [self._trajectory(request.id, number) for request in self.requests]
 
-    def _reward(self, key: str) -> float | None:
-        reward = self.scores[key].reward
-        return None if reward is None else reward + sum(self.sampled[key][0].turn_rewards.values())
-
     def _trajectory(self, key: str, number: int) -> Trajectory:
         (transcript, text), score = self.sampled[key], self.scores[key]
-        earned = transcript.turn_rewards
         return Trajectory(
             group=number,
             tokens=transcript.tokens,
             loss_mask=transcript.loss_mask,
             logprobs=transcript.logprobs,
             versions=transcript.versions,
-            reward=self._reward(key),
+            reward=score.reward,
             finish_reason=transcript.finish_reason,
             prompt=self.prompt.messages,
             response=text,
             source=self.prompt.source,
             status=score.status,
-            reward_parts=score.parts | ({"environment": sum(earned.values())} if earned else {}),
+            reward_parts=score.parts,
             correct=score.correct,
             answered=score.answered,
             turns=transcript.turns,
-            turn_rewards=list(earned.items()),
+            turn_rewards=list(transcript.turn_rewards.items()),
         )
+
+
+def _with_environment(score: Score, earned: Collection[float]) -> Score:
+    """Where no verifier judges a response, the environment's total also says how right it is."""
+    total, parts = math.fsum(earned), dict(score.parts)
+    alone = parts.pop(no_verifier.__name__, None) is not None
+    return replace(
+        score,
+        reward=None if score.reward is None else score.reward + total,
+        parts=parts | {"environment": total},
+        correct=total if alone else score.correct,
+    )
