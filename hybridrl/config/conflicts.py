@@ -111,6 +111,11 @@ def _rollout(recipe: "Recipe") -> Iterator[str]:
         key = _RESERVED_VLLM_ARGS[name]
         mend = f"Use {key}." if key else "Remove it."
         yield f"rollout.vllm_args.{name} would set the engine apart from the trainer. {mend}"
+    if rollout.max_concurrent != "auto" and rollout.max_concurrent < rollout.group_size:
+        yield (
+            f"rollout.max_concurrent={rollout.max_concurrent} is less than one group, whose "
+            f"responses start together. Use {rollout.group_size} (rollout.group_size) or more."
+        )
     if rollout.engine == "transformers" and (rollout.tensor_parallel > 1 or rollout.vllm_args):
         yield "rollout.tensor_parallel and rollout.vllm_args need rollout.engine=vllm."
 

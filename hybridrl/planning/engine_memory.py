@@ -24,10 +24,10 @@ def most_sequences(job: Job) -> int:
     most = _MOST_SEQUENCES[job.hardware.kind]
     if job.engine == "transformers":
         return min(most, max(rollout.group_size, job.recipe.eval.samples))
-    # Generation may run so many steps ahead.
-    groups = rollout.prompts_per_step * (1 + rollout.max_staleness)
-    if rollout.max_concurrent != "auto":
-        groups = min(groups, ceil_div(rollout.max_concurrent, rollout.group_size))
+    groups = rollout.prompts_per_step
+    if rollout.max_concurrent != "auto":  # Generation may then decode several steps' at once.
+        ahead = groups * (1 + rollout.max_staleness)
+        groups = min(ahead, rollout.max_concurrent // rollout.group_size)
     in_step = ceil_div(groups, job.engine_replicas) * rollout.group_size
     wanted = max(in_step, _SEQUENCES_FOR_EVALUATION if _evaluates(job) else 1)
     return rollout.vllm_args.get("max_num_seqs") or min(most, wanted)
@@ -81,7 +81,8 @@ def sending(job: Job, bucket_bytes: int) -> Usage:
     held = _unit(shape) * job.itemsize if copies else 0
     if shape.adapters:  # Merged in float32, and a layer's largest matrix is under a third of it.
         held = max(held, (2 * FLOAT32 + job.itemsize) * shape.block // 3)
-    return Usage(gathered=held, buckets=BUCKETS * bucket_bytes)
+    buckets = 1 if job.recipe.rollout.devices else BUCKETS  # A broadcast takes one at a time.
+    return Usage(gathered=held, buckets=buckets * bucket_bytes)
 
 
 def receiving(job: Job) -> Usage:
