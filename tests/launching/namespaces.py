@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+import textwrap
 import uuid
 
 import psutil
@@ -14,6 +15,10 @@ from tests.runs import ROOT, wait_until
 
 ADDRESSES = ("10.213.0.1", "10.213.0.2")
 HOSTNAMES = ("first", "second")
+FIRST, SECOND = "first (10.213.0.1)", "second (10.213.0.2)"
+SWITCH = "10.213.0.3"
+"""The address of servers that belong to neither host."""
+PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
 def ip(*words):
@@ -47,6 +52,10 @@ class Hosts:
 
     def wire(self):
         ip("-n", self.switch, "link", "add", "name", "hub", "up", "type", "bridge")
+        ip("-n", self.switch, "link", "set", "lo", "up")
+        # Or the bridge would take the hardware address of a port, which may be cut.
+        ip("-n", self.switch, "link", "set", "hub", "address", "02:00:00:00:00:03")
+        ip("-n", self.switch, "address", "add", f"{SWITCH}/24", "dev", "hub")
         for rank, name in enumerate(self.names):
             peer = ("peer", "name", f"net{rank}", "netns", name)
             ip("-n", self.switch, "link", "add", "name", f"port{rank}", "type", "veth", *peer)
@@ -76,6 +85,15 @@ class Hosts:
     def launch(self, rank, *words, **environment):
         self.launchers.append(Launcher(self, rank, words, environment))
         return self.launchers[-1]
+
+    def launch_both(self, *words, **on_the_head):
+        """Two devices on the first host, and one on the second."""
+        second = self.launch(1, "--cpu-devices=1", *words)
+        return self.launch(0, "--cpu-devices=2", *words, **on_the_head), second
+
+    def script(self, text):
+        (self.folder / "script.py").write_text(textwrap.dedent(text))
+        return "script.py"
 
     def end_launchers(self):
         for launcher in self.launchers:
@@ -113,7 +131,7 @@ class Launcher:
                 start_new_session=True,
                 env={
                     "PATH": os.environ["PATH"],
-                    "PYTHONPATH": str(ROOT),
+                    "PYTHONPATH": PYTHONPATH,
                     "HOME": str(self.home),
                     "RUN_MARK": self._mark,
                     "DSTACK_NODE_RANK": str(rank),
@@ -122,6 +140,7 @@ class Launcher:
                     "DSTACK_NODES_IPS": "\n".join(ADDRESSES),
                     "DSTACK_GPUS_NUM": "0",
                     "CUDA_VISIBLE_DEVICES": "",
+                    "AWS_EC2_METADATA_DISABLED": "true",
                     **environment,
                 },
             )
@@ -130,8 +149,9 @@ class Launcher:
     def output(self):
         return self._log.read_text()
 
-    def wait_for(self, text):
-        wait_until(lambda: text in self.output or self.process.poll() is not None)
+    def wait_for(self, text, timeout_s=600):
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: text in self.output or self.process.poll() is not None, timeout_s)
         assert text in self.output, self.output
 
     def finish(self, status=0):

@@ -1,0 +1,73 @@
+"""What a run asks of its nodes. tests/launching has the same on two hosts."""
+
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub.constants
+import pytest
+
+from hybridrl import Recipe
+from hybridrl.controller.placement import Share
+from hybridrl.running.cluster import Folder, shares_of
+from hybridrl.running.stored import _for_evaluation
+from tests.launching import hub
+
+TRAIN, ROLLOUT = "train.tensor_parallel", "rollout.tensor_parallel"
+PINNED = {
+    "algorithm.name": "ppo",
+    "critic.devices": 2,
+    "rollout": {"devices": 4, "tensor_parallel": 4},
+    "cluster.nodes": {"critic": "a", "generator": ["b", "c"]},
+}
+
+
+def shares(recipe, policy_devices):
+    choices = SimpleNamespace(
+        layout=recipe.train.layout,
+        policy_devices=policy_devices,
+        generator_devices=recipe.rollout.devices,
+    )
+    return shares_of(recipe, choices)
+
+
+def test_each_role_asks_for_its_own_groups_and_nodes():
+    assert shares(Recipe.load({TRAIN: 2, ROLLOUT: 4}), 8) == [
+        Share("policy", 8, {TRAIN: 2, ROLLOUT: 4})
+    ]
+    assert shares(Recipe.load(PINNED), 3) == [
+        Share("policy", 3, {TRAIN: 1}),
+        Share("critic", 2, {TRAIN: 1}, ("a",)),
+        Share("generator", 4, {ROLLOUT: 4}, ("b", "c")),
+    ]
+
+
+def test_an_evaluation_drops_the_nodes_of_roles_that_it_does_not_start():
+    assert "critic" not in _for_evaluation(Recipe.load(PINNED)).cluster.nodes
+
+
+def test_a_node_with_other_weights_or_none_is_at_fault(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    folder, weights = Folder.of("model.path", str(model), weights=True), model / "model.safetensors"
+    assert folder.fault(None) is None
+    weights.write_bytes(bytes(weights.stat().st_size))
+    assert "has other weights" in folder.fault(None)
+    weights.unlink()
+    assert f"has no {weights}" in folder.fault(None)
+
+
+@pytest.mark.parametrize("token", [hub.TOKEN, "hf_another"])
+def test_a_node_fetches_the_drivers_commit_from_the_hub(token, tiny_model, tmp_path, monkeypatch):
+    model = hub.cached(tiny_model(), tmp_path / "cache")
+    folder = Folder.of("model.path", str(model), weights=True)
+    shutil.rmtree(tmp_path / "cache")
+    with hub.server(tiny_model()) as endpoint:
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        fault = folder.fault(token)
+    if token == hub.TOKEN:
+        assert fault is None and (model / "model.safetensors").exists()
+    else:
+        assert "cannot fetch it" in fault and token not in fault
