@@ -1,0 +1,7 @@
+# One node's disk for task.dstack.yml. All must be in the same zone.
+type: volume
+name: hybridrl-0
+backend: aws
+region: YOUR_REGION
+availability_zone: YOUR_ZONE
+size: 200GB
