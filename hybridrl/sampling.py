@@ -1,6 +1,7 @@
 """The distribution that tokens are drawn from, defined once for sampler and trainer."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -36,3 +37,11 @@ def filtered(logits: Tensor, distribution: Distribution) -> Tensor:
         dropped[:, -1] = False
         logits = logits.masked_fill(dropped.scatter(1, order, dropped), -torch.inf)
     return logits
+
+
+def drawn(logprobs: Tensor, generators: Sequence[torch.Generator | None]) -> Tensor:
+    """[rows, vocabulary] to [rows]. One number a row, from the host, so its seed alone decides."""
+    uniform = torch.cat([torch.rand(1, generator=each, dtype=torch.double) for each in generators])
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.double)
+    levels = uniform.to(logprobs.device)[:, None] * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, levels, right=True)[:, 0]

@@ -18,7 +18,7 @@ from hybridrl.models.names import from_checkpoint, stored_tensors
 from hybridrl.models.skeleton import build_skeleton, materialize, plain_attention
 from hybridrl.resharding.protocol import Endpoint
 from hybridrl.resharding.receiver import endpoint_for, receiving
-from hybridrl.sampling import filtered
+from hybridrl.sampling import drawn, filtered
 
 
 class TransformersEngine:
@@ -93,10 +93,10 @@ class TransformersEngine:
         for i, request in enumerate(requests):
             self._decoding[request.id] = Completion(request.id, tokens[i], logprobs[i], "abort")
         while True:
-            drawn, chances = self._draw(logits, requests[0], [generators[i] for i in live])
+            chosen, chances = self._draw(logits, requests[0], [generators[i] for i in live])
             finished, kept = [], []
             for row, (i, token, chance) in enumerate(
-                zip(live, drawn.tolist(), chances.tolist(), strict=True)
+                zip(live, chosen.tolist(), chances.tolist(), strict=True)
             ):
                 tokens[i].append(token)
                 logprobs[i].append(chance)
@@ -115,7 +115,9 @@ class TransformersEngine:
                 cache.reorder_cache(rows[kept])
                 rows = torch.arange(len(kept), device=device)
             live = [live[row] for row in kept]
-            output = self._model(input_ids=drawn[kept, None], past_key_values=cache, use_cache=True)
+            output = self._model(
+                input_ids=chosen[kept, None], past_key_values=cache, use_cache=True
+            )
             logits = output.logits[:, -1]
 
     def _draw(
@@ -124,14 +126,5 @@ class TransformersEngine:
         distribution = request.distribution
         logits = filtered(logits.float() / (distribution.temperature or 1), distribution)
         logprobs = logits.log_softmax(-1)
-        if distribution.temperature == 0:
-            drawn = logits.argmax(-1, keepdim=True)
-        else:
-            # One number a token, drawn on the host, so that the seed alone decides it.
-            uniform = torch.cat(
-                [torch.rand(1, generator=g, dtype=torch.double) for g in generators]
-            )
-            cumulative = logprobs.exp().cumsum(-1, dtype=torch.double)
-            levels = uniform.to(logits.device)[:, None] * cumulative[:, -1:]
-            drawn = torch.searchsorted(cumulative, levels, right=True)
-        return drawn[:, 0], logprobs.gather(1, drawn)[:, 0]
+        tokens = drawn(logprobs, generators) if distribution.temperature else logits.argmax(-1)
+        return tokens, logprobs.gather(1, tokens[:, None])[:, 0]

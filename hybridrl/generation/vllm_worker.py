@@ -10,9 +10,7 @@ from torch import Tensor
 from vllm import _custom_ops
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
-from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
     VocabParallelEmbedding,
 )
 from vllm.model_executor.model_loader.reload import layerwise
@@ -22,8 +20,6 @@ from hybridrl.models.files import lazy_weights, weight_files
 from hybridrl.processes import die_with_parent
 from hybridrl.resharding.protocol import Endpoint
 from hybridrl.resharding.receiver import endpoint_for, receiving
-
-_TYPICAL_BATCH = 32
 
 # vLLM imports this module before it builds the model. A CPU build with oneDNN would keep a
 # repacked copy of each linear weight, and go on using it after an update.
@@ -53,7 +49,9 @@ class WeightReceiver:
                 config = self.vllm_config.model_config
                 _reload(model, config, _of_known_shapes(tensors, config.model))
                 if self.device.type == "cpu":
-                    _repack_linear_layers(model)
+                    from hybridrl.generation import vllm_cpu
+
+                    vllm_cpu.speed_up(model, self.model_runner.sampler)
         except HybridRLError as error:
             return error
         return None
@@ -91,23 +89,6 @@ def _reload(model: Any, model_config: Any, tensors: Iterable[tuple[str, Tensor]]
         layerwise.finalize_layerwise_reload(model, model_config)
     if unwritten := sorted(expected - set(written)) + partial:
         raise WeightUpdateError(f"The update left {', '.join(unwritten[:5])} unwritten in vLLM.")
-
-
-def _repack_linear_layers(model: Any) -> None:
-    """A CPU's matmul repacks its weights in every call, which is a third of a decoding step.
-
-    So it is done once after each update, from the weights that were just written.
-    """
-    if not torch.backends.mkldnn.is_available():
-        return
-    for layer in model.modules():
-        if isinstance(layer, LinearBase | ParallelLMHead) and layer.weight.dtype == torch.float32:
-            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_BATCH)
-            layer.cpu_linear = functools.partial(_packed_linear, packed)
-
-
-def _packed_linear(packed: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
 
 def _is_partly_loaded(layer: torch.nn.Module) -> bool:

@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+import hybridrl
 from hybridrl.errors import StopRequested
 from hybridrl.loop import loop
+from hybridrl.rollouts.scheduler import Limits
 from hybridrl.running import assembly
 from tests import reference
 from tests.running.test_float64 import LR, SGD
@@ -29,7 +31,8 @@ SLOW_VLLM = pytest.param("vllm", marks=[needs_vllm, pytest.mark.slow])
 
 @pytest.fixture
 def token_by_token(monkeypatch):
-    """A tiny model would otherwise finish all of its responses within one call."""
+    """Or a tiny model would finish all within one call, and transformers hold a single group."""
+    monkeypatch.setattr(assembly, "Limits", lambda _, *rest: Limits(64, *rest))
     monkeypatch.setattr(assembly, "_INTERRUPTIBLE_CALL_S", 0)
 
 
@@ -95,8 +98,6 @@ def test_each_token_has_the_logprob_of_its_version(layout, tiny_model, tmp_path,
 
 
 def test_a_resume_neither_loses_nor_repeats_a_prompt(tiny_model, tmp_path, token_by_token):
-    import hybridrl
-
     rows = [{"prompt": f"{letter} {digit}"} for letter in "abcd" for digit in range(6)]
     settings = {"data.train": rows, "rollout.max_staleness": 2, "train.steps": 6}
     recipe = toy_recipe(tiny_model(), tmp_path, IN_PROCESS, settings)
