@@ -4,6 +4,7 @@ The two differ where transformers fuses tensors as it loads (MoE experts), and u
 """
 
 import copy
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,8 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
+_Parts = list[tuple[str, str, Any]]
+"""Tensors to be fused, each with its name and the pattern that the name matched."""
 
 
 def stored_tensors(model: Any) -> dict[str, torch.Tensor]:
@@ -64,7 +67,7 @@ def to_checkpoint(
 def from_checkpoint(model: Any, tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     """Rename and fuse a checkpoint's tensors, given layer by layer, into the model's.
 
-    A value may be a lazy slice of a safetensors file. It stays one unless it has to be fused.
+    A value may be a lazy slice of a safetensors file. It stays one, as do experts that are stacked.
     """
     own = {without_adapters(name): name for name in model.state_dict()}
     conversions = get_model_conversion_mapping(model)
@@ -82,12 +85,51 @@ def from_checkpoint(model: Any, tensors: Iterable[tuple[str, Any]]) -> Iterator[
             if pattern is None:
                 yield own.get(name, name), tensor
                 continue
-            if name not in fusing:
-                fusing[name] = copy.deepcopy(by_pattern[pattern])
-            fusing[name].add_tensor(name, key, pattern, tensor[:])
-        for first, converter in fusing.items():
-            for name, fused in converter.convert(first, model=model, config=model.config).items():
-                yield own.get(name, name), fused[0] if isinstance(fused, list) else fused
+            fusing.setdefault(name, (by_pattern[pattern], []))[1].append((key, pattern, tensor))
+        for first, (converter, parts) in fusing.items():
+            fuse = functools.partial(_fused, model, first, converter)
+            if not isinstance(parts[0][2], torch.Tensor) and _only_stacks(converter):
+                yield own.get(first, first), _LazyStack(fuse, parts)
+                continue
+            for name, fused in fuse([(key, kind, each[:]) for key, kind, each in parts]).items():
+                yield own.get(name, name), fused
+
+
+def _fused(model: Any, name: str, converter: Any, parts: _Parts) -> dict[str, torch.Tensor]:
+    converter = copy.deepcopy(converter)
+    for part in parts:
+        converter.add_tensor(name, *part)
+    fused = converter.convert(name, model=model, config=model.config)
+    return {name: each[0] if isinstance(each, list) else each for name, each in fused.items()}
+
+
+def _only_stacks(converter: Any) -> bool:
+    """Whether entry i of the result is made of expert i's tensors alone."""
+    first, *rest = converter.operations
+    joins = all(isinstance(each, loading.Concatenate) and each.dim > 0 for each in rest)
+    return isinstance(first, loading.MergeModulelist) and first.dim == 0 and joins
+
+
+class _LazyStack:
+    """Like a safetensors slice: it reads only the experts that are asked for."""
+
+    def __init__(self, fuse: Callable[[_Parts], dict[str, torch.Tensor]], parts: _Parts) -> None:
+        kinds = dict.fromkeys(kind for _, kind, _ in parts)
+        self._fuse = fuse
+        self._columns = [[part for part in parts if part[1] == kind] for kind in kinds]
+
+    def get_shape(self) -> list[int]:
+        one = self._stack(slice(1), lambda each: torch.empty(each.get_shape(), device="meta"))
+        return [min(map(len, self._columns)), *one.shape[1:]]
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        experts, *rest = (slice(None),) if index is ... else index
+        return self._stack(experts, lambda each: each[:])[:, *rest]
+
+    def _stack(self, experts: slice, read: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+        parts = [(key, kind, read(t)) for each in self._columns for key, kind, t in each[experts]]
+        (stacked,) = self._fuse(parts).values()
+        return stacked
 
 
 def _layer_of(name: str) -> str:

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from hybridrl.training.packing import Segments
+from hybridrl.training.sequence_parallel import by_heads, by_tokens
 
 IMPLEMENTATION = "hybridrl_packed"
 
@@ -20,6 +21,8 @@ class PackedAttention:
 
     segments: Segments
     kernel: "Kernel"
+    sequence: Any = None
+    """The process group whose ranks each hold a stretch of the tokens."""
     masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
     windows_seen: set[int | None] = field(default_factory=set)
 
@@ -151,13 +154,17 @@ def _attend(
             raise UnsupportedAttention(f"its attention uses {option}")
     packed_attention.windows_seen.add(sliding_window)
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+    if (group := packed_attention.sequence) is not None:
+        tokens = sum(packed_attention.segments.query_lengths)
+        query, key, value = (by_heads(each, tokens, group) for each in (query, key, value))
     index = packed_attention.segments.key_index
     if index is not None:
         key, value = key.index_select(0, index), value.index_select(0, index)
     size = query.shape[-1]
     fused = size % 8 == 0 and size <= 256 and size == value.shape[-1]  # What flash kernels take.
     kernel = packed_attention.kernel if fused else sdpa_kernel
-    return kernel(query, key, value, packed_attention, scaling, sliding_window)[None], None
+    output = kernel(query, key, value, packed_attention, scaling, sliding_window)
+    return (output if group is None else by_tokens(output, group))[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

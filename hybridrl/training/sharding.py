@@ -1,19 +1,23 @@
 """Sharding a model with FSDP2, and filling each rank's shard from safetensors."""
 
 import itertools
+import math
 import zlib
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from hybridrl.errors import InputError
 from hybridrl.models.files import lazy_weights
-from hybridrl.models.names import from_checkpoint, is_adapter, stored_tensors
-from hybridrl.models.skeleton import blocks_of, materialize
+from hybridrl.models.names import from_checkpoint, is_adapter
+from hybridrl.models.plans import experts_of
+from hybridrl.models.skeleton import materialize
+from hybridrl.training.mesh import Mesh
+from hybridrl.training.tensor_parallel import deal_experts
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -21,22 +25,39 @@ def local(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def shard(root: nn.Module, model: Any, mesh: DeviceMesh, dtype: torch.dtype) -> None:
+def shard_count(tensor: Tensor) -> int:
+    if not isinstance(tensor, DTensor):
+        return 1
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+
+def shard(root: nn.Module, blocks: list[nn.Module], mesh: Mesh, dtype: torch.dtype) -> None:
     """Each block is gathered when it runs. The embedding and the head stay with `root`, and are
     gathered once a micro-batch however many chunks the head takes."""
-    if mesh.size() == 1 and all(each.dtype == dtype for each in root.parameters()):
+    if mesh.root.size() == 1 and all(each.dtype == dtype for each in root.parameters()):
         return  # With nothing to gather or cast, FSDP would only copy every weight and gradient.
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    blocks = list(blocks_of(model).values())
-    units: list[Any] = [fully_shard(each, mesh=mesh, mp_policy=precision) for each in blocks]
-    units.append(fully_shard(root, mesh=mesh, mp_policy=precision))
-    for unit in units if mesh.size() > 1 else ():
-        # Losses are already divided by a count over all ranks, so gradients are summed.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
-    if mesh.device_type == "cuda":
-        for unit, following in itertools.pairwise(units[:-1]):
-            unit.set_modules_to_forward_prefetch([following])
+
+    def as_unit(module: nn.Module, ranks: Any, repeats: int = 1) -> Any:
+        unit: Any = fully_shard(module, mesh=ranks, mp_policy=precision)
+        if ranks.size() > 1:
+            # Losses are already divided by a count over all ranks, so gradients are summed.
+            unit.set_gradient_divide_factor(float(repeats))
+            unit.set_force_sum_reduction_for_comms(True)
+        return unit
+
+    layers, deals = [], mesh.layout.expert > 1 or mesh.layout.tensor > 1
+    for block in blocks:
+        units = []
+        for experts in experts_of(block).values() if deals else ():
+            deal_experts(experts, mesh)
+            units.append(as_unit(experts, mesh.experts["holders"]))
+        layers.append([as_unit(block, mesh.blocks), *units])
+    as_unit(root, mesh.root, repeats=mesh.layout.tensor)
+    if mesh.root.device_type == "cuda":
+        for units, following in itertools.pairwise(layers):
+            units[0].set_modules_to_forward_prefetch(following)
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
@@ -51,9 +72,8 @@ def allocate(model: nn.Module, device: torch.device) -> None:
 
 
 @torch.no_grad()
-def load_shards(model: Any, folder: str, mesh: DeviceMesh, seed: int) -> set[str]:
-    """Read this rank's rows of each tensor. Returns the names that the checkpoint lacks."""
-    tensors = stored_tensors(model)
+def load_shards(model: Any, tensors: dict[str, Tensor], folder: str, seed: int) -> set[str]:
+    """Read this rank's part of each of `tensors`. Returns the names that the checkpoint lacks."""
     missing = set(tensors)
 
     def fill(name: str, source: Any) -> None:
@@ -66,9 +86,12 @@ def load_shards(model: Any, folder: str, mesh: DeviceMesh, seed: int) -> set[str
             )
         if not isinstance(target, DTensor):
             target.copy_(source[...])
-        elif len(local(target)):
-            first = mesh.get_local_rank() * -(-len(target) // mesh.size())
-            local(target).copy_(source[first : first + len(local(target))])
+        elif local(target).numel():
+            sizes, starts = compute_local_shape_and_global_offset(
+                target.shape, target.device_mesh, target.placements
+            )
+            part = tuple(slice(at, at + size) for at, size in zip(starts, sizes, strict=True))
+            local(target).copy_(source[part])
         missing.discard(name)
 
     for name, source in from_checkpoint(model, lazy_weights(folder)):

@@ -1,7 +1,7 @@
 """One update of a sharded model: gradients over micro-batches, then the optimizer."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ from hybridrl.training.head import Scores
 from hybridrl.training.model import ShardedModel, most_on_any_rank
 from hybridrl.training.offload import Offloader
 from hybridrl.training.packing import Packed, Row
-from hybridrl.training.sharding import local
+from hybridrl.training.sharding import local, shard_count
 
 Objective = Callable[[Scores, Packed], tuple[Tensor, dict[str, Tensor]]]
 """A micro-batch's share of the update's loss, and statistics to be summed over the update."""
@@ -37,12 +37,17 @@ class Trainer:
         self.model, self.settings = model, settings
         self.parameters = {name: p for name, p in model.tensors.items() if p.requires_grad}
         parameters = list(self.parameters.values())
+        # One kernel steps a whole group, so its tensors must lie on one mesh.
+        by_mesh: dict[Any, list[Tensor]] = defaultdict(list)
+        for parameter in parameters:
+            by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+        groups = [{"params": each} for each in by_mesh.values()]
         self._optimizer: torch.optim.Optimizer
         if settings.kind == "sgd":
-            self._optimizer = torch.optim.SGD(parameters, weight_decay=settings.weight_decay)
+            self._optimizer = torch.optim.SGD(groups, weight_decay=settings.weight_decay)
         else:
             self._optimizer = torch.optim.AdamW(
-                parameters, weight_decay=settings.weight_decay, fused=True
+                groups, weight_decay=settings.weight_decay, fused=True
             )
             # Made now, not in the first step, so that a checkpoint has somewhere to load into.
             for parameter in parameters:
@@ -93,27 +98,32 @@ class Trainer:
         self.discard_gradients()
         self.model.offloader.onload()
         sums: dict[str, Tensor] = {}
-        for indices in self.model.microbatches(rows):
+
+        def stop_if_asked() -> None:
             if should_stop and most_on_any_rank(should_stop()):
                 self.discard_gradients()
                 raise StopRequested("The update was abandoned.")
-            packed = self.model.pack([rows[index] for index in indices])
-            scores = self.model(packed)
+
+        def loss_of(indices: list[int], packed: Packed, scores: Scores) -> Tensor:
             loss, statistics = objective(scores, packed) if indices else (scores.values * 0, {})
-            (loss.sum() * float(self._loss_scale)).backward()
-            for name, value in statistics.items():
+            for name, value in statistics.items() if self.model.mesh.reports else ():
                 sums[name] = sums.get(name, 0) + value.detach().double()
-            self.model.execution.on_progress()
+            return loss.sum() * float(self._loss_scale)
+
+        self.model.run(rows, self.model.microbatches(rows), loss_of, stop_if_asked)
+        self._fill_in_gradients()  # The optimizer steps even if every row was skipped.
+        for group, names in self.model.gradient_sums:
+            for gradient in self._gradients(names):
+                dist.all_reduce(gradient, group=group)
         return _summed_over_ranks({name: float(value) for name, value in sums.items()})
 
     def rehearse(self, rows: Sequence[Row]) -> None:
         """Run the fullest micro-batch of `rows` beside a whole set of gradients, to see it fit."""
         self.model.offloader.onload()
         self._fill_in_gradients()
-        fullest = max(self.model.microbatches(rows), key=len)
-        (
-            self.model(self.model.pack([rows[index] for index in fullest])).values * 0
-        ).sum().backward()
+        fullest = [max(self.model.microbatches(rows), key=len)]
+        in_flight = self.model.execution.layout.pipeline
+        self.model.run(rows, fullest * in_flight, lambda _, __, scores: (scores.values * 0).sum())
         self.discard_gradients()
 
     def discard_gradients(self) -> None:
@@ -143,23 +153,31 @@ class Trainer:
                 parameter.grad = torch.zeros_like(parameter)
 
     def _gradient_norm(self) -> float:
-        self._fill_in_gradients()  # The optimizer steps even if every row was skipped.
-        # A CPU's float32 norm of a whole matrix loses digits, so take the rows' norms first.
-        rows = [torch.linalg.vector_norm(each, dim=-1).flatten() for each in self._gradients()]
-        squares = torch.cat(rows).double().square().sum().cpu()
+        ranks = dist.get_world_size() // self.model.execution.layout.pipeline
+        by_copies: dict[int, list[str]] = defaultdict(list)
+        for name, parameter in self.parameters.items():
+            stages = 2 if name in self.model.tied else 1
+            by_copies[stages * ranks // shard_count(parameter)].append(name)
+        squares = torch.zeros((), dtype=torch.float64)
+        for copies, names in by_copies.items():
+            # A CPU's float32 norm of a whole matrix loses digits, so take the rows' norms first.
+            rows = [torch.linalg.vector_norm(g, dim=-1).flatten() for g in self._gradients(names)]
+            squares += torch.cat(rows).double().square().sum().cpu() / copies
         dist.all_reduce(squares)
         return float(squares.sqrt())
 
-    def _gradients(self) -> list[Tensor]:
-        return [local(p.grad) for p in self.parameters.values() if p.grad is not None]
+    def _gradients(self, names: Iterable[str]) -> list[Tensor]:
+        trained = [self.parameters[name] for name in names if name in self.parameters]
+        return [local(each.grad) for each in trained if each.grad is not None]
 
     def _step(self, lr: float, norm: float) -> None:
         factor = 1 / float(self._loss_scale)
         if 0 < self.settings.max_grad_norm < norm:
             factor *= self.settings.max_grad_norm / norm
         if factor != 1:
-            torch._foreach_mul_(self._gradients(), factor)
-        self._optimizer.param_groups[0]["lr"] = lr
+            torch._foreach_mul_(self._gradients(self.parameters), factor)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
         self.offloader.onload()
         self._optimizer.step()
         self.rest()

@@ -26,6 +26,8 @@ class ModelWorker(Worker):
     output, and with `head="tokens"` a causal language model.
     """
 
+    _takes_layout = True
+
     def __init__(
         self,
         context: Context,
@@ -48,6 +50,7 @@ class ModelWorker(Worker):
             checkpointed_layers=choices.checkpointed_layers if _trainable else 0,
             share_prompts=context.share_prompts,
             compile=context.compile,
+            layout=self._layout,
             on_progress=self.report_progress,
         )
         output = Head(context.distribution, choices.tokens_per_head_chunk)
