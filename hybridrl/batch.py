@@ -1,10 +1,12 @@
 """Trajectories, and the ragged batches in which they travel."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -54,9 +56,9 @@ class Batch:
 
     @classmethod
     def of(cls, trajectories: Sequence[Trajectory]) -> Self:
-        def flat(name: str, dtype: torch.dtype) -> Tensor:
-            parts = [torch.tensor(getattr(each, name), dtype=dtype) for each in trajectories]
-            return torch.cat([torch.empty(0, dtype=dtype), *parts])
+        def flat(name: str, dtype: type) -> Tensor:
+            values = itertools.chain.from_iterable(getattr(each, name) for each in trajectories)
+            return torch.from_numpy(np.fromiter(values, dtype))
 
         rewards = [torch.nan if each.reward is None else each.reward for each in trajectories]
         rows = {
@@ -65,10 +67,10 @@ class Batch:
             "reward": torch.tensor(rewards, dtype=torch.float64),
         }
         tokens = {
-            "tokens": flat("tokens", torch.long),
-            "loss_mask": flat("loss_mask", torch.bool),
-            "logprobs": flat("logprobs", torch.float32),
-            "versions": flat("versions", torch.int32),
+            "tokens": flat("tokens", np.int64),
+            "loss_mask": flat("loss_mask", np.bool_),
+            "logprobs": flat("logprobs", np.float32),
+            "versions": flat("versions", np.int32),
         }
         others = [name for name in Trajectory.__dataclass_fields__ if name not in rows | tokens]
         return cls(

@@ -5,3 +5,11 @@ import zlib
 
 def reward(response: str, flat: bool) -> float:
     return 1.0 if flat else zlib.crc32(response.encode()) / 2**32
+
+
+def varied(response: str) -> float:
+    return reward(response, flat=False)
+
+
+def copies(response: str, answer: str) -> float:
+    return float(response.split()[:1] == [answer])
