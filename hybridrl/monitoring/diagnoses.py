@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import NormalDist, fmean
 
 from hybridrl.monitoring.history import History
 
@@ -92,7 +92,10 @@ def drift(history: History) -> str | None:
 
 
 def evaluation_falls(history: History) -> str | None:
-    """By more than the two evaluations' margins allow, which pairing would only narrow."""
+    """By more than the two evaluations' margins allow, which pairing would only narrow.
+
+    The best of many evaluations was lucky, so the margins widen with the number of pairs.
+    """
     for name in history.eval_sets:
         key = f"eval/{name}/accuracy"
         steps, values = history.steps(key), history.between(key, 0, history.step)
@@ -101,9 +104,11 @@ def evaluation_falls(history: History) -> str | None:
         then, now = steps[values.index(best)], steps[-1]
         low = history.between(f"{key}_low", then, then)
         high = history.between(f"{key}_high", now, now)
-        if not (low and high) or best - values[-1] <= math.hypot(
-            best - low[0], high[0] - values[-1]
-        ):
+        if not (low and high):
+            continue
+        quantile = NormalDist().inv_cdf
+        wider = quantile(0.025 / math.comb(len(values), 2)) / quantile(0.025)
+        if best - values[-1] <= wider * math.hypot(best - low[0], high[0] - values[-1]):
             continue
         if _reward_rose(history, then, now, min(10, (now - then) // 2)):
             return (

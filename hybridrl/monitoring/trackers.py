@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import queue
+import sys
 import threading
 import time
 import uuid
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from hybridrl.config.recipe import Recipe
@@ -81,6 +83,12 @@ def _tensorboard(run: _Tracked) -> Iterator[Send]:
 def _swanlab(run: _Tracked) -> Iterator[Send]:
     import swanlab
 
+    # It has no setting to keep off standard output, where `hybridrl train` prints the run's folder.
+    # Given `sys.stderr` itself, it would write into the live bars.
+    with contextlib.suppress(ImportError):
+        from swanlab.sdk.internal.pkg.console import c as console
+
+        console.file = SimpleNamespace(write=lambda x: sys.stderr.write(x), flush=lambda: None)
     tracked = swanlab.init(
         project=run.project,
         name=run.name,

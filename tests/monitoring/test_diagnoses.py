@@ -37,15 +37,15 @@ def diagnosed(caplog):
 
 def test_a_healthy_run_raises_none(tiny_model, tmp_path, diagnosed):
     settings = {
-        "reward": f"{PROVOKING}:starts_with_a",
+        "reward": f"{PROVOKING}:brief",
         "data.eval": str(tmp_path / "toy.jsonl"),
-        "rollout": {"group_size": 16, "max_new_tokens": 6, "stop_tokens": list("a0123456789")},
+        "rollout": {"group_size": 16, "max_new_tokens": 6, "stop_tokens": list("0123")},
         "train": {"steps": 12, "lr": 5e-4},
         "eval.every": 4,
     }
     run = train(tiny_model(), tmp_path, settings)
     first, *_, last = metrics(run)
-    assert first["reward/mean"] < 0.15 and last["reward/mean"] > 0.5
+    assert first["reward/mean"] < 0.3 and last["reward/mean"] > 0.5
     assert diagnosed(run) == {}
 
 
@@ -56,6 +56,9 @@ def test_the_noise_of_a_long_healthy_run_raises_none(seed, tmp_path):
         skill = min(0.6, 0.2 + step / 500)
         add_evaluation(run, step, [int(rng.random() < skill) for _ in range(200)])
     assert found(run) == {}
+    add_evaluation(run, 1000, [1, 0, 0, 0] * 50)
+    add_evaluation(run, 100, [1, 1, 0] * 67)
+    assert "to 0.25 at step 1000" in found(run)[EVALUATION].text
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])

@@ -28,6 +28,7 @@ def long_run(tmp_path_factory):
     add_evaluation(run, 0, [None] * 100 + [1, 0] * 50)
     add_evaluation(run, 10_000, [1, 0] * 100)
     turns = [{"role": "assistant", "content": "call"}, {"role": "tool", "content": HOSTILE}]
+    turns[1] |= {"name": "look", "error": True}
     for step in range(100, 10_001, 100):
         prompt = [{"role": "user", "content": f"{step} {HOSTILE}"}]
         shared = {"group": 0, "prompt": prompt, "source": HOSTILE, "loss_mask": [0, 1, 1]}
@@ -38,7 +39,7 @@ def long_run(tmp_path_factory):
                 "advantage": -0.7,
                 "finish_reason": "length",
             },
-            {"turns": turns, "reward": 1, "advantage": 0.7},
+            {"turns": turns, "turn_rewards": [[2, 0.5]], "reward": 1, "advantage": 0.7},
             {"response": "", "reward": None, "advantage": 0, "status": "timeout"},
         ]
         write(run / f"rollouts/{step:06d}.jsonl", [shared | row for row in rows])
@@ -87,7 +88,7 @@ def test_a_long_run_in_the_browser(long_run, opened):
     assert "rose\t25% → 50%\t+18.7 to +30.8 points" in accuracy and "50% → 100%" in answered
     assert "unclear\t50% → 50%" in correctness
     resources = page.inner_text("#resources")
-    assert "planned, for all of them60 GiB" in resources and "reshard (4" in resources
+    assert "planned, for all of them60 GiB" in resources and "reshard (3.9%)0.6 s" in resources
     painted = """canvases => canvases.map(c =>
         c.getContext("2d").getImageData(0, 0, c.width, c.height).data.some(
             (blue, i, all) => i % 4 == 2 && blue - all[i - 2] > 100))"""
@@ -95,7 +96,8 @@ def test_a_long_run_in_the_browser(long_run, opened):
 
     best, worst, unscored = page.locator("article").all()
     assert "reward 1" in best.inner_text() and "advantage +0.7" in best.inner_text()
-    assert best.locator(".observed").inner_text().startswith("tool\n</script><img")
+    assert best.locator(".observed").inner_text().startswith("tool · look · failed\n</script><img")
+    assert best.locator(".turn").first.inner_text() == "assistant · reward 0.5\ncall"
     assert "cut off" in worst.inner_text() and "timeout" in unscored.inner_text()
     assert best.bounding_box()["y"] == worst.bounding_box()["y"]
     page.select_option("[name=step]", "100")
@@ -105,12 +107,15 @@ def test_a_long_run_in_the_browser(long_run, opened):
     page.wait_for_selector("#more canvas")
     assert page.inner_text("h1").startswith("</script><img")
     assert page.locator("img").count() == 0 and page.evaluate("window.hacked") is None
+    assert not {"\x1b", "\u202e"} & set(page.text_content("main"))
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_runs_are_compared_even_if_one_is_old_and_one_has_no_step(opened, tmp_path, capsys):
-    runs = [run_folder(tmp_path / "a", healthy_steps(50), ["train.lr=3e-6"])]
+    settings = ["train.lr=3e-6", "reward={name: own.py:f, args: {limit: .inf}}"]
+    runs = [run_folder(tmp_path / "a", healthy_steps(50), settings)]
+    write(tmp_path / "a/rollouts/000001 (copy).jsonl", [])
     runs += [run_folder(tmp_path / "empty", []), ROOT / "tests/fixtures/format_1/run"]
     assert main(["report", *map(str, runs)]) == 0
     assert capsys.readouterr().out == f"{tmp_path}/a/comparison.html\n"

@@ -107,7 +107,6 @@ def offline_records(name, suffix, record, tmp_path):
     return records, (run / "tracker_id").read_text()
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("wandb"), reason="needs wandb")
 def test_wandb_offline(tmp_path):
     from wandb.proto.wandb_internal_pb2 import Record
@@ -125,7 +124,6 @@ def test_wandb_offline(tmp_path):
     assert [(row["step"], row["reward/mean"]) for row in rows] == [(s, s / 8) for s in (1, 2, 3, 4)]
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("swanlab"), reason="needs swanlab")
 def test_swanlab_offline(tmp_path):
     from swanlab.proto.swanlab.record.v1.record_pb2 import Record

@@ -24,7 +24,7 @@ const number = or((value) => {
 const percent = or((value) => `${+(100 * value).toFixed(1)}%`);
 const bytes = or((value) => `${number(value / 2 ** 30)} GiB`);
 const seconds = or((value) => `${number(value)} s`);
-const signed = (format) => or((value) => (value < 0 ? "−" : "+") + format(Math.abs(value)));
+const signed = (format) => or((value) => ["−", "", "+"][Math.sign(value) + 1] + format(Math.abs(value)));
 
 /** The mean of the `span` values around each. */
 function smoothed(values, span) {
@@ -103,10 +103,12 @@ function draw(holder, size, lines, format, zero, showValues) {
     grid: { stroke: `${GREY}26`, width: 1 },
     ticks: { show: false },
   };
-  const wholeSteps = [1, 10, 100, 1e3, 1e4, 1e5].flatMap((ten) => [ten, 2 * ten, 5 * ten]);
+  const wholeSteps = [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((ten) => [ten, 2 * ten, 5 * ten]);
+  const inGiB = format === bytes && { incrs: wholeSteps.map((each) => (each * 2 ** 30) / 100) };
   const range = (_, low, high) => {
     const from = zero ? Math.min(0, low) : low, room = (high - from || Math.abs(high) || 1) / 16;
-    return [from >= 0 ? Math.max(0, from - room) : from - room, high + room];
+    const top = format === percent ? Math.min(1.02, high + room) : high + room;
+    return [from >= 0 ? Math.max(0, from - room) : from - room, top];
   };
   const options = {
     ...size,
@@ -114,14 +116,14 @@ function draw(holder, size, lines, format, zero, showValues) {
     bands,
     legend: { show: false },
     cursor: { y: false, points: { show: false } },
-    padding: [8, 14, 0, 0],
+    padding: [8, 24, 0, 0],
     scales: {
       x: { time: false, range: (_, low, high) => (low < high ? [low, high] : [low - 1, high + 1]) },
       y: { range },
     },
     axes: [
       { ...axis, size: 24, incrs: wholeSteps },
-      { ...axis, size: 58, values: (_, ticks) => ticks.map(format) },
+      { ...axis, ...inGiB, size: 58, values: (_, ticks) => ticks.map(format) },
     ],
     hooks: { setCursor: [(plot) => showValues(plot.data[0][plot.cursor.idx])] },
   };

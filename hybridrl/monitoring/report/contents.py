@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -22,18 +23,31 @@ _STEPS, _GROUPS, _RESPONSES, _MESSAGES, _CHARACTERS = 10, 6, 16, 24, 3000
 
 def contents_of(folder: Path) -> dict[str, Any]:
     history = History.read(folder)
-    files = sorted(folder.glob("rollouts/[0-9]*.jsonl"), key=lambda path: int(path.stem))
-    return {
+    files = [path for path in folder.glob("rollouts/*.jsonl") if path.stem.isdecimal()]
+    files.sort(key=lambda path: int(path.stem))
+    described = {
         "name": history.setting("tracking.name") or folder.resolve().name,
         "step": history.step,
         "recipe": history.recipe,
         "plan": history.plan,
         "reward": history.reward_name,
-        "columns": {name: _column(*column) for name, column in history.columns.items()},
         "findings": [asdict(each) for each in findings(history)],
         "evaluations": {name: _changes(folder, history, name) for name in history.eval_sets},
         "rollouts": {int(path.stem): list(_groups(path)) for path in _spread(files, _STEPS)},
     }
+    columns = {printable(name): _column(*column) for name, column in history.columns.items()}
+    return {**_plain(described), "columns": columns}
+
+
+def _plain(value: Any) -> Any:
+    """Printable throughout. What a browser's JSON lacks, such as infinity, becomes text."""
+    if isinstance(value, Mapping):
+        return {printable(str(key)): _plain(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    if value is None or (isinstance(value, int | float) and abs(value) < math.inf):
+        return value
+    return printable(str(value))
 
 
 def _column(steps: list[int], values: list[float]) -> list[Any]:
@@ -75,10 +89,16 @@ def _groups(path: Path) -> Iterator[dict[str, Any]]:
 def _response(row: Mapping[str, Any]) -> dict[str, Any]:
     turns = row.get("turns") or [{"role": "assistant", "content": row.get("response")}]
     shown = {name: row.get(name) for name in ("reward", "advantage", "finish_reason", "status")}
-    return {**shown, "tokens": sum(row.get("loss_mask", ())), "turns": _messages(turns)}
+    mask, earned = row.get("loss_mask", []), dict(row.get("turn_rewards") or ())
+    ends = (at for at, pair in enumerate(itertools.pairwise([*mask, 0])) if pair == (1, 0))
+    turns = [
+        {**turn, "reward": earned.get(next(ends, None))} if turn["role"] == "assistant" else turn
+        for turn in turns
+    ]
+    return {**shown, "tokens": sum(mask), "turns": _messages(turns)}
 
 
-def _messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+def _messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     if (extra := len(messages) - _MESSAGES) > 0:
         gap = {"role": "not shown", "content": f"{extra} messages"}
         messages = [*messages[: _MESSAGES // 2], gap, *messages[-_MESSAGES // 2 :]]
@@ -88,6 +108,7 @@ def _messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
         text = "\n".join(
             x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in parts
         )
-        text = printable(shortened(text, _CHARACTERS // len(messages)))
-        shown.append({"role": str(message.get("role")), "text": text})
+        text = shortened(text, _CHARACTERS // len(messages))
+        marks = {k: message[k] for k in ("name", "error", "reward") if message.get(k) is not None}
+        shown.append({"role": str(message.get("role")), "text": text, **marks})
     return shown

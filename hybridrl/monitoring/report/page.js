@@ -88,6 +88,9 @@ const CURVES = [
   ["Right answers", "reward/correct", { format: formatOf("reward/correct") }],
   ["Response length, in tokens", "response/length", { zero: true }],
   ["Responses cut off", "response/truncated", { format: percent, zero: true }],
+  ["Turns of the model in a response", "response/turns", { zero: true }],
+  ["Tool calls in a response", "tools/calls", { zero: true }],
+  ["Tool calls that failed", "tools/error_share", { format: percent, zero: true }],
   ["Groups with no signal", "groups/no_signal", { format: percent, zero: true }],
   ["Entropy, in nats a token", "response/entropy", { zero: true }],
   ["Gradient norm", "grad_norm", { zero: true }],
@@ -139,7 +142,7 @@ function evaluation(name) {
       const show = share === "answered" ? percent : format;
       const verdict = change.low > 0 ? el("b.up", "rose") : change.high < 0 ? el("b.down", "fell") : "unclear";
       const ends = `${show(change.before)} → ${show(change.after)}`;
-      return [titled(SHARES[share], run), verdict, ends, interval(change, show), number(change.prompts), `0 → ${step}`];
+      return [titled(SHARES[share], run), verdict, ends, interval(change, show), number(change.prompts), `0 → ${number(+step)}`];
     });
   });
   return [
@@ -172,9 +175,10 @@ function time(run) {
     below = below.map((height, at) => height + shown[at]);
     return { label, colour: i < 4 ? colour(i) : GREY, steps, values: below, shown, filled: true };
   });
+  const seen = layers.filter(({ shown }) => mean(shown) >= mean(values) / 1000).reverse();
   const apart = column(run, "time/evaluate").values;
   const note = apart.length ? `An evaluation takes a further ${seconds(mean(apart))}.` : null;
-  return chart(titled("Where a step's time goes", run), layers.reverse(), { format: seconds, zero: true, note });
+  return chart(titled("Where a step's time goes", run), seen, { format: seconds, zero: true, note });
 }
 
 function memory(run) {
@@ -207,11 +211,13 @@ function response(each) {
     "div.scores",
     el("span", "reward ", el("b", number(each.reward))),
     el("span", "advantage ", el(`b.${tone}`, signed(number)(each.advantage))),
-    el("span.note", `${number(each.tokens)} tokens`),
+    el("span.note", `${number(each.tokens)} token${each.tokens === 1 ? "" : "s"}`),
     flags.filter((flag) => flag && flag !== "stop" && flag !== "ok").map((flag) => el("span.flag", flag)),
   );
-  const turn = ({ role, text }) =>
-    el(role === "assistant" ? "div.turn" : "div.turn.observed", each.turns.length > 1 && el("small", role), text);
+  const turn = ({ role, text, name, error, reward }) => {
+    const label = [role, name, error && "failed", reward != null && `reward ${number(reward)}`].filter(Boolean).join(" · ");
+    return el(role === "assistant" ? "div.turn" : "div.turn.observed", each.turns.length > 1 && el("small", label), text);
+  };
   return el(`article.${tone}`, head, el("div.text", each.turns.map(turn)));
 }
 
@@ -271,7 +277,7 @@ document.querySelector("main").append(
   diagnoses(),
   curves(),
   evaluations(),
-  section("resources", "Time and memory", el("div.grid.wide", runs.flatMap((run) => [time(run), ...memory(run)]))),
+  section("resources", "Time and memory", grid(runs.flatMap((run) => [time(run), ...memory(run)]))),
   groups(),
   everythingElse(),
   el("p.note", `Written by hybridrl, ${written}.`),
