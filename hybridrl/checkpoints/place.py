@@ -93,7 +93,9 @@ class Place:
             if self.on_disk:
                 os.replace(path, other)
             else:
-                fs.mv(path, other, recursive=fs.isdir(path))
+                for file in fs.find(path):  # `mv` would try to copy S3's folders, which are none.
+                    fs.cp_file(file, other + file.removeprefix(path))
+                self.remove()
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError), self._at() as (fs, path):

@@ -43,6 +43,7 @@ def server(folder, address="127.0.0.1"):
         *("weed", "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 'users.json'}"),
         *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-s3.ip.bind={address}"),
         *("-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=32"),
+        *("-s3.port.iceberg=0", "-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
     with (folder / "log").open("w") as log:

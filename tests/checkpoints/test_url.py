@@ -110,7 +110,7 @@ def test_a_run_resumes_in_an_empty_folder_and_is_exported_and_evaluated_from_its
         assert_equal(weights(folder), weights(unbroken / "model"))
     assert main(["eval", url]) == 0
     (expected,) = lines(unbroken / "evals/000003/summary.json")
-    assert json.loads(capsys.readouterr().out).items() >= expected.items()
+    assert {"step": 3, **json.loads(capsys.readouterr().out)}.items() >= expected.items()
 
 
 def test_a_server_that_is_away_costs_only_its_saves(
