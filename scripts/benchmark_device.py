@@ -1,20 +1,27 @@
 """Times a training step and a resharding on one device, beside a plain padded transformers step.
 
-    python scripts/benchmark_device.py [--layers 24] [--prompt-tokens 512] [--new-tokens 512]
+    python scripts/benchmark_device.py [--parts step savings scale resharding] [--compile]
 
-It needs only PyTorch and transformers: the model is random, in the shape of Qwen2.5-0.5B. It uses
-a GPU if there is one. Each time is the median of several, after one to warm up.
+It needs only PyTorch and transformers: the model is random, in the shape of a Qwen2.5. It uses a
+GPU if there is one. Each time is the median of several, after one to warm up.
 """
 
 import argparse
+import contextlib
+import dataclasses
+import functools
+import gc
 import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -23,9 +30,8 @@ import transformers
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from hybridrl import backend
-from hybridrl.devices import release_cached_memory, synchronize
+from hybridrl.devices import release_cached_memory, synchronize, to_device
 from hybridrl.models.skeleton import ModelSource
-from hybridrl.resharding.protocol import Endpoint
 from hybridrl.resharding.receiver import receiving
 from hybridrl.resharding.sender import WeightSender
 from hybridrl.training.head import Head
@@ -35,119 +41,211 @@ from hybridrl.training.trainer import Optimization, Trainer
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = torch.device("cuda:0" if GPU else "cpu"), torch.bfloat16 if GPU else torch.float32
+# What a run's plan chooses when memory is plentiful.
+MICROBATCH_TOKENS, CHUNK_TOKENS, BUCKET_BYTES = (16384, 1024, 2**28) if GPU else (1280, 256, 2**24)
+GROUP_SIZE = 8
+SHAPES = {"0.5B": (896, 4864, 14, 2, True), "7B": (3584, 18944, 28, 4, False)}
+PARTS = ("step", "savings", "scale", "resharding")
 
 
-def report(name: str, action: Callable[[], object], repeats: int, work: float, unit: str) -> None:
-    if GPU:
-        torch.cuda.reset_peak_memory_stats()
+class Timing(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    """Of tensors on a GPU."""
+
+
+def timed(action: Callable[[], object], repeats: int) -> Timing:
+    gc.collect()
+    release_cached_memory(DEVICE)
+    take_peak()
     times = []
     for _ in range(repeats + 1):
         start = time.perf_counter()
         action()
         synchronize(DEVICE)
         times.append(time.perf_counter() - start)
-    seconds = statistics.median(times[1:])
-    peak = f"{torch.cuda.max_memory_allocated() / 2**30:8.1f} GiB" if GPU else ""
-    print(f"{name:22}{seconds:8.3f} s{work / seconds:12.1f} {unit}{peak}", flush=True)
+    return Timing(statistics.median(times[1:]), take_peak())
 
 
-def plain_step(folder: str, rows: list[Row], options: argparse.Namespace) -> Callable[[], None]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(
-        DEVICE
+def take_peak() -> int:
+    if not GPU:
+        return 0
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak
+
+
+def report(name: str, timing: Timing, rows: list[Row], base: Timing) -> None:
+    speed = sum(int(row.scored.sum()) for row in rows) / timing.seconds
+    line = f"{name:36}{timing.seconds:8.3f} s{timing.seconds / base.seconds:7.2f}x"
+    line += f"{speed:9.0f} tokens/s"
+    if GPU:
+        line += f"{timing.peak_bytes / 2**30:7.1f} GiB{timing.peak_bytes / base.peak_bytes:6.2f}x"
+    print(line, flush=True)
+
+
+def make_rows(groups: int, prompt_tokens: int, new_tokens: int) -> list[Row]:
+    rows = []
+    for _ in range(groups):
+        prompt = torch.randint(1000, (prompt_tokens,))
+        for length in torch.randint(new_tokens // 4, new_tokens + 1, (GROUP_SIZE,)).tolist():
+            tokens = torch.cat([prompt, torch.randint(1000, (length,))])
+            rows.append(Row(tokens, torch.arange(len(tokens)) >= prompt_tokens))
+    return rows
+
+
+@contextlib.contextmanager
+def saved_model(shape: str, layers: int) -> Iterator[str]:
+    width, mlp_width, heads, kv_heads, tied = SHAPES[shape]
+    config = transformers.Qwen2Config(
+        vocab_size=151936,
+        hidden_size=width,
+        intermediate_size=mlp_width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        tie_word_embeddings=tied,
     )
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+    with tempfile.TemporaryDirectory() as folder:
+        with DEVICE:
+            transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).save_pretrained(
+                folder
+            )
+        yield folder
 
-    def step() -> None:
-        for start in range(0, len(rows), 8):
-            parts = [row.tokens for row in rows[start : start + 8]]
-            padded = torch.nn.utils.rnn.pad_sequence(parts, True, -1).to(DEVICE)
-            tokens, mask = padded.clamp(min=0), padded >= 0
-            first = options.prompt_tokens
+
+def time_plain(folder: str, rows: list[Row], options: argparse.Namespace) -> tuple[Timing, int]:
+    """With the fastest number of rows in a micro-batch, which is returned too.
+
+    Padding on the right needs no mask, so attention gets SDPA's fastest kernel.
+    """
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.to(DEVICE).parameters(), lr=1e-6, fused=True)
+    for layer in model.model.layers if options.compile else ():
+        layer.compile(dynamic=True)
+    first = options.prompt_tokens
+
+    def step(size: int) -> None:
+        for start in range(0, len(rows), size):
+            parts = [row.tokens for row in rows[start : start + size]]
+            padded = to_device(torch.nn.utils.rnn.pad_sequence(parts, True, -1), DEVICE)
+            tokens, scored = padded.clamp(min=0), padded[:, first:] >= 0
             with torch.autocast(DEVICE.type, DTYPE, enabled=GPU):
-                kept = tokens.shape[1] - first + 1
-                logits = model(tokens, mask, use_cache=False, logits_to_keep=kept).logits[:, :-1]
-            chosen = logits.float().log_softmax(-1).gather(2, tokens[:, first:, None])[..., 0]
-            (chosen * mask[:, first:]).mean().backward()
+                output = model(tokens[:, :-1], use_cache=False, logits_to_keep=scored.shape[1])
+            chosen = output.logits.log_softmax(-1, torch.float32).gather(2, tokens[:, first:, None])
+            del output
+            (chosen[..., 0] * scored).mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
-    return step
+    found = []
+    for size in (4, 8, 16, 32) if GPU else (4,):
+        try:
+            found.append((timed(functools.partial(step, size), options.repeats), size))
+        except torch.OutOfMemoryError:
+            break
+    return min(found)
 
 
-def receive(endpoint: Endpoint, times: int) -> None:
-    for _ in range(times):
+def sharded(folder: str, compile: bool = False) -> ShardedModel:
+    kernel = backend.attention_kernel_for(DEVICE, DTYPE)
+    execution = Execution(DEVICE, DTYPE, kernel, MICROBATCH_TOKENS, compile=compile)
+    return ShardedModel(ModelSource(folder), execution, Head(tokens_per_chunk=CHUNK_TOKENS), True)
+
+
+def time_training(folder: str, options: argparse.Namespace) -> None:
+    lengths = options.prompt_tokens, options.new_tokens
+    rows = make_rows(options.groups, *lengths)
+    plain = time_plain(folder, rows, options) if "step" in options.parts else None
+    trainer = Trainer(model := sharded(folder, options.compile), Optimization())
+
+    def time_step(rows: list[Row], before: Callable[[], object] = lambda: None) -> Timing:
+        def step() -> None:
+            before()
+            trainer.update(rows, lambda scores, _: (scores.values.mean(), {}), lr=1e-6)
+
+        return timed(step, options.repeats)
+
+    def time_with(name: str, **changes: Any) -> Timing:
+        changed = dataclasses.replace(getattr(model, name), **changes)
+        with mock.patch.object(model, name, changed):
+            return time_step(rows)
+
+    base = time_step(rows)
+    report("hybridrl", base, rows, base)
+    if plain:
+        report(f"padded transformers, {plain[1]} rows", plain[0], rows, base)
+    if "savings" in options.parts:
+        report("share_prompts off", time_with("execution", share_prompts=False), rows, base)
+        report("chunk_head off", time_with("head", tokens_per_chunk=MICROBATCH_TOKENS), rows, base)
+        report("reuse_logprobs off", time_step(rows, lambda: model.score(rows)), rows, base)
+        half = rows[: options.groups // 2 * GROUP_SIZE]
+        report("skip_groups drops half the groups", time_step(half), rows, base)
+    if "scale" in options.parts:
+        many = make_rows(10 * options.groups, *lengths)
+        report("ten times the prompts", time_step(many), many, base)
+
+
+def receive(connection: Connection) -> None:
+    """The engine's side, which answers each update with the most memory that it took."""
+    while endpoint := connection.recv():
         with receiving(endpoint, DEVICE) as tensors:
-            for _tensor in tensors:
+            for _ in tensors:
                 pass
+        connection.send(take_peak())
+
+
+def time_resharding(folder: str, engine: Connection, repeats: int) -> None:
+    model = sharded(folder)
+    sender = WeightSender(backend.transport_for(DEVICE), DEVICE, BUCKET_BYTES, 600)
+    peaks = []
+
+    def update() -> None:
+        engine.send(sender.endpoint)
+        sender.send(model.checkpoint_tensors(DTYPE))
+        peaks.append(engine.recv())
+
+    seconds, peak = timed(update, repeats)
+    sizes = [each.numel() * DTYPE.itemsize for each in model.tensors.values()]
+    name = f"resharding, {model.module.config.num_hidden_layers} layers"
+    line = f"{name:36}{seconds:8.3f} s{sum(sizes) / 2**30 / seconds:7.1f} GiB/s"
+    if GPU:
+        extra = peak - torch.cuda.memory_allocated() + max(peaks)
+        multiple = (extra - 2 * BUCKET_BYTES) / max(sizes)
+        line += f"; {extra / 2**20:.0f} MiB more: two buckets and {multiple:.2f} largest tensors"
+    print(line, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in (
-        ("layers", 24),
-        ("groups", 8),
-        ("prompt-tokens", 512),
-        ("new-tokens", 512),
-    ):
+    numbers = {"layers": 24, "groups": 16, "prompt-tokens": 512, "new-tokens": 512, "repeats": 3}
+    for flag, default in numbers.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--shape", choices=SHAPES, default="0.5B")
+    parser.add_argument("--parts", choices=PARTS, nargs="+", default=PARTS)
+    parser.add_argument("--compile", action="store_true", help="the layers of both sides")
     options = parser.parse_args()
 
-    torch.manual_seed(0)
-    rows = []
-    for _ in range(options.groups):
-        prompt = torch.randint(1000, (options.prompt_tokens,))
-        for length in torch.randint(options.new_tokens // 4, options.new_tokens + 1, (8,)).tolist():
-            tokens = torch.cat([prompt, torch.randint(1000, (length,))])
-            rows.append(Row(tokens, torch.arange(len(tokens)) >= len(prompt)))
-    sampled = sum(int(row.scored.sum()) for row in rows)
-    config = transformers.Qwen2Config(
-        vocab_size=151936,
-        hidden_size=896,
-        intermediate_size=4864,
-        num_hidden_layers=options.layers,
-        num_attention_heads=14,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-    )
+    engine, theirs = multiprocessing.Pipe()
+    context = multiprocessing.get_context("spawn")
+    receiver = context.Process(target=receive, args=(theirs,), daemon=True)
+    receiver.start()
+    theirs.close()
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     collectives = "cpu:gloo,cuda:nccl" if GPU else "gloo"
     dist.init_process_group(collectives, store=dist.HashStore(), rank=0, world_size=1)
-    with tempfile.TemporaryDirectory() as folder:
-        transformers.Qwen2ForCausalLM(config).save_pretrained(folder)
-        report(
-            "padded transformers",
-            plain_step(folder, rows, options),
-            options.repeats,
-            sampled,
-            "tokens/s",
-        )
-        release_cached_memory(DEVICE)
-        kernel = backend.attention_kernel_for(DEVICE, DTYPE)
-        limit = 8 * (options.prompt_tokens + options.new_tokens)
-        execution = Execution(DEVICE, DTYPE, kernel, limit, compile=options.compile)
-        model = ShardedModel(ModelSource(folder), execution, Head(tokens_per_chunk=1024), True)
-    trainer = Trainer(model, Optimization())
-
-    def step() -> None:
-        trainer.update(rows, lambda scores, _: (scores.values.mean(), {}), lr=1e-6)
-
-    report("hybridrl", step, options.repeats, sampled, "tokens/s")
-
-    sender = WeightSender(backend.transport_for(DEVICE), DEVICE, 2**28 if GPU else 2**24, 600)
-    arguments = sender.endpoint, options.repeats + 1
-    receiver = multiprocessing.get_context("spawn").Process(target=receive, args=arguments)
-    receiver.start()
-    size = model.module.num_parameters() * DTYPE.itemsize / 2**30
-    report(
-        "resharding",
-        lambda: sender.send(model.checkpoint_tensors(DTYPE)),
-        options.repeats,
-        size,
-        "GiB/s",
-    )
+    torch.manual_seed(0)
+    transformers.utils.logging.disable_progress_bar()
+    print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, PyTorch {torch.__version__}, {DTYPE}")
+    with saved_model(options.shape, options.layers) as folder:
+        if set(options.parts) != {"resharding"}:
+            time_training(folder, options)
+        if "resharding" in options.parts:
+            time_resharding(folder, engine, options.repeats)
+            with saved_model(options.shape, max(1, options.layers // 4)) as shallow:
+                time_resharding(shallow, engine, options.repeats)
+    engine.send(None)
     receiver.join()
     dist.destroy_process_group()
 

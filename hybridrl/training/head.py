@@ -1,5 +1,8 @@
 """The output head, a slice of the vocabulary at a time, so that whole logits never exist."""
 
+import functools
+import logging
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +13,7 @@ from torch.nn.functional import linear
 
 from hybridrl.sampling import Distribution, filtered
 
-_ALIGNMENT = 8  # Tensor cores want it.
+log = logging.getLogger(__name__)
 
 
 class Scores(NamedTuple):
@@ -59,26 +62,52 @@ class Head:
         return filtered(logprobs, self.distribution).logsumexp(-1)
 
     def _chunks(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, fused: bool
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each slice of the vocabulary, its logits over the temperature, and scratch space.
 
         Cut this way, the weight is read and its gradient written once, and not once a chunk. Two
         buffers serve all chunks: on a CPU, fresh pages cost a third as much as the matmul.
+        `fused` kernels need no scratch space, and divide by the temperature themselves.
         """
         tokens, size = len(hidden), len(weight)
         width = self.tokens_per_chunk * size // max(1, tokens)
-        width = size if width >= size else max(_ALIGNMENT, width - width % _ALIGNMENT)
+        alignment = 16 if fused else 8  # For Triton's wide loads, and for tensor cores.
+        width = size if width >= size else max(alignment, width - width % alignment)
         raw = hidden.new_empty(tokens * width)
-        scratch = hidden.new_empty(tokens * width, dtype=torch.float32)
+        scratch = hidden.new_empty(0 if fused else tokens * width, dtype=torch.float32)
         for start in range(0, size, width):
             part = slice(start, min(size, start + width))
             shape, count = (tokens, part.stop - start), tokens * (part.stop - start)
             logits = torch.mm(hidden, weight[part].T, out=raw[:count].view(shape))
-            logits = (logits if bias is None else logits.add_(bias[part])).float()
+            logits = logits if bias is None else logits.add_(bias[part])
+            if fused:
+                yield part, logits, scratch
+                continue
+            logits = logits.float()
             if self.distribution.temperature != 1:
                 logits.div_(self.distribution.temperature)
             yield part, logits, scratch[:count].view(shape)
+
+
+@functools.cache
+def _triton_kernels(device: torch.device) -> Any:
+    try:
+        from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+        from hybridrl.training import head_kernels
+
+        os.environ["TRITON_CACHE_DIR"] = triton_cache_dir(0)  # By default it is in the home folder.
+        head_kernels.check(device)
+    except Exception as error:  # No Triton, no C compiler, or a GPU that Triton does not know.
+        log.warning("The output head is slower, since its Triton kernels do not work: %s", error)
+        return None
+    return head_kernels
+
+
+def _kernels_for(hidden: Tensor) -> Any:
+    """`head_kernels` where they work, or else None. Fake tensors have no memory to hand them."""
+    return _triton_kernels(hidden.device) if hidden.is_cuda and type(hidden) is Tensor else None
 
 
 def _within(targets: Tensor, part: slice) -> tuple[Tensor, Tensor]:
@@ -94,8 +123,11 @@ class _Chunked(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head
     ) -> tuple[Tensor, Tensor]:
-        found = []
-        for part, logits, scratch in head._chunks(hidden, weight, bias):
+        found, kernels, temperature = [], _kernels_for(hidden), head.distribution.temperature
+        for part, logits, scratch in head._chunks(hidden, weight, bias, bool(kernels)):
+            if kernels:
+                found.append(kernels.summarise(logits, targets - part.start, temperature))
+                continue
             columns, is_target = _within(targets, part)
             local = torch.log_softmax(logits, -1, out=scratch)
             logit = logits.gather(1, columns)
@@ -118,22 +150,27 @@ class _Chunked(torch.autograd.Function):
         d_logprobs, d_entropy = gradients
         if d_logprobs is None:
             d_logprobs = torch.zeros_like(entropy)
-        d_logprobs = d_logprobs[:, None] / ctx.head.distribution.temperature
+        kernels, temperature = _kernels_for(hidden), ctx.head.distribution.temperature
+        d_entropies = torch.zeros_like(entropy) if d_entropy is None else d_entropy
+        terms = torch.stack([log_total[:, 0], entropy, d_logprobs, d_entropies], 1)
+        d_logprobs = d_logprobs[:, None] / temperature
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight, d_bias = (
             torch.empty_like(each) if needed else None
             for each, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
-        for part, logits, scratch in ctx.head._chunks(hidden, weight, bias):
+        for part, logits, scratch in ctx.head._chunks(hidden, weight, bias, bool(kernels)):
             # d logprob / d logit = onehot - p, and d entropy / d logit = -p (log p + entropy).
-            logprobs, factor = logits.sub_(log_total), -d_logprobs
-            if d_entropy is not None:
-                scaled = d_entropy[:, None] / ctx.head.distribution.temperature
-                factor = (
-                    torch.add(logprobs, entropy[:, None], out=scratch).mul_(-scaled).add_(factor)
-                )
-            columns, is_target = _within(targets, part)
-            d_logits = logprobs.exp_().mul_(factor).scatter_add_(1, columns, d_logprobs * is_target)
+            if kernels:
+                d_logits = kernels.differentiate(logits, targets - part.start, temperature, terms)
+            else:
+                logprobs, factor = logits.sub_(log_total), -d_logprobs
+                if d_entropy is not None:
+                    surprise = torch.add(logprobs, entropy[:, None], out=scratch)
+                    factor = surprise.mul_(-d_entropy[:, None] / temperature).add_(factor)
+                columns, is_target = _within(targets, part)
+                d_logits = logprobs.exp_().mul_(factor)
+                d_logits.scatter_add_(1, columns, d_logprobs * is_target)
             if d_bias is not None:
                 d_bias[part] = d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)

@@ -6,15 +6,20 @@ Those that can also run on a CPU do, so that the tests themselves are known to w
 """
 
 import importlib.util
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from hybridrl import backend
 from hybridrl.generation.engine import Request
+from hybridrl.resharding.collective import Broadcast
 from hybridrl.resharding.receiver import receiving
+from hybridrl.resharding.sender import WeightSender
 from hybridrl.sampling import Distribution
-from hybridrl.training import attention
+from hybridrl.training import attention, head
 from hybridrl.training.packing import Row, pack
 from hybridrl.training.trainer import Optimization
 from tests import ranks, reference
@@ -28,6 +33,7 @@ from tests.training.cases import (
     objective,
     weights_of,
 )
+from tests.training.test_layouts import own_device
 
 CUDA = torch.device("cuda", 0)
 on_each_device = pytest.mark.parametrize(
@@ -60,10 +66,29 @@ def test_buckets_cross_to_another_process_and_are_given_back(device):
     assert device.type == "cpu" or torch.cuda.memory_allocated() == held
 
 
+def broadcast_and_relay(path):
+    device, transport = own_device("cuda"), backend.transport_for(CUDA)
+    broadcast = Broadcast(dist.FileStore(path, 2), dist.get_rank(), 2, transport, device, 4096, 60)
+    if dist.get_rank() == 0:
+        return broadcast.send(awkward_tensors(device).items())
+    sender = WeightSender(transport, device, 4096, 60)
+    with ThreadPoolExecutor(1) as engine:
+        received = engine.submit(receive, sender.endpoint, device)
+        broadcast.relay(sender, lambda: True)
+        return received.result()
+
+
 @pytest.mark.gpu
+def test_buckets_cross_nccl_to_a_dedicated_generator(tmp_path):
+    _, received = ranks.on_ranks(2, broadcast_and_relay, str(tmp_path / "store"))
+    torch.testing.assert_close(received, awkward_tensors(), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("groups", [None, [(1, (1,))]], ids=["mixed", "one token"])
 @pytest.mark.parametrize("window", [None, 5])
 @pytest.mark.parametrize("name", ["sdpa_kernel", "varlen_kernel", "flash_kernel"])
-def test_an_attention_kernel_agrees_with_float64(name, window):
+def test_an_attention_kernel_agrees_with_float64(name, window, groups):
     if name == "flash_kernel" and not importlib.util.find_spec("flash_attn"):
         pytest.skip("needs flash-attn")
     if name != "sdpa_kernel" and torch.cuda.get_device_capability() < (8, 0):
@@ -73,7 +98,7 @@ def test_an_attention_kernel_agrees_with_float64(name, window):
         (torch.device("cpu"), torch.float64, attention.sdpa_kernel),
         (CUDA, torch.float16, getattr(attention, name)),
     ):
-        segments = pack(make_rows(), True, device).segments
+        segments = pack(make_rows(groups) if groups else make_rows(), True, device).segments
         torch.manual_seed(0)
         queries, keys = sum(segments.query_lengths), sum(segments.key_lengths)
         shapes = (queries, 4, 32), (keys, 2, 32), (keys, 2, 32)
@@ -82,6 +107,40 @@ def test_an_attention_kernel_agrees_with_float64(name, window):
         gradients = torch.autograd.grad(output, inputs, torch.randn(shapes[0]).to(output))
         results.append([each.cpu().double() for each in (output, *gradients)])
     torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("triton", [True, False])
+@pytest.mark.parametrize(
+    ("dtype", "temperature", "chunk", "tolerance"),
+    [
+        (torch.float32, 0.7, 64, 1e-4),
+        (torch.float32, 0.01, 200, 1e-3),
+        (torch.bfloat16, 1.0, 7, 2e-2),
+    ],
+)
+def test_the_head_agrees_with_float64(triton, dtype, temperature, chunk, tolerance, monkeypatch):
+    if not triton:
+        monkeypatch.setattr(head, "_triton_kernels", lambda device: None)
+    else:
+        pytest.importorskip("triton")
+        if torch.cuda.get_device_capability() < (8, 0):
+            pytest.skip("needs Ampere or later")
+        assert head._kernels_for(torch.empty(0, device=CUDA))
+    torch.manual_seed(0)
+    size = 50_257
+    shapes = (200, 8), (size, 8), (size,)
+    inputs = [(torch.randn(shape) / 2).to(CUDA, dtype).requires_grad_() for shape in shapes]
+    targets, weights = torch.randint(size, (200,), device=CUDA), torch.randn(2, 200, device=CUDA)
+    targets[0], targets[1] = 0, size - 1
+    ours = torch.stack(head.Head(Distribution(temperature), chunk)(*inputs, targets)[:2])
+
+    hidden, weight, bias = (each.double() for each in inputs)
+    dense = ((hidden @ weight.T + bias) / temperature).log_softmax(-1)
+    theirs = torch.stack([dense[range(200), targets], -(dense.exp() * dense).sum(-1)])
+    results = [(*x, *torch.autograd.grad((x * weights).sum(), inputs)) for x in (ours, theirs)]
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < tolerance * expected.norm()
 
 
 def step(folder, device, dtype):
@@ -101,6 +160,51 @@ def test_a_step_agrees_with_float64(device, dtype, tolerance, tiny_model, tmp_pa
     weights = in_a_process_group(device, step, folder, device, dtype)
     start, expected = expected_weights(folder, make_rows(), 0.5, tmp_path)
     reference.assert_same_change(start, expected, weights, tolerance)
+
+
+def compiled_step(folder, dtype):
+    kernel = backend.attention_kernel_for(CUDA, dtype)
+    settings = {"kernel": kernel, "tokens_per_microbatch": 64, "checkpointed_layers": 1}
+    trainer = make_trainer(folder, device=CUDA, dtype=dtype, compile=True, **settings)
+    trainer.update(make_rows(), objective, lr=0.5)
+    weights = weights_of(trainer)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        trainer.update(make_rows([(21, (9, 3)), (33, (17, 2))]), objective, lr=0.5)
+    return weights
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
+def test_compiled_layers_agree_with_float64_and_serve_any_length(
+    dtype, tolerance, tiny_model, tmp_path
+):
+    folder = tiny_model("mistral")
+    weights = in_a_process_group(CUDA, compiled_step, folder, dtype)
+    start, expected = expected_weights(folder, make_rows(), 0.5, tmp_path)
+    reference.assert_same_change(start, expected, weights, tolerance)
+
+
+def waits_in_an_update(folder, token_limit):
+    """The micro-batches of an update, and the times that the host waits for the GPU in it."""
+    kernel = backend.attention_kernel_for(CUDA, torch.bfloat16)
+    settings = {"dtype": torch.bfloat16, "kernel": kernel, "tokens_per_microbatch": token_limit}
+    trainer = make_trainer(folder, Optimization("adamw"), device=CUDA, **settings)
+    trainer.update(make_rows(), objective, lr=1e-3)
+    torch.cuda.set_sync_debug_mode("warn")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        trainer.update(make_rows(), objective, lr=1e-3, should_stop=lambda: False)
+    waits = [(w.filename, w.lineno) for w in caught if "synchronizing" in str(w.message)]
+    return len(trainer.model.microbatches(make_rows())), waits
+
+
+@pytest.mark.gpu
+def test_the_host_never_waits_between_micro_batches(tiny_model):
+    (few, waits), (many, more_waits) = (
+        in_a_process_group(CUDA, waits_in_an_update, tiny_model(), limit) for limit in (4096, 32)
+    )
+    assert few == 1 and many > 3
+    assert 0 < len(waits) <= 3 and more_waits == waits  # For the statistics and the norm.
 
 
 def memory_around_offload(folder):

@@ -1,0 +1,76 @@
+"""The plan's figures against what PyTorch's CUDA allocator hands out."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("pydantic")
+
+from hybridrl import backend
+from hybridrl.config.recipe import Recipe
+from hybridrl.models.skeleton import Lora, ModelSource
+from hybridrl.planning import make_plan
+from hybridrl.training import sharding
+from hybridrl.training.head import Head
+from hybridrl.training.model import Execution, ShardedModel
+from hybridrl.training.packing import Row
+from hybridrl.training.trainer import Optimization, Trainer
+from tests.gpu.test_one_device import CUDA, in_a_process_group
+from tests.planning.shapes import save_config
+
+
+def random_weights(model, *_):
+    for parameter in model.parameters():
+        sharding.local(parameter).detach().normal_(0, 0.02)
+    return set()
+
+
+def planned_and_measured(folder, settings, prompt):
+    """Bytes at the peak of an update, with the longest responses and with short ones."""
+    recipe = Recipe.load(["rollout.engine=transformers", "train.offload=none", *settings.split()])
+    rank, rollout = recipe.model.lora_rank, recipe.rollout
+    source = ModelSource(folder, lora=Lora(rank, rank) if rank else None)
+    plan = make_plan(recipe, {"policy": source}, prompt, {})
+    if not plan.fits:
+        return None
+    choices, phases = plan.choices, plan.placements[0].phases
+    dtype = getattr(torch, choices.dtype)
+    kernel = backend.attention_kernel_for(CUDA, dtype)
+    limits = choices.tokens_per_microbatch, choices.checkpointed_layers
+    head = Head(tokens_per_chunk=choices.tokens_per_head_chunk)
+    with mock.patch.object(sharding, "load_shards", random_weights):
+        model = ShardedModel(source, Execution(CUDA, dtype, kernel, *limits), head, True)
+    trainer = Trainer(model, Optimization())
+    torch.cuda.reset_peak_memory_stats()
+    for length in (prompt + rollout.max_new_tokens, prompt + 16):
+        rows = [
+            Row(torch.full((length,), group), torch.arange(length) >= prompt)
+            for group in range(rollout.prompts_per_step)
+            for _ in range(rollout.group_size)
+        ]
+        trainer.update(rows, lambda scores, _: (scores.values.mean(), {}), lr=1e-6)
+    planned = max(phases[name].total for name in ("policy backward", "policy step"))
+    return planned, torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Qwen2.5-0.5B", "train.tokens_per_microbatch=5200"),
+        (
+            "Qwen2.5-7B",
+            "model.lora_rank=16 train.tokens_per_microbatch=5200 train.checkpointed_layers=all",
+        ),
+    ],
+)
+def test_the_plan_is_within_15_percent_of_an_update(name, settings, tmp_path):
+    if "lora" in settings:
+        pytest.importorskip("peft")
+    arguments = save_config(tmp_path, name), f"rollout.prompts_per_step=4 {settings}", 1024
+    if not (found := in_a_process_group(CUDA, planned_and_measured, *arguments)):
+        pytest.skip("needs a larger GPU")
+    planned, measured, reserved = (each / 2**30 for each in found)
+    print(f"{name}: planned {planned:.1f} GiB, measured {measured:.1f}, reserved {reserved:.1f}")
+    assert 0.97 <= planned / measured <= 1.15
