@@ -36,6 +36,8 @@ class ResourcePool:
     """
 
     _layout = Layout()
+    _devices: list[Process]
+    """In a view from `_beside`: for each process, that of its first device."""
 
     def __init__(
         self,
@@ -186,7 +188,10 @@ class ResourcePool:
     def _restart(self, index: int) -> Pending[Any]:
         process = self._processes[index]
         assert isinstance(process, RayProcess)
-        return self._pending(process.restart(), starting=True)
+        # If the node is gone this fails at once, while the new process would wait for a place.
+        device = self._devices[index]
+        probe = device.submit(device.label, "apply", bool)
+        return self._pending([probe, *process.restart()], starting=True)
 
     def _to_all(self, name: str, *args: Any) -> list[Call]:
         """The result is None from a replaceable process that has died."""
@@ -213,7 +218,7 @@ class ResourcePool:
 
     def _beside(self, name: str, spans: list[list[Process]]) -> Self:
         view = self._view(self._start([getattr(span[0], "bundle", 0) for span in spans], name))
-        view._joins = []
+        view._joins, view._devices = [], [span[0] for span in spans]
         self._configure(list(zip(view._processes, spans, strict=True)))
         return view
 

@@ -63,6 +63,9 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     else:
         # Samples share their prompt in whole blocks, and the default block here is 128 tokens.
         arguments |= {"enforce_eager": True, "block_size": 32}
+        # After part of a prompt vLLM rewinds the request's generator, which a CPU's cannot do.
+        arguments["enable_chunked_prefill"] = False
+        arguments["max_num_batched_tokens"] = max(2048, settings.max_sequences, settings.max_tokens)
     return arguments | dict(settings.vllm_args)
 
 

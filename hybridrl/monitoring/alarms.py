@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 _MOST_STEPS_WITHOUT_A_GRADIENT = 5
 _STEPS_BETWEEN_REMINDERS = 100
+_FEWEST_TOKENS_FOR_A_GAP = 64
 
 
 class Alarms:
@@ -24,6 +25,10 @@ class Alarms:
     def check(self, metrics: Mapping[str, Any]) -> None:
         """Before the step is written down. Raises if it must not be."""
         step, gap, limit = metrics["step"], metrics.get("logprob_gap"), gap_limit(self._history)
+        # With staleness the gap may be a mean over a handful of tokens, which proves nothing.
+        enough = min(_FEWEST_TOKENS_FOR_A_GAP, metrics.get("tokens/trained", 0))
+        if metrics.get("tokens/current", enough) < enough:
+            gap = None
         if gap is not None and limit < float("inf") and not gap <= limit:
             raise WeightUpdateError(
                 f"In step {step}, sampler and trainer differ by {gap:.2g} a token (logprob_gap), "

@@ -67,13 +67,15 @@ class WeightSender:
         self.serve(lambda buckets: packed(tensors, buckets, self._transport))
 
     def serve(self, fill: Filler, may_come: Callable[[], bool] = lambda: True) -> None:
-        with self._accept(may_come) as connection:
-            try:
-                self._stream(connection, fill)
-            except ConnectionError:
-                while True:  # Its last message, or the lack of one, says why the engine left.
-                    self._hear(connection)
-        self._transport.release()
+        try:
+            with self._accept(may_come) as connection:
+                try:
+                    self._stream(connection, fill)
+                except ConnectionError:
+                    while True:  # Its last message, or the lack of one, says why the engine left.
+                        self._hear(connection)
+        finally:
+            self._transport.release()
 
     def _accept(self, may_come: Callable[[], bool]) -> Connection:
         deadline = time.monotonic() + self.endpoint.timeout_s

@@ -59,7 +59,7 @@ class Engines:
     def wake(self, version: int) -> None:
         """The cache comes last, when the buckets are gone and the trainer has made room."""
         call, replicas, route = self._call, self._replicas, self._route
-        if self._current and not replicas.lack_weights:
+        if self._current and version == self.version and not replicas.lack_weights:
             return
         pids = replicas.on_each(replicas.settle(), lambda r: call(r, GeneratorWorker.wake_weights))
         updated = replicas.on_each(

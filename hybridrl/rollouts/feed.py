@@ -77,6 +77,8 @@ class Feed:
             kept = [group for group in drawn if _differs(group)]
             metrics |= self._sampling_metrics(drawn, len(kept))
         self._step, self._dropped = self._step + 1, {}
+        for index in [index for index, group in self._groups.items() if group.is_whole]:
+            self._judge(index)  # Again, since the new step has rounds of its own.
         return kept or drawn[: self.backlog.per_step], drawn, metrics
 
     def _chosen(self) -> list[int]:

@@ -100,6 +100,11 @@ class Replicas:
             beside.result()
         return [lane.rank for lane in self.lanes if lane.is_up]
 
+    def abandon_calls(self) -> None:
+        """Their errors are dropped, since one of them is being raised already."""
+        for lane in self.lanes:
+            lane.call = None
+
     def on_each(
         self,
         ranks: Iterable[int],

@@ -53,7 +53,9 @@ class Sampler:
     def rest(self) -> None:
         """For good, after any failure that leaves the trainer's weights worth saving."""
         self.close()
-        self._engines.release()
+        if self._engines.shares_devices:
+            self._scheduler.replicas.abandon_calls()
+            self._engines.release()
 
     def sample(self, groups: Sequence[Group], version: int, activity: str = "generate") -> None:
         self.wake(version)
@@ -106,7 +108,8 @@ class Sampler:
                 self.wake(version)  # Again only for a replica that has started anew.
                 with self._stopwatch(activity):
                     self._scheduler.run(until, supply)
-        self._waited_s += time.monotonic() - start
+        if activity == "generate":
+            self._waited_s += time.monotonic() - start
 
     def _check_scores(self, groups: Sequence[Group]) -> None:
         self._watch([score for group in groups for score in group.scores.values()])

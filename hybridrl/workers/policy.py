@@ -139,7 +139,7 @@ class PolicyGroup(SendingGroup):
             counts = dict.fromkeys(_MEANS_OVER_TOKENS, tokens) | {"logprob_gap": current}
             for name, count in counts.items():
                 stats[name] = stats[name] * len(parts) / count if count else None
-            return {**stats, "lr": lr, "tokens/trained": tokens}
+            return {**stats, "lr": lr, "tokens/trained": tokens, "tokens/current": current}
 
         return Pending.all(calls).then(summarise)
 

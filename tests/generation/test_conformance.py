@@ -179,3 +179,11 @@ def test_an_abort_returns_what_was_sampled_and_leaves_the_engine_ready_for_new_w
     assert_logprobs_of(folder, [each for each in partial if each.tokens])
     engine.load(folder)
     assert engine.step() == []
+
+
+def test_more_prompt_tokens_than_one_pass_takes(engine, folder):
+    prompts = [[tiny.BOS, *(6 + (i + n * n) % 23 for i in range(190))] for n in range(1, 12)]
+    prompts += [prompt[:1] + prompt[:0:-1] for prompt in prompts]
+    completions = engine.generate([Request(str(n), p, 2, n) for n, p in enumerate(prompts)])
+    for prompt, completion in zip(prompts[::5], completions[::5], strict=True):
+        assert_logprobs_of(folder, [completion], prompt)

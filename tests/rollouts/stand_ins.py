@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from types import SimpleNamespace
 
 from hybridrl import Pending
-from hybridrl.errors import WorkerLostError
+from hybridrl.errors import RunError, WorkerLostError
 from hybridrl.generation.engine import Completion
 from hybridrl.generation.replica import Replica
 from hybridrl.monitoring.display import Display
@@ -47,7 +47,7 @@ class Network:
         future, work = self.open.pop(self.random.randrange(len(self.open)))
         try:
             future.set_result(work())
-        except WorkerLostError as error:
+        except RunError as error:
             future.set_exception(error)
 
     def wait(self, calls, any_one=False, starting=False):

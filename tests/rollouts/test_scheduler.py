@@ -97,6 +97,40 @@ def test_dynamic_sampling_replaces_flat_groups_under_any_order_of_calls(stalenes
         assert (trained if not staleness else sorted(trained)) == list(range(0, 45, 3))
 
 
+def test_a_flat_group_that_one_step_had_no_rounds_for_is_replaced_in_the_next():
+    def reward(response):
+        flat = random.Random(response.prompt.tokens[0]).random() < 0.7
+        return 0.0 if flat else int(response.id, 16) / 2**63
+
+    for seed in range(5):
+        cluster = Cluster(12, seed=seed, staleness=2, dedicated=True, rounds=3, reward=reward)
+        for step in range(1, 13):
+            size = len(prompts_of(cluster.step(step)))
+            assert size == 3 or cluster.rollouts._metrics["sampling/groups_drawn"] == 9
+
+
+def test_after_an_environments_error_the_engines_still_sleep_for_the_last_save():
+    def fail(*_):
+        raise RunError("The environment raised.")
+
+    cluster = Cluster(2, replicas=2)
+    cluster.scheduler.replicas._generators.workers[0]._replica.advance = fail
+    with pytest.raises(RunError, match="environment"):
+        cluster.step(1)
+    while cluster.network.open:  # A process runs its calls in order.
+        cluster.network.tick()
+    cluster.rollouts._sampler.rest()
+    assert cluster.events.count("sleep done") == 2
+
+
+def test_weights_that_were_published_and_not_used_are_not_taken_for_the_next_steps():
+    cluster = Cluster(2)
+    cluster.weights = 0
+    cluster.rollouts.publish()
+    batch = cluster.step(2)
+    assert batch["tokens"][batch["loss_mask"]].unique().tolist() == [1]
+
+
 def test_a_loop_that_skips_a_batch_is_told_so():
     cluster = Cluster(9, staleness=1, dedicated=True, seed=1)
     cluster.step(1)
