@@ -61,7 +61,7 @@ class Engine(Protocol):
         """End every open request. Returns what they have sampled, which may leave some out."""
 
     def sleep(self) -> None:
-        """With no request open, give up the weights' and the cache's memory and contents."""
+        """Give up the memory of the weights and the cache. Open requests are lost too."""
 
     def wake_weights(self) -> None: ...
 

@@ -50,6 +50,7 @@ class TransformersEngine:
         return partial
 
     def sleep(self) -> None:
+        self.abort()
         if self._settings.device.type == "cuda":
             for parameter in self._model.parameters():
                 parameter.untyped_storage().resize_(0)

@@ -165,6 +165,8 @@ class VllmEngine:
 
     @_noticing_deaths
     def sleep(self) -> None:
+        if self._open:
+            self.abort()
         self._engine.sleep(level=2)
 
     @_noticing_deaths

@@ -69,7 +69,9 @@ def generating(job: Job, sequences: int) -> Usage:
     shape = job.shapes["policy"]
     tokens = job.prompt_tokens * (1 if job.shares_prompts else sequences)
     if job.engine == "vllm":
-        tokens = job.recipe.rollout.vllm_args.get("max_num_batched_tokens") or _VLLM_BATCHED_TOKENS
+        whole_prompt = 0 if job.on_gpu else job.max_tokens
+        asked = job.recipe.rollout.vllm_args.get("max_num_batched_tokens")
+        tokens = asked or max(_VLLM_BATCHED_TOKENS, whole_prompt)
     logits = _COPIES_OF_LOGITS * FLOAT32 * sequences * shape.vocabulary
     return Usage(activations=forward_bytes(shape, tokens, job.itemsize) // _parts(job) + logits)
 
