@@ -47,6 +47,8 @@ class WeightReceiver:
             ):
                 model = self.model_runner.get_model()
                 config = self.vllm_config.model_config
+                if self.device.type == "cpu":
+                    _forget_expert_kernels(model)
                 _reload(model, config, _of_known_shapes(tensors, config.model))
                 if self.device.type == "cpu":
                     from hybridrl.generation import vllm_cpu
@@ -73,6 +75,13 @@ def _stored_shapes(folder: str) -> dict[str, list[int]]:
     if not all(path.exists() for path in weight_files(folder)):
         return {}
     return {name: stored.get_shape() for name, stored in lazy_weights(folder)}
+
+
+def _forget_expert_kernels(model: Any) -> None:
+    """A CPU's kernel reads packed experts, and vLLM packs them only when it builds the kernel."""
+    for layer in model.modules():
+        if hasattr(layer, "w13_weight"):
+            layer.quant_method.moe_kernel = None
 
 
 def _reload(model: Any, model_config: Any, tensors: Iterable[tuple[str, Tensor]]) -> None:

@@ -20,7 +20,8 @@ def check_steps(model, run, steps=2, **settings):
         logged = [each["advantage"] for each in scored]
         assert logged == pytest.approx(reference.grpo_advantages(scored), abs=1e-5)
         counts = reference.grpo_step(policy, scored, LR, initial=reference.load(model), **settings)
-    reference.assert_same_change(weights(model), policy.state_dict(), weights(run / "model"))
+    start, exported = (reference.load(each).state_dict() for each in (model, run / "model"))
+    reference.assert_same_change(start, policy.state_dict(), exported)
     return counts
 
 
