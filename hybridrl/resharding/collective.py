@@ -37,9 +37,11 @@ class Broadcast:
         self._transport, self._device, self._bucket_bytes = transport, device, bucket_bytes
         timeout = timedelta(seconds=timeout_s)
         self._words: Any = dist.ProcessGroupGloo(dist.PrefixStore("w", store), rank, size, timeout)
-        self._data = self._words
+        self._data: Any = self._words
         if device.type == "cuda":
-            self._data = dist.ProcessGroupNCCL(dist.PrefixStore("d", store), rank, size, timeout)
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timeout
+            self._data = dist.ProcessGroupNCCL(dist.PrefixStore("d", store), rank, size, options)
         self._ended = True
 
     def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:

@@ -15,6 +15,8 @@ from hybridrl.rollouts.sampler import Sampler
 
 
 class Rollouts:
+    _metrics: dict[str, float]
+
     def __init__(self, sampler: Sampler, feed: Feed) -> None:
         self._sampler, self._feed = sampler, feed
         self._position = feed.backlog.position
@@ -60,7 +62,7 @@ class Rollouts:
 
     def _begin(self, step: int) -> None:
         self._step, self._groups_handed_out = step, 0
-        self._metrics: dict[str, float] = {}
+        self._metrics = {}
 
     def _handed_out(self, groups: Sequence[Group]) -> Batch:
         self._sampler.release()
