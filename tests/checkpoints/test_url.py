@@ -14,13 +14,16 @@ import fsspec
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
 
 from hybridrl import InputError, Recipe, RunError
 from hybridrl.checkpoints import access
 from hybridrl.checkpoints.place import Place, StorageError
+from hybridrl.checkpoints.shards import tensor_reader
 from hybridrl.checkpoints.store import CheckpointStore, Manifest, verified
+from hybridrl.checkpoints.streams import Writer
 from hybridrl.cli import main
 from tests import reference
 from tests.checkpoints import s3
@@ -258,6 +261,16 @@ def test_missing_rights_and_a_missing_bucket_are_refused(user, bucket, endpoint,
     with pytest.raises(InputError, match=r"cannot write to .*AWS_ACCESS_KEY_ID") as caught:
         access.check_url(Recipe.load({"checkpoint.url": f"s3://{bucket}/run"}).checkpoint.url)
     assert s3.SECRET not in str(caught.value)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_shard_that_takes_several_parts_to_upload_comes_back(s3_url):
+    store, tensor = CheckpointStore("", s3_url), torch.arange(2**25, dtype=torch.int32)
+    dcp.save({"big": tensor}, storage_writer=Writer(store.partial(1) / "policy"), no_dist=True)
+    store.commit(Manifest(1, 0, {}, {}, {}, {}))
+    assert store.latest().files["policy/__0_0.distcp"][0] > 2**27
+    assert tensor_reader(store.path(1) / "policy")("big").equal(tensor)
 
 
 @pytest.mark.slow
