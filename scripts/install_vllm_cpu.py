@@ -1,11 +1,12 @@
 """Install vLLM for an x86-64 CPU into the running environment, from its makers' own files.
 
 The published wheel holds CUDA kernels only. This installs its Python code, and compiles the AVX2
-kernels of the matching source release beside it. It needs g++ and takes about four minutes.
+kernels of the matching source release beside it. It needs g++ and takes a few minutes.
 """
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -33,6 +34,7 @@ KERNELS = [
 ]
 PACKAGE = Path(sysconfig.get_path("platlib")) / "vllm"
 LIBRARY = PACKAGE / "_C_AVX2.abi3.so"
+TORCH = PACKAGE.with_name("torch")
 
 
 def pip(*arguments: str) -> None:
@@ -45,7 +47,8 @@ def fetch_source(folder: Path) -> Path:
     flags = ["--no-deps", "--no-binary=vllm", "--no-build-isolation", f"--dest={folder}"]
     pip("download", *flags, f"vllm=={VERSION}")
     with tarfile.open(folder / f"vllm-{VERSION}.tar.gz") as archive:
-        archive.extractall(folder, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
+        archive.extractall(folder)
     return folder / f"vllm-{VERSION}"
 
 
@@ -74,9 +77,8 @@ def mend_python_code() -> None:
             path.write_text(text)
 
 
-def compile_kernels(source: Path) -> None:
-    from torch.utils.cpp_extension import include_paths, library_paths
-
+def compile_kernels(source: Path) -> Path:
+    """It imports no PyTorch, since pip changes the environment meanwhile."""
     folder = source / "csrc/cpu"
     subprocess.run([sys.executable, "generate_cpu_attn_dispatch.py"], cwd=folder, check=True)
     # oneDNN's source is not in the release. Without its operators vLLM uses PyTorch's matmul, and
@@ -84,13 +86,20 @@ def compile_kernels(source: Path) -> None:
     substitute(
         folder / "torch_bindings.cpp", r"  // Helper function to release oneDNN.*?(#endif)", r"\1"
     )
-    includes = [source / "csrc", sysconfig.get_path("include"), *include_paths()]
+    includes = [source / "csrc", sysconfig.get_path("include"), TORCH / "include"]
+    includes.append(TORCH / "include/torch/csrc/api/include")
     flags = [
         *("-std=c++20", "-O2", "-fPIC", "-fopenmp", "-mavx2", "-mfma", "-mf16c", "-w"),
         *("-DVLLM_CPU_EXTENSION", "-DVLLM_NUMA_DISABLED", "-DPy_LIMITED_API=3"),
         "-DTORCH_EXTENSION_NAME=_C",
         *(f"-I{path}" for path in includes),
     ]
+
+    # Most of each file's time would go to parsing PyTorch's headers, so that is done once.
+    header = folder / "precompiled.h"
+    header.write_text("#include <torch/all.h>\n#include <torch/library.h>\n")
+    subprocess.run(["g++", *flags, "-x", "c++-header", header], check=True)
+    flags += ["-include", str(header)]
 
     def compile_one(name: str) -> str:
         target = str(folder / f"{name}.o")
@@ -100,31 +109,31 @@ def compile_kernels(source: Path) -> None:
 
     with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
         objects = list(pool.map(compile_one, KERNELS))
-    libraries = [*(f"-L{path}" for path in library_paths()), "-ltorch", "-ltorch_cpu", "-lc10"]
-    partial = LIBRARY.with_suffix(".partial")
-    subprocess.run(["g++", "-shared", "-fopenmp", *objects, *libraries, "-o", partial], check=True)
-    partial.rename(LIBRARY)
+    libraries = [f"-L{TORCH / 'lib'}", "-ltorch", "-ltorch_cpu", "-lc10"]
+    built = folder / LIBRARY.name
+    subprocess.run(["g++", "-shared", "-fopenmp", *objects, *libraries, "-o", built], check=True)
+    return built
+
+
+def install_python_code(source: Path) -> None:
+    requirements = str(source / "requirements/common.txt")
+    pip("install", "--no-warn-conflicts", "-r", requirements, "numba==0.65.0")
+    pip("uninstall", "--yes", "triton")  # A dependency brings the GPU build, which vLLM would try.
+    pip("install", "--no-deps", "--force-reinstall", f"vllm=={VERSION}")
+    mend_python_code()
 
 
 def main() -> None:
     if LIBRARY.exists() and (PACKAGE.parent / f"vllm-{VERSION}.dist-info").exists():
         return
     print(f"Building vLLM {VERSION} for this CPU. This happens once.", file=sys.stderr)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as beside:
         source = fetch_source(Path(folder))
-        pip(
-            "install",
-            "--no-warn-conflicts",
-            "-r",
-            str(source / "requirements/common.txt"),
-            "numba==0.65.0",
-        )
-        pip(
-            "uninstall", "--yes", "triton"
-        )  # A dependency brings the GPU build, which vLLM would try.
-        pip("install", "--no-deps", "--force-reinstall", f"vllm=={VERSION}")
-        mend_python_code()
-        compile_kernels(source)
+        compiling = beside.submit(compile_kernels, source)
+        install_python_code(source)
+        partial = LIBRARY.with_suffix(".partial")
+        shutil.copy(compiling.result(), partial)
+        partial.rename(LIBRARY)
 
 
 if __name__ == "__main__":
