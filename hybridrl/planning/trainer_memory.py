@@ -167,7 +167,7 @@ class TrainerMemory:
     def _saved_by_layer(self, batch: Microbatch) -> int:
         shape = self.shape
         sdpa = self.kernel.endswith("sdpa")
-        repeats_keys = self.kernel in ("varlen", "cuda_sdpa") or not shape.packs
+        repeats_keys = self.kernel == "cuda_sdpa" or not shape.packs
         per_token = (
             2 * shape.width  # The inputs of attention and of the MLP.
             + (3 if sdpa else 2) * shape.query_width  # Queries, outputs, and the outputs joined.

@@ -67,10 +67,10 @@ def varlen_kernel(
     """PyTorch's own flash attention, for half precision on Ampere and later."""
     from torch.nn.attention.varlen import varlen_attn
 
-    # Older releases have no `enable_gqa`, and newer ones need it for unequal head counts.
-    repeats = query.shape[1] // key.shape[1]
-    if repeats > 1:
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    # Older releases take unequal head counts without being told, and newer ones must be told.
+    options: Any = (
+        {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or ()) else {}
+    )
     output = varlen_attn(
         query,
         key,
@@ -78,6 +78,7 @@ def varlen_kernel(
         *_offsets(attention.segments),
         scale=scale,
         window_size=(window - 1 if window else -1, 0),
+        **options,
     )
     assert isinstance(output, Tensor)
     return output
