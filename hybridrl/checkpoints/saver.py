@@ -61,6 +61,9 @@ class Saver:
         self._last_s = self._written_s = time.monotonic()
         try:
             self._store.clear_unfinished()
+            if manifest.step in self._store.steps():  # Only the server's answer was lost.
+                self.saved_step = manifest.step
+                return
         except StorageError as error:
             self._warn(manifest.step, str(error))
             return

@@ -95,12 +95,12 @@ class CheckpointStore:
         steps = sorted(int(name) for name in self.folder.names() if name.isdecimal())
         return [x for x in steps if self.root.on_disk or (self.path(x) / MANIFEST).exists()]
 
-    def latest(self) -> Manifest | None:
-        """The newest checkpoint that is whole."""
+    def latest(self, read: Callable[[Place], Manifest] = verified) -> Manifest | None:
+        """The newest checkpoint that `read` finds whole."""
         steps = self.steps()
         for step in reversed(steps):
             try:
-                return verified(self.path(step))
+                return read(self.path(step))
             except DamagedCheckpoint as error:
                 if step == steps[0]:
                     raise InputError(
@@ -158,6 +158,7 @@ class CheckpointStore:
         files = _describe(partial, names, _as_written)
         values = json.loads(json.dumps(asdict(manifest) | {"files": files}))
         text = json.dumps({**values, "crc32": _crc_of(values)}, indent=1)
+        self.check_owner()  # Again, since a large checkpoint takes a while to describe.
         (partial / MANIFEST).write(text.encode())
         if folder := partial.on_disk:
             for name in (MANIFEST, *roles, "."):

@@ -65,7 +65,6 @@ def check_resume(saved: Manifest, recipe: Recipe, fingerprints: Mapping[str, str
             + "\n  ".join(refused)
             + f"\nUndo them, or start anew with another {key}."
         )
-    log.info(f"Resuming after step {saved.step}.")
     for text in changes.values():
         log.info(f"Changed on resume: {text}")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from hybridrl.checkpoints.access import check_unused
 from hybridrl.checkpoints.export import export
 from hybridrl.checkpoints.mirror import Mirror
-from hybridrl.checkpoints.store import CheckpointStore, Manifest
+from hybridrl.checkpoints.store import CheckpointStore, Manifest, read_manifest
 from hybridrl.config.loading import to_yaml
 from hybridrl.errors import (
     DeviceMemoryError,
@@ -95,13 +95,17 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
 
 
 def _starting_point(prepared: Prepared, store: CheckpointStore) -> Manifest | None:
-    folder, saved = store.run_dir, store.latest()
-    if saved:
-        check_resume(saved, prepared.recipe, prepared.fingerprints)
+    # A wrong command must not take the URL from a live run. But verifying takes minutes, in which
+    # that run must no longer save and prune, so the claim comes between the two.
+    if newest := store.latest(read_manifest):
+        check_resume(newest, prepared.recipe, prepared.fingerprints)
     else:
         check_unused(store)
-        shutil.rmtree(folder / "evals", ignore_errors=True)
+        shutil.rmtree(store.run_dir / "evals", ignore_errors=True)
     store.claim()
+    saved = store.latest() if newest else None
+    if saved:
+        log.info(f"Resuming after step {saved.step}.")
     Mirror(store).restore(saved.step if saved else 0)
     store.clear_after(saved.step if saved else 0)
     if _is_done(prepared, saved):

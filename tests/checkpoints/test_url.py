@@ -22,7 +22,7 @@ from hybridrl import InputError, Recipe, RunError
 from hybridrl.checkpoints import access
 from hybridrl.checkpoints.place import Place, StorageError
 from hybridrl.checkpoints.shards import tensor_reader
-from hybridrl.checkpoints.store import CheckpointStore, Manifest, verified
+from hybridrl.checkpoints.store import CheckpointStore, Manifest, _by_reading, verified
 from hybridrl.checkpoints.streams import Writer
 from hybridrl.cli import main
 from tests import reference
@@ -132,6 +132,44 @@ def test_a_server_that_is_away_costs_only_its_saves(
     for step in (1, 2):
         assert f"Step {step} could not be saved: no answer" in caplog.text
     assert store.folder.names() == ["000002"] and store.latest().step == 2
+
+
+def test_a_save_whose_answer_was_lost_is_not_written_again(
+    memory_url, tiny_model, tmp_path, monkeypatch
+):
+    write, written = Place.write, []
+
+    def write_unanswered(self, data):
+        write(self, data)
+        written.append(self.name)
+        if self.name == "checkpoint.json":
+            raise StorageError("no answer")
+
+    monkeypatch.setattr(Place, "write", write_unanswered)
+    settings = {"checkpoint.url": memory_url, "train.steps": 1, "cluster.timeout_s": 0.5}
+    store = CheckpointStore(train(tiny_model(), tmp_path, settings), memory_url)
+    assert store.latest().step == 1 and written.count("__0_0.distcp.crc") == 1
+
+
+def test_a_url_is_claimed_after_the_recipe_is_checked_and_before_the_shards_are_read(
+    memory_url, tiny_model, tmp_path, monkeypatch
+):
+    settings, owner = {"checkpoint.url": memory_url, "train.steps": 1}, Place(memory_url) / ".owner"
+    train(tiny_model(), tmp_path, settings)
+    owner.write(b"elsewhere 1")
+    with pytest.raises(InputError, match="holds another run"):
+        train(tiny_model(), tmp_path, settings, {"rollout.group_size": 5})
+    assert owner.read() == b"elsewhere 1"
+
+    owners = []
+
+    def read_and_note_the_owner(file):
+        owners.append(file.name.endswith(".distcp") and owner.read())
+        return _by_reading(file)
+
+    monkeypatch.setattr("hybridrl.checkpoints.store._by_reading", read_and_note_the_owner)
+    train(tiny_model(), tmp_path, settings)
+    assert any(owners) and b"elsewhere 1" not in owners
 
 
 def save(store, step, mark=0.0):
