@@ -23,6 +23,8 @@ class Transcript:
     """The text that the rewards judge, if it is not simply all that was sampled."""
     turns: list[dict[str, Any]] = field(default_factory=list)
     """The messages after the prompt, if an environment took part."""
+    timeout: str | None = None
+    """What took too long, if the environment did. The response is then left unscored."""
 
     @classmethod
     def of(cls, prompt: Sequence[int]) -> Self:

@@ -119,7 +119,8 @@ class Chat(ChatEncoder):
             answers.append(result | {"name": name, "tool_call_id": key})
 
         def rendered(made: list[Message]) -> str:
-            stand_in = [_PROMPT, {"role": "assistant", "content": "", "tool_calls": made}, *answers]
+            turn: Message = {"role": "assistant", "content": "", "tool_calls": made}
+            stand_in = [_PROMPT, turn, *answers]
             return ChatEncoder.render(self, stand_in, "environment", tools=self._schemas)
 
         with contextlib.suppress(InputError):

@@ -9,7 +9,7 @@ import numbers
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import cloudpickle
@@ -29,6 +29,10 @@ from hybridrl.prompt import Prompt
 from hybridrl.sampling import seed_of
 from hybridrl.sandbox import SandboxError, run_python
 from hybridrl.transcript import Generate, Transcript
+
+
+class _TooSlow(Exception):
+    """A call of the environment's class passed its time limit."""
 
 
 class Player:
@@ -87,19 +91,24 @@ class Player:
         # Copies, since the group's other trajectories share them.
         row = copy.deepcopy({**prompt.columns, "prompt": prompt.messages, "answer": prompt.answer})
         args = copy.deepcopy(self._settings.args)
-        environment = await self._ask(self._kind, **args) if self._settings.name else Environment()
+        environment, start = Environment(), len(transcript.tokens)
         try:
-            # Not the sampler's, whose draws it would foretell. NumPy takes at most 32 bits.
-            own_seed = seed_of(seed, "environment") % 2**32
-            if await self._ask(environment.reset, row, own_seed) is not None:
-                raise RunError(
-                    f"{self._kind.__name__}.reset must return None. The row's prompt is the first "
-                    "thing that the model reads, so put the opening there."
-                )
-            end = len(transcript.tokens) + max_new_tokens
-            await self._turns(environment, prompt, transcript, generate, end)
+            with _noting_timeouts(transcript):
+                if self._settings.name:
+                    environment = await self._ask(self._kind, **args)
+                # Not the sampler's, whose draws it would foretell. NumPy takes at most 32 bits.
+                own_seed = seed_of(seed, "environment") % 2**32
+                if await self._ask(environment.reset, row, own_seed) is not None:
+                    raise RunError(
+                        f"{self._kind.__name__}.reset must return None. The row's prompt is the "
+                        "first thing that the model reads, so put the opening there."
+                    )
+                await self._turns(environment, prompt, transcript, generate, start + max_new_tokens)
         finally:
-            await self._ask(environment.close)
+            with _noting_timeouts(transcript):
+                await self._ask(environment.close)
+        if len(transcript.tokens) == start:  # Even an unscored response has a sampled token.
+            await generate(1)
 
     async def _turns(
         self,
@@ -151,11 +160,19 @@ class Player:
                 return await call(method, *args, **kwargs)
         except Exception as error:
             if clock.expired():
-                raise RunError(
+                raise _TooSlow(
                     f"The environment's {name} took more than environment.timeout_s="
                     f"{self._settings.timeout_s:g}. Raise that, or give it a time limit of its own."
                 ) from None
             raise RunError(f"The environment's {name} raised:\n{traceback.format_exc()}") from error
+
+
+@contextlib.contextmanager
+def _noting_timeouts(transcript: Transcript) -> Iterator[None]:
+    try:
+        yield
+    except _TooSlow as error:
+        transcript.timeout = transcript.timeout or str(error)
 
 
 def _code_of(settings: EnvironmentSettings) -> tuple[type[Environment], dict[str, Tool]]:

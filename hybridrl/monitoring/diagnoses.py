@@ -123,11 +123,12 @@ def evaluation_falls(history: History) -> str | None:
 def timeouts(history: History) -> str | None:
     if (share := _share_of_responses(history, "scoring/timeout")) <= 0.05:
         return None
+    plays = history.setting("environment.name")
     return (
         f"In 3 steps, scoring ran out of time for {share:.0%} of the responses. Try "
         f"scoring.timeout_s={2 * history.setting('scoring.timeout_s'):g}. If the cores are "
         "crowded, lower scoring.processes."
-    )
+    ) + (" If it is the environment that is slow, raise environment.timeout_s." if plays else "")
 
 
 def reward_errors(history: History) -> str | None:

@@ -1,7 +1,7 @@
 """A prompt's responses, from their requests to their scored trajectories."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from hybridrl.batch import Trajectory
@@ -56,8 +56,7 @@ class Group:
         return [reward for reward in found if reward is not None]
 
     def add_score(self, key: str, score: Score) -> None:
-        earned = self.sampled[key][0].turn_rewards.values()
-        self.scores[key] = _with_environment(score, earned) if earned else score
+        self.scores[key] = _with_environment(score, self.sampled[key][0])
         if self.is_whole:
             self._on_whole()
 
@@ -86,9 +85,13 @@ class Group:
         )
 
 
-def _with_environment(score: Score, earned: Collection[float]) -> Score:
+def _with_environment(score: Score, transcript: Transcript) -> Score:
     """Where no verifier judges a response, the environment's total also says how right it is."""
-    total, parts = math.fsum(earned), dict(score.parts)
+    if transcript.timeout:
+        return Score(None, "timeout", error=transcript.timeout)
+    if not transcript.turn_rewards:
+        return score
+    total, parts = math.fsum(transcript.turn_rewards.values()), dict(score.parts)
     alone = parts.pop(no_verifier.__name__, None) is not None
     return replace(
         score,

@@ -134,8 +134,6 @@ class Faulty(Counter):
         return "Welcome." if self.fault == "opens" else None
 
     async def step(self, text):
-        if self.fault == "hangs":
-            await asyncio.sleep(60)
         return {"tuple": ("a", 1), "nan": Feedback(reward=math.nan)}[self.fault]
 
 
@@ -143,17 +141,26 @@ class Faulty(Counter):
     ("fault", "said"),
     [
         ("raises", r"(?s)Faulty.step raised.*test_environment.py.*KeyError: 'raises'"),
-        ("hangs", r"Faulty.step took more than environment.timeout_s=0.5"),
         ("tuple", r"must return a hybridrl.Feedback"),
         ("nan", r"a finite number"),
         ("opens", r"reset must return None"),
     ],
 )
 def test_a_faulty_environment_is_loud(fault, said):
-    game = Game(name=Faulty, args={"fault": fault}, timeout_s=0.5 if fault == "hangs" else 60)
+    game = Game(name=Faulty, args={"fault": fault})
     with pytest.raises(RunError, match=said):
         game.play("a")
     assert EVENTS == ["closed"]
+
+
+@pytest.mark.parametrize("method", ["reset", "step", "close"])
+def test_a_method_that_hangs_ends_only_its_trajectory(method):
+    async def hang(self, *_):
+        await asyncio.sleep(60)
+
+    transcript = Game(name=type("Slow", (Counter,), {method: hang}), timeout_s=0.5).play("stop")
+    assert "took more than environment.timeout_s=0.5" in transcript.timeout
+    assert ("closed" in EVENTS) == (method != "close")
 
 
 @pytest.mark.parametrize(

@@ -188,6 +188,24 @@ def test_an_environment_may_be_the_only_reward_in_training_and_evaluation(tiny_m
     assert earned > 0
 
 
+def test_a_slow_environment_goes_unscored_and_stops_the_run_only_as_a_rule(tiny_model, tmp_path):
+    def hanging(answers):
+        settings = {"name": f"{TOY}:Hanging", "args": {"answers": answers}, "timeout_s": 1}
+        rows = [{"prompt": each, "answer": each} for each in "abcd"]
+        more = {"data.train": rows, "rollout.group_size": 8, "train.steps": 1}
+        return train(tiny_model(), tmp_path / answers, {"environment": settings}, more)
+
+    run = hanging("ab")
+    for row in rollouts(run, 1):
+        slow = row["prompt"][0]["content"] in "ab"
+        assert (row["reward"] is None) == (row["status"] == "timeout") == slow
+        assert not (slow and row["advantage"])
+    (line,) = metrics(run)
+    assert line["scoring/timeout"] == 16 and line["grad_norm"] > 0
+    with pytest.raises(hybridrl.RunError, match=r"32 of the last 32.*environment\.timeout_s=1"):
+        hanging("abcd")
+
+
 def test_an_exception_in_an_environment_stops_the_run(tiny_model, tmp_path):
     with pytest.raises(hybridrl.RunError, match=r"(?s)Broken\.step raised.*the board is gone"):
         train(tiny_model(), tmp_path, {"environment.name": f"{TOY}:Broken"})
@@ -215,6 +233,7 @@ def test_turns_go_on_across_a_weight_update(layout, tiny_model, tmp_path, monkey
     assert max(map(len, by_turn)) == 2
 
 
+@pytest.mark.slow
 def test_a_limit_on_turns_that_cuts_most_responses_is_named(tiny_model, tmp_path, caplog):
     train(tiny_model(), tmp_path, WAGES, {"environment.max_turns": 1, "train.steps": 5})
     assert "Try environment.max_turns=2" in caplog.text

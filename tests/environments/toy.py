@@ -76,6 +76,23 @@ class Wages(hybridrl.Environment):
         return hybridrl.Feedback("1 2", len(text) % 7 / 4)
 
 
+class Hanging(Wages):
+    """For the rows whose answer is one of `answers`: in `reset` for a, and else in `step`."""
+
+    def __init__(self, answers):
+        self.answers = answers
+
+    async def reset(self, row, seed):
+        self.hangs = row["answer"] in self.answers
+        if self.hangs and row["answer"] == "a":
+            await asyncio.sleep(600)
+
+    async def step(self, text):
+        if self.hangs:
+            await asyncio.sleep(600)
+        return await super().step(text)
+
+
 class Broken(hybridrl.Environment):
     async def step(self, text):
         raise ZeroDivisionError("the board is gone")
