@@ -30,6 +30,6 @@ run: |
   set -e
   hybridrl launch /opt/hybridrl/examples/recipes/coder_7b_grpo_2x8.yaml \
     run.dir=/tmp/coder checkpoint.url=s3://YOUR_BUCKET/coder
-  if [ "$SKYPILOT_NODE_RANK" = 0 ]; then
+  if [ -d /tmp/coder/rollouts ]; then  # Only on node 0, and only if it ran a step.
     cp -rT /tmp/coder/rollouts /bucket/coder-rollouts
   fi

@@ -21,7 +21,7 @@ RAY_AUTH_TOKEN=$(openssl rand -hex 32)
 export RAY_AUTH_TOKEN
 
 srun --cpus-per-task="$SLURM_CPUS_ON_NODE" \
-  --container-image="YOUR_REGISTRY#hybridrl:cuda" --container-mounts="$shared:$shared" \
+  --container-image="YOUR_REGISTRY_HOST#YOUR_OWNER/hybridrl:cuda" --container-mounts="$shared:$shared" \
   hybridrl launch /opt/hybridrl/examples/recipes/coder_7b_grpo_2x8.yaml "run.dir=$shared/coder" "$@"
 status=$?
 

@@ -31,6 +31,8 @@ resources:
   disk: 200GB..
 
 # After a pre-emption the same command runs again, and resumes from the last checkpoint.
+# A run that is warned first saves its step and exits with 143, which dstack may count as `error`.
+# Adding that event covers it, but also reruns a faulty recipe on paid GPUs until you stop it.
 spot_policy: auto
 retry:
   on_events: [no-capacity, interruption]

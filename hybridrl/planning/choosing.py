@@ -114,7 +114,7 @@ def _spent(job: Job, choices: Choices) -> Choices:
 
 def _slowdown(job: Job, choices: Choices) -> float:
     tokens = choices.tokens_per_microbatch
-    computed = sum(_pieces_of_group(job, tokens))
+    computed = sum(job.pieces_of_group(tokens))
     training = computed / job.group_tokens * (1 + _MICROBATCH_OVERHEAD_TOKENS / tokens)
     training *= 1 + choices.checkpointed_layers / _depth(job) / 3  # One more pass out of three.
     stages = job.recipe.train.pipeline_parallel  # They idle at each end of an update.
@@ -122,14 +122,6 @@ def _slowdown(job: Job, choices: Choices) -> float:
     busy = min(engine_memory.most_sequences(job), _SEQUENCES_THAT_BUSY_AN_ENGINE)
     generation = max(1, engine_memory.useful_cache(job, busy) / choices.kv_cache_bytes)
     return (training + generation) * _OFFLOAD_SLOWDOWN[choices.offload]
-
-
-def _pieces_of_group(job: Job, token_limit: int) -> Iterator[int]:
-    """The tokens in each piece of a group that is cut. Each computes the prompt again."""
-    shared = job.prompt_tokens - 1 if job.shares_prompts else 0
-    own, size = job.trajectory_tokens - shared, job.recipe.rollout.group_size
-    together = max(1, (token_limit - shared) // own)
-    return (shared + own * min(together, size - first) for first in range(0, size, together))
 
 
 def _depth(job: Job) -> int:

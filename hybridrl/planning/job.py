@@ -61,6 +61,13 @@ class Job:
         shared = self.prompt_tokens - 1 if self.shares_prompts else 0
         return shared + size * (self.trajectory_tokens - shared)
 
+    def pieces_of_group(self, token_limit: int) -> list[int]:
+        """The tokens in each piece of a group that is cut. Each computes the prompt again."""
+        shared = self.prompt_tokens - 1 if self.shares_prompts else 0
+        own, size = self.trajectory_tokens - shared, self.recipe.rollout.group_size
+        together = max(1, (token_limit - shared) // own)
+        return [shared + own * min(together, size - first) for first in range(0, size, together)]
+
     def ranks_of(self, role: str) -> int:
         return roles_of(self.recipe).get(role) or self.policy_devices
 

@@ -233,7 +233,8 @@ def hardest_microbatches(job: Job, role: str, token_limit: int, chunk: int) -> l
     has the fewest prompt tokens, the most, or the most that still leave one chunk of logits."""
     longest, rollout, layout = job.trajectory_tokens, job.recipe.rollout, job.layout_of(role)
     groups, size = job.groups_per_rank(role), rollout.group_size
-    in_round = min(_MICROBATCHES_PER_STAGE * layout.pipeline, groups * size)
+    pieces = len(job.pieces_of_group(token_limit)) if job.shapes[role].packs else size
+    in_round = min(_MICROBATCHES_PER_STAGE * layout.pipeline, max(layout.pipeline, groups * pieces))
     if not job.shapes[role].packs:
         return [Microbatch(longest, longest, rollout.max_new_tokens, longest, chunk, in_round)]
     # A trajectory above the limit gets a micro-batch to itself.

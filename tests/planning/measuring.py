@@ -69,6 +69,11 @@ def against_real_ranks(folder, settings, prompt):
     return _beside(plan, _tracked(recipe, source, plan.choices, attention.sdpa_kernel, rows))
 
 
+def against_real_ranks_each(cases, prompt):
+    """Starting ranks is the cost, so one set measures many."""
+    return [against_real_ranks(folder, settings, prompt) for folder, settings in cases]
+
+
 def _tracked(*arguments):
     peaks, held = {}, []
     for phase, work in _phases(*arguments, held):
@@ -105,13 +110,13 @@ def _plan(folder, settings, prompt):
 
 
 def _rows(recipe, plan, prompt, response):
-    rollout, rows = recipe.rollout, []
-    for group in range(-(-rollout.prompts_per_step // plan.choices.devices)):
+    """The same on every rank, as ranks that share a pass need."""
+    rollout, rows, draws = recipe.rollout, [], torch.Generator().manual_seed(0)
+    sets = plan.choices.layout.data(plan.choices.devices)
+    for _ in range(-(-rollout.prompts_per_step // sets)):
+        shared = torch.randint(32, (prompt,), generator=draws)
         for _ in range(rollout.group_size):
-            tokens = torch.randint(32, (prompt + response,))
-            tokens[:prompt] = torch.randint(
-                32, (prompt,), generator=torch.Generator().manual_seed(group)
-            )
+            tokens = torch.cat([shared, torch.randint(32, (response,), generator=draws)])
             rows.append(Row(tokens, torch.arange(len(tokens)) >= prompt))
     return rows
 
@@ -126,6 +131,7 @@ def _phases(recipe, source, choices, kernel, rows, held=None):
         choices.tokens_per_microbatch,
         choices.checkpointed_layers,
         "share_prompts" not in recipe.run.savings_off,
+        layout=choices.layout,
     )
     head = Head(tokens_per_chunk=choices.tokens_per_head_chunk)
     policy = Trainer(

@@ -42,6 +42,31 @@ def test_estimate_holds_on_each_of_two_real_ranks(tiny_model):
         assert_close_and_safe({"backward": phases["policy backward"]})
 
 
+@pytest.mark.slow
+def test_estimate_holds_for_the_fullest_rank_of_each_layout(tiny_model):
+    layouts = [  # With the prompts that bring each to its steady state.
+        ("llama", 4, "train.tensor_parallel=2"),
+        ("llama", 2, "train.sequence_parallel=4"),
+        ("llama", 6, "train.pipeline_parallel=2"),
+        ("llama", 8, "train.replicas=2"),
+        ("qwen3", 3, "train.tensor_parallel=2 train.pipeline_parallel=2"),
+        ("qwen3_moe", 8, "train.expert_parallel=2"),
+    ]
+    step = f"{STEP} cluster.devices=4 train.tokens_per_microbatch=259"  # A group just fills one.
+    sizes = SMALL | {"num_hidden_layers": 4}
+    cases = [
+        (tiny_model(family, **sizes), f"{step} rollout.prompts_per_step={prompts} {keys}".split())
+        for family, prompts, keys in layouts
+    ]
+    ranks = on_ranks(4, measuring.against_real_ranks_each, cases, 64)
+    fullest = {
+        keys: max(rank[index]["policy backward"] for rank in ranks)
+        for index, (*_, keys) in enumerate(layouts)
+    }
+    print({keys: round(planned / measured, 2) for keys, (planned, measured) in fullest.items()})
+    assert_close_and_safe(fullest)
+
+
 def test_estimate_covers_whole_logits_when_the_head_is_not_chunked(tiny_model):
     arguments = [*STEP.split(), "rollout.prompts_per_step=4", "train.tokens_per_microbatch=384"]
     arguments.append("run.savings_off=[chunk_head]")
