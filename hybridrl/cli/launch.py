@@ -64,7 +64,7 @@ def _cluster_settings(words: list[str], is_script: bool) -> ClusterSettings:
     """Only node 0 needs the recipe. If it is at fault the driver says so, and so every node gets
     the same status."""
     keys = "cluster.devices=", "cluster.timeout_s=", "cluster.max_restarts="
-    overrides = [word for word in words[1:] if word.startswith(keys)]
+    overrides = [word for word in words if word.startswith(keys)]
     for each in [overrides] if is_script else [words, overrides]:
         with contextlib.suppress(InputError):
             return recipe_from(each).cluster

@@ -1,5 +1,7 @@
 """Which node each of a pool's devices is on."""
 
+import itertools
+import logging
 import math
 import threading
 import time
@@ -9,6 +11,8 @@ from typing import Any
 
 from hybridrl.controller.network import name_of
 from hybridrl.errors import InputError, StopRequested, WorkerLostError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Share:
     """By recipe key, the size of the groups of neighbours that must each lie within a node."""
     nodes: Sequence[str] = ()
     """The host names or addresses that it is pinned to."""
+    rather_together: Mapping[str, int] = field(default_factory=dict)
+    """As `together`, for groups that only run slower if they span nodes."""
 
 
 def place(shares: Sequence[Share], nodes: Sequence[Node]) -> list[Node]:
@@ -45,7 +51,8 @@ def place(shares: Sequence[Share], nodes: Sequence[Node]) -> list[Node]:
                     f"cluster.nodes.{share.role}: no node with devices is called {name}. There "
                     f"are {_listed(nodes)}."
                 )
-    if placed := _dealt(shares, nodes):
+    if placed := _best(shares, nodes):
+        _warn_of_cut_groups(shares, placed, nodes)
         return placed
     sizes = {key: size for share in shares for key, size in share.together.items() if size > 1}
     if not _dealt(_resized(shares, dict.fromkeys(sizes, 1)), nodes):
@@ -87,7 +94,7 @@ def reserve(
     while time.monotonic() < deadline:
         if stop.is_set():
             raise StopRequested("Stopped while waiting for devices.")
-        if not (placed := _dealt(shares, nodes_with(resource, free=True))):
+        if not (placed := _best(shares, nodes_with(resource, free=True))):
             time.sleep(0.1)
             continue
         bundles = [{resource: 1, f"node:{node.address}": 0.001} for node in placed]
@@ -113,6 +120,25 @@ def nodes_with(resource: str, free: bool = False) -> list[Node]:
             nodes[address] = Node(each["NodeManagerHostname"], address, count)
     here = ray.util.get_node_ip_address()
     return sorted(nodes.values(), key=lambda node: (node.address != here, node.address))
+
+
+def _best(shares: Sequence[Share], nodes: Sequence[Node]) -> list[Node] | None:
+    strict = [replace(s, together={**s.together, **s.rather_together}) for s in shares]
+    return _dealt(strict, nodes) or _dealt(shares, nodes)
+
+
+def _warn_of_cut_groups(shares: Sequence[Share], placed: list[Node], nodes: Sequence[Node]) -> None:
+    """Not of groups that are larger than any node, which are meant to span them."""
+    devices = iter(placed)
+    for share in shares:
+        own = list(itertools.islice(devices, share.devices))
+        for key, size in share.rather_together.items():
+            cut = any(len(set(own[at : at + size])) > 1 for at in range(0, len(own), size))
+            if cut and size <= max(node.devices for node in nodes):
+                log.warning(
+                    f"{key}: a group of {size} devices spans two nodes, which is slower. The nodes "
+                    f"are {_listed(nodes)}. Use sizes that leave room for each group on one node."
+                )
 
 
 def _dealt(shares: Sequence[Share], nodes: Sequence[Node]) -> list[Node] | None:

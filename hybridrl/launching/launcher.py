@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 
 from hybridrl.controller.node import RayNode, ray_node
 from hybridrl.controller.session import LAUNCHED
-from hybridrl.errors import HybridRLError, RunError, StopRequested
+from hybridrl.errors import HybridRLError, InputError, RunError, StopRequested
 from hybridrl.launching.job import Job
-from hybridrl.launching.roll import Orders, Report, Roll, report_to_head
+from hybridrl.launching.roll import Orders, OtherToken, Report, Roll, report_to_head
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Head:
         if others:
             log.info(f"Waiting up to {self._timeout_s:g} s for all {self._job.nodes} nodes.")
         self._await(lambda: [r for r in others if r not in roll.heard], "come", self._timeout_s)
-        with ray_node(roll.address, None, cpus, roll.orders.token) as node:
+        with ray_node(roll.address, None, cpus, self._job.token or roll.orders.token) as node:
             timeout_s = max(self._timeout_s, _RAY_START_S)
             self._await(lambda: [] if node.started() else [0], "start Ray", timeout_s, node)
             started = node.started()
@@ -61,7 +61,8 @@ class Head:
 
             self._await(outside, "join Ray", timeout_s, node)
             gpus = started.gpus + sum(roll.heard[rank].report.gpus for rank in others)
-            log.info(f"The cluster is up: {self._job.nodes} nodes, {gpus} GPUs.")
+            nodes = f"{self._job.nodes} nodes" if others else "1 node"
+            log.info(f"The cluster is up: {nodes}, {gpus} GPU{'' if gpus == 1 else 's'}.")
             if gpus < self._job.gpus:
                 log.warning(f"The job was given {self._job.gpus} GPUs, and its nodes see {gpus}.")
             joining = {LAUNCHED: started.head, "RAY_ADDRESS": started.head}
@@ -127,8 +128,10 @@ def follow(job: Job, cpus: int, timeout_s: float, patience_s: float, stop: threa
 
     Node 0 has `timeout_s` to answer first, and may later be out of reach for `patience_s`.
     """
-    report = Report(rank=job.rank, nodes=job.nodes, key=job.token or secrets.token_hex(32))
-    head, orders, node = job.name_of(0), None, None
+    report = Report(rank=job.rank, nodes=job.nodes, key=secrets.token_hex(32))
+    head = job.name_of(0)
+    orders: Orders | None = None
+    node: RayNode | None = None
     heard_s, silent, has_joined = time.monotonic(), False, False
     with contextlib.ExitStack() as stack:
         while True:
@@ -137,6 +140,11 @@ def follow(job: Job, cpus: int, timeout_s: float, patience_s: float, stop: threa
             try:
                 orders, address = report_to_head(job, report)
             except OSError as error:
+                if isinstance(error, OtherToken) and not orders:
+                    raise InputError(
+                        f"On {head}, port {job.port}, {error}. Set the same on every node, and "
+                        "give each job on a host its own --port."
+                    ) from None
                 silence_s = time.monotonic() - heard_s
                 why = f"Nothing from {head}, port {job.port}, for {silence_s:.0f} s: {error}."
                 if stop.is_set() and (not orders or silence_s > _SILENCE_S):
@@ -158,7 +166,8 @@ def follow(job: Job, cpus: int, timeout_s: float, patience_s: float, stop: threa
                 stack.close()
                 node = None
             if orders.ray and not node:
-                node = stack.enter_context(ray_node(address, orders.ray, cpus, orders.token))
+                token = job.token or orders.token
+                node = stack.enter_context(ray_node(address, orders.ray, cpus, token))
             started = node.started() if node else None
             if started and not report.joined:
                 log.info(f"This is node {job.rank}, in the cluster. The run's output is on {head}.")

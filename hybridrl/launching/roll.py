@@ -1,6 +1,7 @@
 """How the launchers keep in touch: each reports to node 0 again and again, and gets its orders.
 
 This does not go through Ray, since it must work before Ray is up and after a node's Ray has died.
+Both lines are signed with the job's token over a nonce from each side, so the token never travels.
 """
 
 import contextlib
@@ -12,7 +13,8 @@ import socketserver
 import threading
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from io import BufferedIOBase
+from typing import NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -21,13 +23,16 @@ from hybridrl.launching.job import Job
 
 _CALL_TIMEOUT_S = 5.0
 _LONGEST_LINE = 2**16
+_GREETING = b"hybridrl "
+
+M = TypeVar("M", bound=BaseModel)
 
 
 class Report(BaseModel):
     rank: int
     nodes: int
     key: str
-    """The job's token, or else a secret by which node 0 knows this launcher again."""
+    """In a job without a token, the secret by which node 0 knows this launcher again."""
     joined: str | None = None
     """The Ray that this node is part of."""
     gpus: int = 0
@@ -38,9 +43,14 @@ class Report(BaseModel):
 class Orders(BaseModel):
     ray: str | None = None
     token: str = ""
+    """The one that node 0 made, in a job that was given none."""
     status: int | None = None
     """Set once the run has ended."""
     message: str = ""
+
+
+class OtherToken(OSError):
+    """The other side's line is not signed with this side's token."""
 
 
 class Heard(NamedTuple):
@@ -55,7 +65,7 @@ class Roll:
 
     def __init__(self, job: Job) -> None:
         self._job, self._keys = job, dict[int, str]()
-        self.orders = Orders(token=job.token or secrets.token_hex(32))
+        self.orders = Orders(token="" if job.token else secrets.token_hex(32))
         self.heard: dict[int, Heard] = {}
         self.address = "127.0.0.1"
         """This node's, as the others reach it."""
@@ -67,11 +77,14 @@ class Roll:
 
     def answer(self, report: Report, peer: str, own: str) -> Orders:
         if why := self._objection(report, peer):
-            self.refusal = f"Node 0 refused the node at {peer}: {why}"
-            return Orders(status=InputError.exit_status, message=self.refusal)
+            return self.refuse(peer, why)
         orders, self.address = self.orders, own
         self.heard[report.rank] = Heard(report, peer, time.monotonic(), orders.status is not None)
         return orders
+
+    def refuse(self, peer: str, why: str) -> Orders:
+        self.refusal = f"Node 0 refused the node at {peer}: {why}"
+        return Orders(status=InputError.exit_status, message=self.refusal)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
@@ -82,9 +95,13 @@ class Roll:
 
             def handle(self) -> None:
                 with contextlib.suppress(OSError, ValidationError):
-                    report = Report.model_validate_json(self.rfile.readline(_LONGEST_LINE))
-                    ends = self.client_address[0], self.connection.getsockname()[0]
-                    self.wfile.write(_line(roll.answer(report, *ends)))
+                    peer, own = self.client_address[0], self.connection.getsockname()[0]
+                    exchange = _Exchange(self.connection, self.rfile, job.token, is_head=True)
+                    try:
+                        orders = roll.answer(exchange.receive(Report), peer, own)
+                    except OtherToken:
+                        orders = roll.refuse(peer, "its RAY_AUTH_TOKEN is not node 0's.")
+                    exchange.send(orders)
 
         class Server(socketserver.ThreadingTCPServer):
             allow_reuse_address = daemon_threads = True
@@ -106,14 +123,12 @@ class Roll:
 
     def _objection(self, report: Report, peer: str) -> str | None:
         job = self._job
-        if job.token and not hmac.compare_digest(report.key.encode(), job.token.encode()):
-            return "its RAY_AUTH_TOKEN is not node 0's."
         if not job.token and peer not in job.hosts:
             return "the scheduler does not list that address. Set RAY_AUTH_TOKEN on every node."
         if report.nodes != job.nodes or not 0 < report.rank < job.nodes:
             return f"it says that it is node {report.rank} of {report.nodes}, not of {job.nodes}."
         first = self._keys.setdefault(report.rank, report.key)
-        if not hmac.compare_digest(report.key.encode(), first.encode()):
+        if not job.token and not hmac.compare_digest(report.key.encode(), first.encode()):
             return (
                 f"another launcher has joined as node {report.rank}. For one to take its place, "
                 "set RAY_AUTH_TOKEN on every node."
@@ -129,17 +144,46 @@ def report_to_head(job: Job, report: Report) -> tuple[Orders, str]:
             with contextlib.suppress(OSError):  # The scheduler may know it by an outer address.
                 call.bind((job.hosts[job.rank], 0))
         call.connect((job.head, job.port))
-        call.sendall(_line(report))
         with call.makefile("rb") as stream:
-            line = stream.readline(_LONGEST_LINE)
-        try:
-            return Orders.model_validate_json(line), call.getsockname()[0]
-        except ValidationError:
-            raise OSError("what listens there is no launcher") from None
+            exchange = _Exchange(call, stream, job.token, is_head=False)
+            exchange.send(report)
+            try:
+                return exchange.receive(Orders), call.getsockname()[0]
+            except ValidationError:
+                raise OSError("what listens there is another version's launcher") from None
 
 
-def _line(message: BaseModel) -> bytes:
-    return message.model_dump_json().encode() + b"\n"
+class _Exchange:
+    """One report and its orders. Without a token, anyone can make their signatures."""
+
+    def __init__(
+        self, call: socket.socket, stream: BufferedIOBase, token: str | None, is_head: bool
+    ) -> None:
+        self._call, self._stream, self._key = call, stream, (token or "").encode()
+        own = _GREETING + secrets.token_hex(16).encode()
+        call.sendall(own + b"\n")
+        if not (other := self._read()).startswith(_GREETING):
+            raise OSError("what listens there is no launcher")
+        self._nonces = (own, other) if is_head else (other, own)
+
+    def send(self, message: BaseModel) -> None:
+        text = message.model_dump_json().encode()
+        self._call.sendall(self._signature(type(message), text) + b" " + text + b"\n")
+
+    def receive(self, kind: type[M]) -> M:
+        signature, _, text = self._read().partition(b" ")
+        if not hmac.compare_digest(signature, self._signature(kind, text)):
+            raise OtherToken("what listens there has another RAY_AUTH_TOKEN")
+        return kind.model_validate_json(text)
+
+    def _read(self) -> bytes:
+        if not (line := self._stream.readline(_LONGEST_LINE)).endswith(b"\n"):
+            raise OSError("the connection ended early")
+        return line[:-1]
+
+    def _signature(self, kind: type[BaseModel], text: bytes) -> bytes:
+        signed = b"\n".join([kind.__name__.encode(), *self._nonces, text])
+        return hmac.new(self._key, signed, "sha256").hexdigest().encode()
 
 
 def _listening_address(head: str) -> str:

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -60,15 +60,20 @@ def pool_for(
 
 def shares_of(recipe: Recipe, choices: Choices) -> list[Share]:
     """In the order in which `Assembly` splits the pool."""
-    trainer = {"train.tensor_parallel": choices.layout.tensor}
+    layout, devices = choices.layout, choices.policy_devices
     engine = {"rollout.tensor_parallel": recipe.rollout.tensor_parallel}
-    asked = [
-        ("policy", choices.policy_devices, trainer | ({} if choices.generator_devices else engine)),
-        *((role, devices, trainer) for role, devices in roles_of(recipe).items()),
-        ("generator", choices.generator_devices, engine),
+    policy = {
+        "train.tensor_parallel": layout.tensor,
+        **({} if choices.generator_devices else engine),
+    }
+    replica = {"train.replicas": devices // layout.replicas} if layout.replicas > 1 else {}
+    shares = [
+        Share("policy", devices, policy, rather_together=replica),
+        *(Share(role, own) for role, own in roles_of(recipe).items()),
+        Share("generator", choices.generator_devices, engine),
     ]
     pins = {str(role): nodes for role, nodes in recipe.cluster.nodes.items()}
-    return [Share(role, n, together, pins.get(role, ())) for role, n, together in asked if n]
+    return [replace(share, nodes=pins.get(share.role, ())) for share in shares if share.devices]
 
 
 def _check_shared(pool: ResourcePool, folder: Path) -> None:

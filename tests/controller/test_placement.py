@@ -1,10 +1,12 @@
 import itertools
 import random
 from collections import Counter
+from unittest import mock
 
 import pytest
 
 from hybridrl import InputError
+from hybridrl.controller import placement
 from hybridrl.controller.placement import Node, Share, place
 
 TRAIN, ROLLOUT = "train.tensor_parallel", "rollout.tensor_parallel"
@@ -33,6 +35,21 @@ def placed(shares, *counts):
 )
 def test_devices_go_to_few_nodes_and_where_they_are_pinned(shares, counts, expected):
     assert placed(shares, *counts) == expected
+
+
+@pytest.mark.parametrize(
+    ("replica", "engine", "expected", "warns"),
+    [
+        (6, 2, "aaaaaabbbbbbaabb", False),
+        (6, 4, "bbbbbbbbaaaaaaaa", True),
+        (12, 4, "bbbbbbbbaaaaaaaa", False),
+    ],
+)
+def test_a_replica_stays_on_a_node_if_it_can(replica, engine, expected, warns):
+    policy = Share("policy", 12, rather_together={"train.replicas": replica})
+    with mock.patch.object(placement.log, "warning") as warning:
+        assert placed([policy, Share("generator", 4, {ROLLOUT: engine})], 8, 8) == expected
+    assert warning.called == warns
 
 
 def test_whatever_is_placed_fits_and_cuts_no_group():

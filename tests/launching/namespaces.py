@@ -102,7 +102,7 @@ class Hosts:
 
 
 class Launcher:
-    """`hybridrl launch` on one of the hosts, as dstack would start it."""
+    """`hybridrl launch` on one of the hosts, as dstack would start it, or else Slurm."""
 
     def __init__(self, hosts, rank, words, environment):
         self._mark = uuid.uuid4().hex
@@ -122,6 +122,13 @@ class Launcher:
         ]
         script = " && ".join(shlex.join(map(str, step)) for step in steps)
         inside = ["ip", "netns", "exec", hosts.names[rank], "unshare", "--uts", "--mount"]
+        dstack = {
+            "DSTACK_NODE_RANK": str(rank),
+            "DSTACK_NODES_NUM": "2",
+            "DSTACK_MASTER_NODE_IP": ADDRESSES[0],
+            "DSTACK_NODES_IPS": "\n".join(ADDRESSES),
+            "DSTACK_GPUS_NUM": "0",
+        }
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*inside, "sh", "-c", script],
@@ -134,11 +141,7 @@ class Launcher:
                     "PYTHONPATH": PYTHONPATH,
                     "HOME": str(self.home),
                     "RUN_MARK": self._mark,
-                    "DSTACK_NODE_RANK": str(rank),
-                    "DSTACK_NODES_NUM": "2",
-                    "DSTACK_MASTER_NODE_IP": ADDRESSES[0],
-                    "DSTACK_NODES_IPS": "\n".join(ADDRESSES),
-                    "DSTACK_GPUS_NUM": "0",
+                    **({} if "SLURM_NODEID" in environment else dstack),
                     "CUDA_VISIBLE_DEVICES": "",
                     "AWS_EC2_METADATA_DISABLED": "true",
                     **environment,

@@ -1,12 +1,14 @@
 """What the launcher reads from schedulers, and whom node 0 lets in."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from hybridrl import InputError
 from hybridrl.launching.job import Job, job_from
-from hybridrl.launching.roll import Report, Roll, report_to_head
+from hybridrl.launching.roll import Orders, OtherToken, Report, Roll, report_to_head
 
 HOSTS = ("10.0.0.1", "10.0.0.2")
 DSTACK = {
@@ -77,10 +79,37 @@ def test_with_a_token_only_its_holders_are_let_in():
     job = Job(2, 1, port=free_port(), token="secret")
     roll = Roll(job)
     with roll.open():
-        for refused in (ask(job, "other"), ask(job, "secret", nodes=3), ask(job, "secret", rank=0)):
-            assert (refused.status, refused.token, roll.heard) == (2, "", {})
-        assert ask(job, "secret").status is None
+        for token in ("other", None):
+            with pytest.raises(OtherToken):
+                ask(replace(job, token=token), "a")
+            assert "its RAY_AUTH_TOKEN is not node 0's" in roll.refusal
+        for refused in (ask(job, "a", nodes=3), ask(job, "a", rank=0)):
+            assert (refused.status, roll.heard) == (2, {})
+        assert ask(job, "a") == ask(job, "a new launcher") == Orders(token="")
     assert list(roll.heard) == [1]
+
+
+def test_the_token_never_travels_and_an_old_exchange_is_of_no_use(monkeypatch):
+    job = Job(2, 1, port=free_port(), token="the_secret")
+    roll, sent, sendall = Roll(job), [], socket.socket.sendall
+    with roll.open():
+        with monkeypatch.context() as patch:
+            patch.setattr(socket.socket, "sendall", lambda s, x: (sent.append(x), sendall(s, x)))
+            ask(job, "a")
+        assert len(sent) == 4 and b"the_secret" not in b"".join(sent)
+        roll.heard.clear()
+        report, orders = (line for line in sent if b"{" in line)
+        nonces = [line for line in sent if line.startswith(b"hybridrl ")]
+        for nonce in nonces:
+            with socket.create_connection((job.head, job.port)) as call, call.makefile() as lines:
+                call.sendall(nonce + report)
+                assert "refused" in lines.read() and not roll.heard
+    for nonce in nonces:
+        with socket.create_server((job.head, job.port)) as server, ThreadPoolExecutor() as threads:
+            asked = threads.submit(ask, job, "a")
+            with server.accept()[0] as call:
+                call.sendall(nonce + orders)
+                assert isinstance(asked.exception(), OtherToken)
 
 
 def test_a_token_that_node_0_made_goes_to_one_launcher_at_each_listed_address():

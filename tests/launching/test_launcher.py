@@ -76,3 +76,40 @@ def test_an_error_on_a_cut_link_is_put_down_to_the_node_and_no_node_outlives_nod
     hosts.mend()
     head.finish(-9)
     assert "hybridrl: Nothing from node 0 (10.213.0.1)" in second.finish(1)
+
+
+@pytest.mark.slow
+def test_under_slurm_only_the_token_lets_in_and_a_new_launcher_replaces_a_dead_one(hosts):
+    script = hosts.script("""
+        import os, socket, subprocess, sys, time, hybridrl
+        from hybridrl.controller.placement import Share
+
+        if sys.argv[1:]:
+            sys.exit(hybridrl.exit_status_of(lambda: hybridrl.ResourcePool(1)))
+        other = os.environ | {"RAY_AUTH_TOKEN": "another"}
+        print("Without the token:", subprocess.call([sys.executable, __file__, "-"], env=other))
+        for again in (False, True):
+            shares = [Share("policy", 2, {"train.tensor_parallel": 2})]
+            with hybridrl.ResourcePool(2, _shares=shares, _restarting=again) as pool:
+                names = [name for _, name in pool.everywhere(socket.gethostname).result()]
+                print(again, *names, flush=True)
+                if not again:
+                    hybridrl.exit_status_of(pool.everywhere(lambda: time.sleep(600)).result)
+    """)
+
+    def launch(rank, token="secret"):
+        slurm = {"SLURM_NODEID": str(rank), "SLURM_STEP_NODELIST": "first,second"}
+        return hosts.launch(
+            rank, f"--cpu-devices={rank + 1}", script, RAY_AUTH_TOKEN=token, **slurm
+        )
+
+    head = launch(0)
+    assert "has another RAY_AUTH_TOKEN" in launch(1, "another").finish(2)
+    second = launch(1)
+    head.wait_for("False second second")
+    second.process.kill()
+    second.finish(-9)
+    launch(1).finish()
+    output = head.finish()
+    assert "wants its token" in output and "Without the token: 2" in output
+    assert f"on {SECOND}" in output and "True second second" in output

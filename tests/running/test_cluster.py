@@ -34,9 +34,11 @@ def test_each_role_asks_for_its_own_groups_and_nodes():
     assert shares(Recipe.load({TRAIN: 2, ROLLOUT: 4}), 8) == [
         Share("policy", 8, {TRAIN: 2, ROLLOUT: 4})
     ]
+    (policy,) = shares(Recipe.load({"train.replicas": 2}), 12)
+    assert policy.rather_together == {"train.replicas": 6}
     assert shares(Recipe.load(PINNED), 3) == [
         Share("policy", 3, {TRAIN: 1}),
-        Share("critic", 2, {TRAIN: 1}, ("a",)),
+        Share("critic", 2, {}, ("a",)),
         Share("generator", 4, {ROLLOUT: 4}, ("b", "c")),
     ]
 
