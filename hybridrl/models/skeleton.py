@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.pytorch_utils import Conv1D
 
 from hybridrl.errors import InputError
 
@@ -87,7 +88,7 @@ def _add_adapters(model: Any, lora: Lora) -> None:
     except ImportError:
         raise InputError("model.lora_rank needs peft. Install it: pip install peft") from None
 
-    targets = lora.targets if isinstance(lora.targets, str) else list(lora.targets)
+    targets = _linear_layers(model, lora.targets)
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
     try:
         peft.inject_adapter_in_model(config, model)
@@ -96,3 +97,19 @@ def _add_adapters(model: Any, lora: Lora) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+
+
+def _linear_layers(model: Any, targets: tuple[str, ...] | str) -> list[str]:
+    """Full paths. Given short names, peft also adapts stacked experts, which are not merged."""
+    kinds = nn.Linear, Conv1D
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, kinds)}
+    if isinstance(targets, str):
+        return [name for name, each in layers.items() if each is not model.get_output_embeddings()]
+    found = {t: [name for name in layers if f".{name}".endswith(f".{t}")] for t in targets}
+    if unknown := [target for target, names in found.items() if not names]:
+        known = dict.fromkeys(name.rpartition(".")[2] for name in layers)
+        raise InputError(
+            f"model.lora_targets: the model has no linear layer called {unknown[0]}. Experts and "
+            f"embeddings take no adapters. Choose from {', '.join(known)}."
+        )
+    return [name for names in found.values() for name in names]

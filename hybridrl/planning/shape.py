@@ -10,7 +10,13 @@ from torch import nn
 from hybridrl.errors import InputError
 from hybridrl.layout import Layout
 from hybridrl.models.names import is_adapter
-from hybridrl.models.plans import SEES_OWN_HEADS, experts_of, pipeline_homes, tensor_styles
+from hybridrl.models.plans import (
+    SEES_OWN_HEADS,
+    experts_of,
+    pipeline_homes,
+    rope_follows_length,
+    tensor_styles,
+)
 from hybridrl.models.skeleton import ModelSource, blocks_of, build_skeleton
 
 
@@ -50,6 +56,7 @@ class Shape:
     split_widths: Mapping[str, int]
     """The side of each matrix that tensor parallelism divides. Empty if it cannot be used."""
     has_pipeline_plan: bool
+    rope_follows_length: bool
 
     @property
     def query_width(self) -> int:
@@ -133,6 +140,7 @@ def shape_of(source: ModelSource) -> Shape:
         stored_itemsize=(source.config().dtype or torch.float32).itemsize,
         split_widths=_split_widths(config, (blocks[0], block)),
         has_pipeline_plan=_has_pipeline_plan(model),
+        rope_follows_length=rope_follows_length(config),
     )
 
 

@@ -1,6 +1,7 @@
 """A layout's groups of ranks."""
 
 import functools
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -51,17 +52,25 @@ class Mesh:
         self.replicas, self.stage = mesh["replicas"], mesh.get_local_rank("pipeline")
         holders = self.root.size() // layout.expert
         self.experts = self.root._unflatten(0, (holders, layout.expert), ("holders", "expert"))
+        # A new group has PyTorch's default timeout, whatever the world's is.
+        timeout = world._get_backend(torch.device("cpu")).options._timeout
+        for each in (mesh, self.blocks, self.root, self.tokens, self.experts):
+            for group in each.get_all_groups():
+                dist.distributed_c10d._set_pg_timeout(timeout, group)
         if layout.pipeline > 1:
-            self._connect_stages(mesh.mesh.movedim(1, -1).flatten(0, -2).tolist(), device)
+            self._connect_stages(mesh.mesh.movedim(1, -1).flatten(0, -2).tolist(), device, timeout)
 
-    def _connect_stages(self, pipelines: list[list[int]], device: torch.device) -> None:
+    def _connect_stages(
+        self, pipelines: list[list[int]], device: torch.device, timeout: timedelta
+    ) -> None:
         # A schedule pairs batched sends with single receives. Only a group that is bound to its
         # device gives both kinds the same NCCL communicator.
         bound = device if device.type == "cuda" else None
         for ranks in pipelines:
-            groups = dist.new_group(ranks, device_id=bound), dist.new_group([ranks[0], ranks[-1]])
+            stages = dist.new_group(ranks, timeout, device_id=bound)
+            ends = dist.new_group([ranks[0], ranks[-1]], timeout)
             if dist.get_rank() in ranks:
-                self.pipeline, self.ends = groups
+                self.pipeline, self.ends = stages, ends
 
 
 def mesh_of(layout: Layout, device: torch.device) -> Mesh:

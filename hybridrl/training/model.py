@@ -16,6 +16,7 @@ from hybridrl.balancing import into_microbatches
 from hybridrl.errors import InputError
 from hybridrl.layout import Layout
 from hybridrl.models.names import stored_tensors, to_checkpoint
+from hybridrl.models.plans import rope_follows_length
 from hybridrl.models.skeleton import (
     ModelSource,
     attention_span,
@@ -221,8 +222,13 @@ class ShardedModel:
 
     def _divide(self) -> None:
         layout, blocks = self.execution.layout, self._own_blocks()
+        config = self.module.config.get_text_config()
+        if layout.sequence > 1 and rope_follows_length(config):
+            raise InputError(
+                f"The rotary frequencies of {self.source.folder} change with the length. "
+                "Set train.sequence_parallel=1."
+            )
         if layout.tensor > 1:
-            config = self.module.config.get_text_config()
             partial = [
                 f"{path}.{name}"
                 for path, block in blocks.items()

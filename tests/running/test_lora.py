@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from hybridrl.cli import main
+from hybridrl.errors import InputError
 from tests import reference
 from tests.runs import assert_identical, metrics, needs_vllm, rollouts, train, weights
 
@@ -75,3 +76,15 @@ def test_lora_lifts_a_pretrained_model_from_chance(tmp_path):
     lines = metrics(train("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, settings))
     assert lines[0]["reward/mean"] < 0.2
     assert sum(line["reward/mean"] for line in lines[-3:]) / 3 > 0.8
+
+
+def test_experts_take_no_adapters_and_the_rest_reach_the_engine(tiny_model, tmp_path):
+    base = tiny_model("qwen3_moe")
+    with pytest.raises(InputError, match=r"no linear layer called down_proj.*Choose from q_proj"):
+        train(base, tmp_path / "refused", LORA, {"model.lora_targets": ["q_proj", "down_proj"]})
+    run = train(base, tmp_path, LORA)
+    assert max(line["logprob_gap"] for line in metrics(run)) < 1e-4
+    changed = {
+        name for name, t in weights(run / "model").items() if not t.equal(weights(base)[name])
+    }
+    assert changed == {name for name in weights(base) if "self_attn" in name and "_proj" in name}

@@ -20,6 +20,7 @@ from hybridrl.layout import Layout
 from hybridrl.models import files
 from hybridrl.models.skeleton import Lora, ModelSource
 from hybridrl.training import sharding
+from hybridrl.training.mesh import mesh_of
 from hybridrl.training.model import Execution, ShardedModel
 from hybridrl.training.trainer import Optimization, Trainer
 from tests import reference, tiny
@@ -65,7 +66,6 @@ ALONE = [
     ("moe", twos("expert")),
     ("tied", twos("replicas")),
 ]
-# Each set of cases runs in one set of ranks.
 SETS = {
     "two": (2, "cpu", ALONE),
     "four": (
@@ -75,7 +75,6 @@ SETS = {
             *ALONE,
             ("tied", twos("tensor", "pipeline")),
             ("qwen3", twos("tensor", "sequence")),
-            ("moe", twos("tensor", "expert")),
             ("windowed", Layout(sequence=4)),
             ("deep", Layout(pipeline=4)),
         ],
@@ -105,6 +104,7 @@ SETS = {
     ),
 }
 MARKS = {"two": (), "four": (), "nccl": pytest.mark.gpu}
+CASES_PER_START = 5  # Each layout's groups leave threads that poll, and slow the next case.
 COLLECTIVES = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
 
 
@@ -158,8 +158,9 @@ def step_in_each(cases, folders, kind):
 @pytest.fixture(scope="module")
 def stepped(folders):
     @functools.cache
-    def run(name):
+    def run(name, part):
         ranks, kind, cases = SETS[name]
+        cases = cases[part * CASES_PER_START :][:CASES_PER_START]
         try:
             return on_ranks(ranks, step_in_each, cases, folders, kind, backend=COLLECTIVES[kind])
         except AssertionError as error:  # Kept, so that the set does not run again for each case.
@@ -194,7 +195,8 @@ def name_of(model, layout):
     ],
 )
 def test_every_rank_has_the_float64_scores_and_step(name, index, stepped, float64):
-    if isinstance(outcomes := stepped(name), AssertionError):
+    part, place = divmod(index, CASES_PER_START)
+    if isinstance(outcomes := stepped(name, part), AssertionError):
         raise outcomes
     ranks, _, cases = SETS[name]
     model, layout = cases[index]
@@ -206,9 +208,9 @@ def test_every_rank_has_the_float64_scores_and_step(name, index, stepped, float6
         chosen = everything.gather(1, row.tokens[row.scored][:, None])[:, 0]
         loss += chosen @ row.fields["w"][row.scored].double()
         loss -= ENTROPY_WEIGHT * (everything.exp() * everything).sum()
-    order = list(outcomes[0][index][-1])
+    order = list(outcomes[0][place][-1])
     for rank, results in enumerate(outcomes):
-        packs, scores, statistics, weights = results[index]
+        packs, scores, statistics, weights = results[place]
         assert packs == (model != "scaled")
         rows = own_rows(layout, rank, ranks)
         wanted = [reference.logprobs(initial, r.tokens, r.scored, TEMPERATURE) for r in rows]
@@ -261,6 +263,13 @@ def adapters(folders, _):
     assert_like_plain_fsdp(
         lambda layout: make_trainer(folders["tied"], lora=Lora(3, 6), layout=layout),
         [twos("tensor"), twos("sequence", "pipeline")],
+    )
+
+
+def adapters_beside_experts(folders, _):
+    assert_like_plain_fsdp(
+        lambda layout: make_trainer(folders["moe"], lora=Lora(3, 6), layout=layout),
+        [twos("expert")],
     )
 
 
@@ -332,9 +341,17 @@ def reading(folders, _):
         assert sum(read) == sum(sharding.local(each).numel() for each in held) < 0.26 * whole
 
 
-def refusing(folders, _):
-    with pytest.raises(InputError, match="sequence_parallel=1"):
+def refusing(folders, scratch):
+    with pytest.raises(InputError, match=r"packed sequences.*sequence_parallel=1"):
         make_trainer(folders["scaled"], layout=twos("sequence"))
+    with pytest.raises(InputError, match=r"rotary frequencies.*sequence_parallel=1"):
+        make_trainer(str(scratch / "rope"), layout=twos("sequence"))
+
+
+def deadlines(*_):
+    mesh = mesh_of(twos("pipeline", "expert"), CPU)
+    groups = dist.group.WORLD, mesh.pipeline, mesh.blocks.get_group(), mesh.experts.get_group(1)
+    assert len({group._get_backend(CPU).options._timeout for group in groups}) == 1
 
 
 def run_checks(checks, folders, scratch):
@@ -345,10 +362,13 @@ def run_checks(checks, folders, scratch):
 @pytest.mark.parametrize(
     "checks",
     [
-        (resuming, reading, refusing),
+        (resuming, reading, refusing, deadlines),
         pytest.param((adapters, critic, many_rounds), marks=pytest.mark.slow),
+        pytest.param((adapters_beside_experts,), marks=pytest.mark.slow),
     ],
     ids=lambda checks: "-".join(check.__name__ for check in checks),
 )
 def test_the_rest_of_the_trainer_in_other_layouts(checks, folders, tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    tiny.save_model(tmp_path / "rope", rope_parameters=rope)
     on_ranks(4, run_checks, checks, folders, tmp_path)
