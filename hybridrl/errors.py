@@ -41,3 +41,8 @@ class DeviceMemoryError(WorkerLostError):
 
 class StopRequested(HybridRLError):
     """SIGTERM or Ctrl-C asked the run to stop."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hybridrl.errors import HubUnavailableError, InputError
+from hybridrl.errors import HubUnavailableError, InputError, first_line
 
 log = logging.getLogger("hybridrl")
 
@@ -41,7 +41,7 @@ def open_hub(name: str, config: str | None, splits: Sequence[str]) -> Any:
             raise InputError(f"{name}: {reason} Set the source's 'config'.") from None
         raise HubUnavailableError(
             f"'{name}' is no local file or folder, and cannot be fetched from the Hugging Face hub "
-            f"({fault or _first_line(error)}). Check the name, the network and HF_TOKEN, or give a "
+            f"({fault or _summary(error)}). Check the name, the network and HF_TOKEN, or give a "
             "local file."
         ) from None
     if fault:
@@ -56,7 +56,7 @@ def _fault_in_reaching(name: str) -> str | None:
     try:
         huggingface_hub.dataset_info(name, timeout=_TIMEOUT_S)
     except Exception as error:
-        return _first_line(error)
+        return _summary(error)
     return None
 
 
@@ -95,6 +95,5 @@ def _pick_split(loaded: Any, splits: Sequence[str], name: str) -> Any:
     )
 
 
-def _first_line(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line:.160}"
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error):.160}"

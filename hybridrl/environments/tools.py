@@ -17,7 +17,7 @@ from hybridrl.environments.built_in import TOOLS, ToolError
 from hybridrl.environments.calling import call
 from hybridrl.environments.environment import Environment
 from hybridrl.environments.formats import Call
-from hybridrl.errors import HybridRLError, InputError
+from hybridrl.errors import HybridRLError, InputError, first_line
 
 _KEY = "environment.tools"
 
@@ -75,7 +75,7 @@ def tools_of(named: Sequence[Any], owner: type[Environment]) -> dict[str, Tool]:
             tools[name] = _tool(function, getattr(owner, name, None) is function)
         except Exception as error:  # Hints are code, and may raise anything.
             raise InputError(
-                f"{_KEY}: {name} cannot be described to the model: {str(error).splitlines()[0]}. "
+                f"{_KEY}: {name} cannot be described to the model: {first_line(error)}. "
                 "Give it a docstring, and each parameter a name and a type that JSON can hold."
             ) from None
     return tools

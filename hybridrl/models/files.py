@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from hybridrl.errors import InputError, RunError
+from hybridrl.errors import InputError, RunError, first_line
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _INDEX = "model.safetensors.index.json"
@@ -84,7 +84,7 @@ def _download(name: str, key: str, revision: str | None, weights: bool) -> Path:
             )
         )
     except Exception as error:  # The hub's client raises many unrelated kinds.
-        cause = str(error).strip().splitlines()[0]
+        cause = first_line(error)
         raise InputError(
             f"{key}: {name} is not a folder here, and the hub did not give it ({cause}). "
             "Check the name, and for a gated model set HF_TOKEN."
@@ -100,7 +100,7 @@ def push(folder: Path, repository: str) -> None:
         created = api.create_repo(repository, private=True, exist_ok=True)
         api.upload_folder(repo_id=created.repo_id, folder_path=folder)
     except Exception as error:  # The hub's client raises many unrelated kinds.
-        cause = str(error).strip().splitlines()[0]
+        cause = first_line(error)
         raise RunError(
             f"The model is in {folder}, but the hub did not take it ({cause}). "
             "Check the name, and that HF_TOKEN may write."

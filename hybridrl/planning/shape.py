@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hybridrl.errors import InputError
+from hybridrl.errors import InputError, first_line
 from hybridrl.layout import Layout
 from hybridrl.models.names import is_adapter
 from hybridrl.models.plans import (
@@ -99,7 +99,7 @@ def shape_of(source: ModelSource) -> Shape:
         with torch.device("meta"):
             model = build_skeleton(source, torch.float32)
     except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
+        cause = first_line(error)
         raise InputError(
             f"{source.folder} has no config.json of a language model that transformers can build "
             f"({cause:.300}). Check the path, and for a model with its own code set "

@@ -11,7 +11,7 @@ import transformers
 from hybridrl.config.conflicts import roles_of
 from hybridrl.config.recipe import ModelSettings, Recipe
 from hybridrl.data.templates import read_chat_template
-from hybridrl.errors import InputError
+from hybridrl.errors import InputError, first_line
 from hybridrl.models.files import lazy_weights, locate, weight_files
 from hybridrl.models.skeleton import Lora, ModelSource
 
@@ -56,7 +56,7 @@ def load_tokenizer(folder: str, trust_remote_code: bool, key: str = "model.path"
         )
     except (OSError, ValueError) as error:
         raise InputError(
-            f"{key}: cannot load a tokenizer from {folder}: {str(error).splitlines()[0]}. "
+            f"{key}: cannot load a tokenizer from {folder}: {first_line(error)}. "
             "A model that lacks one needs model.tokenizer."
         ) from None
 
@@ -134,7 +134,7 @@ def _readable(source: ModelSource, key: str) -> ModelSource:
                 f"{key}: this model comes with code of its own. If you trust it, set "
                 "model.trust_remote_code=true."
             ) from None
-        raise InputError(f"{key}: {str(error).strip().splitlines()[0]}") from None
+        raise InputError(f"{key}: {first_line(error)}") from None
     if getattr(config, "quantization_config", None):
         raise InputError(f"{key}: this checkpoint is quantised. Use its unquantised original.")
     return source

@@ -30,6 +30,7 @@ from hybridrl.training.mesh import mesh_of
 from hybridrl.training.offload import Offloader
 from hybridrl.training.packing import Packed, Row, pack, sizes_of
 from hybridrl.training.pipeline import Stage
+from hybridrl.training.probe import why_packing_is_wrong
 from hybridrl.training.sequence_parallel import MeanGradient, Share, joined, padded, share_of
 from hybridrl.training.tensor_parallel import split_matrices
 
@@ -108,7 +109,6 @@ class ShardedModel:
         new_head = self._load(trainable, seed)
         self.packs = True
         """Whether the fast path is right for this model. If not, it runs one row at a time."""
-        self.module.config._attn_implementation = attention.IMPLEMENTATION
         self._choose_path()
         for weight in new_head:
             weight.zero_()
@@ -349,7 +349,10 @@ class ShardedModel:
 
     @torch.no_grad()
     def _choose_path(self) -> None:
-        reason = self._why_packing_is_wrong()
+        own_layers = functools.partial(self.execution.layout.layers_of, self.mesh.stage)
+        reason = why_packing_is_wrong(
+            self.module, own_layers, self.execution.dtype, self._probe_plain, self._probe_packed
+        )
         if most_on_any_rank(reason is not None):
             reason = reason or "another stage's layers cannot be packed"
             if self.execution.layout.sequence > 1:
@@ -362,42 +365,17 @@ class ShardedModel:
             self.module.config._attn_implementation = plain_attention(self.module)
         self._root.reshard()
 
-    def _why_packing_is_wrong(self) -> str | None:
-        config = self.module.config.get_text_config()
-        kinds = set(getattr(config, "layer_types", None) or ())
-        generator = torch.Generator().manual_seed(0)
-        tokens = torch.randint(min(config.vocab_size, 1000), (3, 12), generator=generator)
-        tokens[1, :6] = tokens[0, :6]
-        rows = [Row(each, torch.arange(12) >= 6) for each in tokens]
-
+    def _probe_plain(self, row: Row) -> Tensor:
         self.module.config._attn_implementation = plain_attention(self.module)
-        plain = [self._root(functools.partial(self._plain_scores, self.pack([r]))) for r in rows]
+        return self._root(functools.partial(self._plain_scores, self.pack([row]))).values
+
+    def _probe_packed(self, rows: list[Row], seen: set[int | None]) -> Tensor:
         self.module.config._attn_implementation = attention.IMPLEMENTATION
-        # The probe is too short to feel these, or feels them too weakly.
-        if unknown := kinds - {"full_attention", "sliding_attention"}:
-            return f"the model has {', '.join(sorted(unknown))} layers"
-        for cap in ("final_logit_softcapping", "attn_logit_softcapping"):
-            if getattr(config, cap, None):
-                return "the model soft-caps its logits"
-        if not getattr(self.module, "_supports_attention_backend", False):
-            return "the model's attention cannot be replaced"
-        seen: set[int | None] = set()
         try:
-            fast = self._root(functools.partial(self._packed_scores, self.pack(rows), seen))
-        except attention.UnsupportedAttention as error:
+            return self._root(functools.partial(self._packed_scores, self.pack(rows), seen)).values
+        except attention.UnsupportedAttention:
             self._root.reset_iter_state()
-            return str(error)
-        window = getattr(config, "sliding_window", None)
-        if kinds and self._stage:
-            own = self.execution.layout.layers_of(self.mesh.stage, len(config.layer_types))
-            kinds = {config.layer_types[index] for index in own}
-        if window and (not kinds or "sliding_attention" in kinds) and seen <= {None}:
-            return "the model applies its sliding window through a mask"
-        expected = torch.cat([each.values for each in plain])
-        gap = float((fast.values - expected).abs().mean() / expected.abs().mean().clamp(min=1))
-        if not gap < (1e-4 if self.execution.dtype == torch.float32 else 3e-2):
-            return f"its packed and plain outputs differ by {gap:.1e}"
-        return None
+            raise
 
 
 def most_on_any_rank(value: int) -> int:

@@ -146,7 +146,6 @@ def test_a_dedicated_generator_teaches_the_toy_task_through_its_own_death(
     )
 
 
-@pytest.mark.slow
 def test_without_staleness_and_on_replay_the_update_is_the_colocated_one(tiny_model, tmp_path):
     settings = {"train.steps": 3, "rollout.bucket_size": "12KiB"}
     colocated = train(tiny_model(), tmp_path / "colocated", settings)
