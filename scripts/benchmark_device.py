@@ -2,7 +2,7 @@
 
     python scripts/benchmark_device.py [--parts step savings scale resharding] [--compile]
 
-It needs only PyTorch and transformers: the model is random, in the shape of a Qwen2.5. It uses a
+It needs only PyTorch and transformers: the model is random, in a published shape. It uses a
 GPU if there is one. Each time is the median of several, after one to warm up.
 """
 
@@ -42,9 +42,13 @@ from hybridrl.training.trainer import Optimization, Trainer
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = torch.device("cuda:0" if GPU else "cpu"), torch.bfloat16 if GPU else torch.float32
 # What a run's plan chooses when memory is plentiful.
-MICROBATCH_TOKENS, CHUNK_TOKENS, BUCKET_BYTES = (16384, 1024, 2**28) if GPU else (1280, 256, 2**24)
+MICROBATCH_TOKENS, CHUNK_TOKENS, BUCKET_BYTES = (16384, 1024, 2**28) if GPU else (1280, 64, 2**24)
 GROUP_SIZE = 8
-SHAPES = {"0.5B": (896, 4864, 14, 2, True), "7B": (3584, 18944, 28, 4, False)}
+SHAPES = {
+    "135M": (49152, 576, 1536, 9, 3, True),
+    "0.5B": (151936, 896, 4864, 14, 2, True),
+    "7B": (151936, 3584, 18944, 28, 4, False),
+}
 PARTS = ("step", "savings", "scale", "resharding")
 
 
@@ -96,9 +100,9 @@ def make_rows(groups: int, prompt_tokens: int, new_tokens: int) -> list[Row]:
 
 @contextlib.contextmanager
 def saved_model(shape: str, layers: int) -> Iterator[str]:
-    width, mlp_width, heads, kv_heads, tied = SHAPES[shape]
+    vocabulary, width, mlp_width, heads, kv_heads, tied = SHAPES[shape]
     config = transformers.Qwen2Config(
-        vocab_size=151936,
+        vocab_size=vocabulary,
         hidden_size=width,
         intermediate_size=mlp_width,
         num_hidden_layers=layers,
