@@ -1,5 +1,8 @@
 """Operations that mean the same on a GPU and on a CPU device."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 
@@ -24,3 +27,14 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type != "cuda":
         return tensor
     return tensor.pin_memory().to(device, non_blocking=True)
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """For PyTorch's work on the host, whose threads spin while they wait for a busy core."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

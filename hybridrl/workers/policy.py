@@ -14,6 +14,7 @@ from hybridrl.controller.group import WorkerGroup
 from hybridrl.controller.pending import Pending
 from hybridrl.controller.pool import ResourcePool
 from hybridrl.controller.rendezvous import Rendezvous
+from hybridrl.devices import one_thread
 from hybridrl.models.skeleton import ModelSource, attention_span
 from hybridrl.resharding.protocol import Endpoint
 from hybridrl.resharding.sender import WeightSender
@@ -37,7 +38,8 @@ class SendingWorker(ModelWorker):
         """Ranks past `receivers` have no generator, and only take part in the gathering."""
         tensors = self.model.checkpoint_tensors(getattr(torch, self.context.choices.dtype))
         if self.rank < receivers:
-            self._sender.send(tensors)
+            with one_thread():  # The engine copies at the same time, on the same cores.
+                self._sender.send(tensors)
         self._finish_gathering(tensors)
 
     def open_broadcast(self, where: Rendezvous, size: int) -> None:
