@@ -129,4 +129,4 @@ def test_memory_is_flat_from_step_30_to_step_300(engine, tiny_model, tmp_path):
     lines = metrics(command.run)
     growth = {name: lines[299][name] / lines[29][name] for name in lines[0] if "host_bytes" in name}
     print(growth)
-    assert len(growth) == 4 and max(growth.values()) < 1.05
+    assert len(growth) == 5 and max(growth.values()) < 1.05
