@@ -16,18 +16,20 @@ LOSSES = ["gives away {}", "loses {}", "sells {}", "gives {} to a friend"]
 def word_problems(count: int, operations: int = 1, seed: int = 0) -> list[dict[str, str]]:
     """Different problems, each of which takes `operations` additions and subtractions."""
     draw = random.Random(seed)
-    problems: dict[str, int] = {}
+    problems: dict[str, dict[str, str]] = {}
     while len(problems) < count:
         name, things, total = draw.choice(NAMES), draw.choice(THINGS), draw.randint(5, 20)
-        story = [f"{name} has {total} {things}."]
+        story, arithmetic = [f"{name} has {total} {things}."], str(total)
         for number in range(operations):
             gains = total < 3 or draw.random() < 0.5
             change = draw.randint(2, 9 if gains else min(9, total - 1))
             total += change if gains else -change
+            arithmetic += f" {'+' if gains else '-'} {change}"
             action = draw.choice(GAINS if gains else LOSSES).format(change)
             story.append(f"{'Then ' if number else ''}{name} {action}.")
-        problems[" ".join([*story, f"How many {things} does {name} have now?"])] = total
-    return [{"question": question, "answer": str(total)} for question, total in problems.items()]
+        question = " ".join([*story, f"How many {things} does {name} have now?"])
+        problems[question] = {"question": question, "answer": str(total), "arithmetic": arithmetic}
+    return list(problems.values())
 
 
 if __name__ == "__main__":
