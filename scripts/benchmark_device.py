@@ -34,8 +34,9 @@ from hybridrl.devices import release_cached_memory, synchronize, to_device
 from hybridrl.models.skeleton import ModelSource
 from hybridrl.resharding.receiver import receiving
 from hybridrl.resharding.sender import WeightSender
+from hybridrl.training.execution import Execution
 from hybridrl.training.head import Head
-from hybridrl.training.model import Execution, ShardedModel
+from hybridrl.training.model import ShardedModel
 from hybridrl.training.packing import Row
 from hybridrl.training.trainer import Optimization, Trainer
 

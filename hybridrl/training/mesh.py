@@ -80,3 +80,10 @@ def mesh_of(layout: Layout, device: torch.device) -> Mesh:
 
 
 _shared = functools.cache(Mesh)
+
+
+def most_on_any_rank(value: int) -> int:
+    """On the host, so that it never waits for a GPU's queue."""
+    most = torch.tensor(int(value))
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return int(most)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from hybridrl.errors import StopRequested
 from hybridrl.training.head import Scores
-from hybridrl.training.model import ShardedModel, most_on_any_rank
+from hybridrl.training.mesh import most_on_any_rank
+from hybridrl.training.model import ShardedModel
 from hybridrl.training.offload import Offloader
 from hybridrl.training.packing import Packed, Row
 from hybridrl.training.sharding import local, shard_count
@@ -106,13 +107,13 @@ class Trainer:
 
         def loss_of(indices: list[int], packed: Packed, scores: Scores) -> Tensor:
             loss, statistics = objective(scores, packed) if indices else (scores.values * 0, {})
-            for name, value in statistics.items() if self.model.mesh.reports else ():
+            for name, value in statistics.items() if self.model.part.mesh.reports else ():
                 sums[name] = sums.get(name, 0) + value.detach().double()
             return loss.sum() * float(self._loss_scale)
 
         self.model.run(rows, self.model.microbatches(rows), loss_of, stop_if_asked)
         self._fill_in_gradients()  # The optimizer steps even if every row was skipped.
-        for group, names in self.model.gradient_sums:
+        for group, names in self.model.part.gradient_sums:
             for gradient in self._gradients(names):
                 dist.all_reduce(gradient, group=group)
         return _summed_over_ranks({name: float(value) for name, value in sums.items()})
@@ -156,7 +157,7 @@ class Trainer:
         ranks = dist.get_world_size() // self.model.execution.layout.pipeline
         by_copies: dict[int, list[str]] = defaultdict(list)
         for name, parameter in self.parameters.items():
-            stages = 2 if name in self.model.tied else 1
+            stages = 2 if name in self.model.part.tied else 1
             by_copies[stages * ranks // shard_count(parameter)].append(name)
         squares = torch.zeros((), dtype=torch.float64)
         for copies, names in by_copies.items():

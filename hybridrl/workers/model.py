@@ -12,8 +12,9 @@ from hybridrl.controller.worker import Worker
 from hybridrl.devices import release_cached_memory
 from hybridrl.models.files import locate
 from hybridrl.models.skeleton import ModelSource
+from hybridrl.training.execution import Execution
 from hybridrl.training.head import Head, Scores
-from hybridrl.training.model import Execution, ShardedModel
+from hybridrl.training.model import ShardedModel
 from hybridrl.training.packing import Row
 from hybridrl.training.trainer import Objective, Optimization, Trainer
 from hybridrl.workers.context import Context

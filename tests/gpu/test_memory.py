@@ -12,8 +12,9 @@ from hybridrl.config.recipe import Recipe
 from hybridrl.models.skeleton import Lora, ModelSource
 from hybridrl.planning import make_plan
 from hybridrl.training import sharding
+from hybridrl.training.execution import Execution
 from hybridrl.training.head import Head
-from hybridrl.training.model import Execution, ShardedModel
+from hybridrl.training.model import ShardedModel
 from hybridrl.training.packing import Row
 from hybridrl.training.trainer import Optimization, Trainer
 from tests.gpu.test_one_device import CUDA, in_a_process_group

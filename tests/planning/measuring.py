@@ -17,9 +17,12 @@ from hybridrl.config.recipe import Recipe
 from hybridrl.models.skeleton import Lora, ModelSource
 from hybridrl.planning import Hardware, make_plan
 from hybridrl.training import attention, trainer
+from hybridrl.training.execution import Execution
+from hybridrl.training.forward import Forward
 from hybridrl.training.head import Head
-from hybridrl.training.model import Execution, ShardedModel
+from hybridrl.training.model import ShardedModel
 from hybridrl.training.packing import Row, pack, sizes_of
+from hybridrl.training.part import Part
 from hybridrl.training.trainer import Optimization, Trainer
 
 CPU = torch.device("cpu")
@@ -157,11 +160,11 @@ def _without_values(rows, choices):
     with (
         mock.patch.multiple(
             ShardedModel,
-            _load=mock.DEFAULT,
-            _choose_path=mock.DEFAULT,
             microbatches=lambda self, rows: [[0], [0]],
             pack=lambda self, rows: fullest,
         ),
+        mock.patch.object(Part, "load"),
+        mock.patch.object(Forward, "choose_path"),
         mock.patch.object(DeviceMesh, "from_group", return_value=mesh),
         mock.patch.object(trainer, "_summed_over_ranks"),
     ):

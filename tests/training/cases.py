@@ -4,8 +4,9 @@ import torch
 
 from hybridrl.models.skeleton import ModelSource
 from hybridrl.sampling import Distribution
+from hybridrl.training.execution import Execution
 from hybridrl.training.head import Head
-from hybridrl.training.model import Execution, ShardedModel
+from hybridrl.training.model import ShardedModel
 from hybridrl.training.packing import Row
 from hybridrl.training.trainer import Optimization, Trainer
 from tests import reference

@@ -16,8 +16,9 @@ from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.config.algorithm import AlgorithmSettings
 from hybridrl.models.skeleton import ModelSource, build_skeleton
 from hybridrl.training import attention, packing
+from hybridrl.training.execution import Execution
+from hybridrl.training.forward import Forward
 from hybridrl.training.head import Head
-from hybridrl.training.model import Execution, ShardedModel
 from tests import ranks, reference
 from tests.training.cases import expected_weights, make_rows, make_trainer, objective, weights_of
 
@@ -102,25 +103,25 @@ def forward_on_fake_cuda(folder, kernel):
     rows = [
         packing.Row(r.tokens, r.scored, dict.fromkeys(fields, r.fields["w"])) for r in make_rows()
     ]
-    model = ShardedModel.__new__(ShardedModel)
-    model.source, model.head = ModelSource(folder), Head(tokens_per_chunk=16)
-    model.execution = Execution(cuda, torch.bfloat16, kernel)
-    model.module = build_skeleton(model.source, torch.bfloat16)
-    model.module.config._attn_implementation = attention.IMPLEMENTATION
+    source, execution = ModelSource(folder), Execution(cuda, torch.bfloat16, kernel)
+    model = build_skeleton(source, torch.bfloat16)
+    model.config._attn_implementation = attention.IMPLEMENTATION
+    part = SimpleNamespace(module=model, root=lambda compute: compute(), mesh=None, stage=None)
+    forward = Forward(part, source, execution, Head(tokens_per_chunk=16))
     fake = FakeTensorMode(allow_non_fake_inputs=True)
 
     def to_fake(tensor, device=cuda):
         with fake:
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
 
-    for module in model.module.modules():
+    for module in model.modules():
         for tensors in (module._parameters, module._buffers):
             tensors.update({name: to_fake(t) for name, t in tensors.items() if t is not None})
     packing.to_device = to_fake
     packed = packing.pack(rows, True, cuda)
     settings = AlgorithmSettings(name="gspo", kl_coef=0.1, correction_level="sequence")
     with fake, WithoutDeviceGuards(), torch.no_grad():
-        loss, statistics = Algorithm(settings, 8).objective(model._packed_scores(packed), packed)
+        loss, statistics = Algorithm(settings, 8).objective(forward.scores(packed), packed)
     return {each.device.type for each in (loss, *statistics.values())}
 
 

@@ -20,8 +20,9 @@ from hybridrl.layout import Layout
 from hybridrl.models import files
 from hybridrl.models.skeleton import Lora, ModelSource
 from hybridrl.training import sharding
+from hybridrl.training.execution import Execution
 from hybridrl.training.mesh import mesh_of
-from hybridrl.training.model import Execution, ShardedModel
+from hybridrl.training.model import ShardedModel
 from hybridrl.training.trainer import Optimization, Trainer
 from tests import reference, tiny
 from tests.ranks import on_ranks

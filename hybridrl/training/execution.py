@@ -1,0 +1,25 @@
+"""How a model runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from hybridrl.layout import Layout
+from hybridrl.training import attention
+
+
+@dataclass(frozen=True)
+class Execution:
+    """Only `dtype` changes what the model computes."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    kernel: attention.Kernel = attention.sdpa_kernel
+    tokens_per_microbatch: int = 4096
+    checkpointed_layers: int = 0
+    share_prompts: bool = True
+    compile: bool = False
+    layout: Layout = field(default_factory=Layout)
+    on_progress: Callable[[], None] = field(default=lambda: None)
+    """Called after each unit of work, to tell a long phase from a hang."""
