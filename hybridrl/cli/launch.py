@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="this node's devices where there are no GPUs (default: its part of cluster.devices)",
     )
     parser.add_argument(
-        "--timeout",
+        "--timeout-s",
         type=float,
         metavar="SECONDS",
         help="how long to wait for all nodes (default: cluster.timeout_s)",
@@ -39,15 +39,15 @@ def run(arguments: argparse.Namespace) -> None:
     job = job_from(os.environ, flags)
     if arguments.cpu_devices is not None and arguments.cpu_devices < 0:
         raise InputError("--cpu-devices cannot be negative.")
-    if arguments.timeout is not None and not arguments.timeout > 0:
-        raise InputError("--timeout must be above 0.")
+    if arguments.timeout_s is not None and not arguments.timeout_s > 0:
+        raise InputError("--timeout-s must be above 0.")
     words = [arguments.target, *arguments.overrides]
     is_script = arguments.target.endswith(".py")
     cluster = _cluster_settings(words, is_script)
     cpus = arguments.cpu_devices
     if cpus is None:
         cpus = len(range(job.rank, cluster.devices or job.nodes, job.nodes))
-    timeout_s = arguments.timeout or cluster.timeout_s
+    timeout_s = arguments.timeout_s or cluster.timeout_s
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())

@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     statuses: Counter[str] = Counter()
     total = scored = 0.0
     with RewardPool(scorer, settings.scoring) as pool:
-        ahead = max(_ROWS_AHEAD, 2 * settings.scoring.concurrency)
+        ahead = max(_ROWS_AHEAD, 2 * settings.scoring.max_concurrent)
         for score in _in_order(_submit(arguments.file, settings, scorer, pool), ahead):
             print(json.dumps(dataclasses.asdict(score)), flush=True)
             if score.error and not statuses[score.status]:

@@ -71,10 +71,10 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
     if recipe.cluster.debug and recipe.cluster.address:
         yield "cluster.debug runs without Ray. Remove cluster.address."
     own = {**roles_of(recipe), "generator": recipe.rollout.devices}
-    for role in recipe.cluster.nodes:
+    for role in recipe.cluster.role_nodes:
         if role != "policy" and not own.get(role):
             key = "rollout" if role == "generator" else role
-            yield f"cluster.nodes.{role} needs devices of that role's own. Set {key}.devices."
+            yield f"cluster.role_nodes.{role} needs devices of that role's own. Set {key}.devices."
 
 
 def _algorithm(recipe: "Recipe") -> Iterator[str]:

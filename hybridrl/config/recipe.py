@@ -123,7 +123,7 @@ class TrainSettings(Section):
     """0 turns clipping off."""
     tokens_per_microbatch: PositiveInt | Auto = "auto"
     """Affects memory and speed only."""
-    checkpointed_layers: NonNegativeInt | Literal["auto", "all"] = "auto"
+    recomputed_layers: NonNegativeInt | Literal["auto", "all"] = "auto"
     """Layers whose activations are computed again in the backward pass, to save memory."""
     offload: Literal["auto", "none", "optimizer", "all"] = "auto"
     """What waits on the host while it is not in use. `all` adds every role's weights."""
@@ -164,8 +164,6 @@ class EvalSettings(Section):
     """As `rollout.top_k`."""
     max_new_tokens: PositiveInt | None = None
     """By default the rollouts'."""
-    max_prompts: PositiveInt | None = None
-    """Use only the first prompts of each set."""
 
 
 class ClusterSettings(Section):
@@ -173,8 +171,8 @@ class ClusterSettings(Section):
     """By default every GPU, else one CPU device. CPU devices may outnumber cores."""
     address: str | None = None
     """A running Ray cluster to join. By default a private one starts and stops with the run."""
-    nodes: dict[Pinned, Annotated[tuple[Location, ...], OneOrMany, Field(min_length=1)]] = Field(
-        default_factory=dict
+    role_nodes: dict[Pinned, Annotated[tuple[Location, ...], OneOrMany, Field(min_length=1)]] = (
+        Field(default_factory=dict)
     )
     """For a role, the host names or addresses of the nodes that its devices must be on."""
     interface: Location | None = None

@@ -65,5 +65,5 @@ class ScoringSettings(Section):
     """Resident memory of one reward process, such as `2GiB`."""
     processes: PositiveInt | None = None
     """Reward processes on each node. By default one a core, up to 8."""
-    concurrency: PositiveInt = 64
+    max_concurrent: PositiveInt = 64
     """Calls of async reward functions that may be under way at once on each node."""

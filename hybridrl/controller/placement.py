@@ -48,8 +48,8 @@ def place(shares: Sequence[Share], nodes: Sequence[Node]) -> list[Node]:
         for name in share.nodes:
             if not any(node.is_called(name) for node in nodes):
                 raise InputError(
-                    f"cluster.nodes.{share.role}: no node with devices is called {name}. There "
-                    f"are {_listed(nodes)}."
+                    f"cluster.role_nodes.{share.role}: no node with devices is called {name}. "
+                    f"There are {_listed(nodes)}."
                 )
     if placed := _best(shares, nodes):
         _warn_of_cut_groups(shares, placed, nodes)
@@ -58,7 +58,7 @@ def place(shares: Sequence[Share], nodes: Sequence[Node]) -> list[Node]:
     if not _dealt(_resized(shares, dict.fromkeys(sizes, 1)), nodes):
         pins = [f"{s.role} needs {s.devices} on {', '.join(s.nodes)}" for s in shares if s.nodes]
         raise InputError(
-            f"cluster.nodes: {'; '.join(pins)}, and the nodes are {_listed(nodes)}. Name more "
+            f"cluster.role_nodes: {'; '.join(pins)}, and the nodes are {_listed(nodes)}. Name more "
             "nodes, or give the role fewer devices."
         )
     mends = []

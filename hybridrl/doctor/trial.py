@@ -39,7 +39,7 @@ def trial(overrides: list[str]) -> str:
             "max_new_tokens": 16,
             "bucket_size": "64KiB",
         },
-        "train": {"steps": 3, "lr": 1e-2, "offload": "all", "checkpointed_layers": 1},
+        "train": {"steps": 3, "lr": 1e-2, "offload": "all", "recomputed_layers": 1},
         "cluster": {"devices": hardware.count, "max_restarts": 0, "timeout_s": 120},
         "run.dir": folder / "run",
     }

@@ -56,7 +56,7 @@ def materialize(model: nn.Module, device: torch.device) -> None:
 
 
 def blocks_of(model: Any) -> dict[str, nn.Module]:
-    """The repeated layers, which are sharded, checkpointed and streamed one at a time."""
+    """The repeated layers, which are sharded, recomputed and streamed one at a time."""
     stacks = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.ModuleList)]
     if not stacks:
         return {}

@@ -67,7 +67,7 @@ def _microbatch_sizes(job: Job) -> list[int]:
 
 def _leanest(job: Job, offload: Offload, tokens: int) -> Choices:
     """With every free layer recomputed, and the smallest cache."""
-    layers = job.recipe.train.checkpointed_layers
+    layers = job.recipe.train.recomputed_layers
     chunk = min(max(tokens // 8, 256), 1024) if job.on_gpu else 64
     if "chunk_head" in job.recipe.run.savings_off:
         chunk = max(tokens, job.trajectory_tokens)
@@ -81,7 +81,7 @@ def _leanest(job: Job, offload: Offload, tokens: int) -> Choices:
         max_tokens=job.max_tokens,
         tokens_per_microbatch=tokens,
         tokens_per_head_chunk=chunk,
-        checkpointed_layers=min(layers, _depth(job)) if isinstance(layers, int) else _depth(job),
+        recomputed_layers=min(layers, _depth(job)) if isinstance(layers, int) else _depth(job),
         offload=offload,
         kv_cache_bytes=cache,
         max_sequences=_sequences(job, cache),
@@ -93,8 +93,8 @@ def _leanest(job: Job, offload: Offload, tokens: int) -> Choices:
 
 def _spent(job: Job, choices: Choices) -> Choices:
     """Spend what memory is left: first on not recomputing layers, then on the cache."""
-    if job.recipe.train.checkpointed_layers == "auto":
-        options = [replace(choices, checkpointed_layers=n) for n in range(_depth(job) + 1)]
+    if job.recipe.train.recomputed_layers == "auto":
+        options = [replace(choices, recomputed_layers=n) for n in range(_depth(job) + 1)]
         choices = options[bisect.bisect(options, False, key=lambda c: plan_with(job, c).fits)]
     if job.recipe.rollout.kv_cache == "auto":
         most = engine_memory.useful_cache(job, engine_memory.most_sequences(job))
@@ -116,7 +116,7 @@ def _slowdown(job: Job, choices: Choices) -> float:
     tokens = choices.tokens_per_microbatch
     computed = sum(job.pieces_of_group(tokens))
     training = computed / job.group_tokens * (1 + _MICROBATCH_OVERHEAD_TOKENS / tokens)
-    training *= 1 + choices.checkpointed_layers / _depth(job) / 3  # One more pass out of three.
+    training *= 1 + choices.recomputed_layers / _depth(job) / 3  # One more pass out of three.
     stages = job.recipe.train.pipeline_parallel  # They idle at each end of an update.
     training *= 1 + (stages - 1) * tokens / (computed * job.groups_per_rank("policy"))
     busy = min(engine_memory.most_sequences(job), _SEQUENCES_THAT_BUSY_AN_ENGINE)

@@ -134,7 +134,7 @@ def _phases(
     for role in TRAINED_ROLES:
         if role in roles:
             memory, batches = memories[role], hardest_microbatches(job, role, *limits)
-            backward = [memory.backward(each, choices.checkpointed_layers) for each in batches]
+            backward = [memory.backward(each, choices.recomputed_layers) for each in batches]
             phases[f"{role} backward"] = resident(role).plus(max(backward, key=sum))
             phases[f"{role} step"] = resident(role, True).plus(Usage(gradients=memory.gradients))
     return phases

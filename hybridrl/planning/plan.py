@@ -22,7 +22,7 @@ class Choices:
     """The longest prompt and response together."""
     tokens_per_microbatch: int
     tokens_per_head_chunk: int
-    checkpointed_layers: int
+    recomputed_layers: int
     offload: Literal["none", "optimizer", "all"]
     kv_cache_bytes: int
     max_sequences: int

@@ -20,7 +20,7 @@ _FEWEST_TOKENS = 64
 _GPU_SIZES_GIB = (16, 24, 32, 40, 48, 80, 96, 141, 180, 288)
 _AUTO_KEYS = (
     "train.tokens_per_microbatch",
-    "train.checkpointed_layers",
+    "train.recomputed_layers",
     "train.offload",
     "rollout.kv_cache",
     "rollout.bucket_size",

@@ -18,7 +18,7 @@ def summary(plan: "Plan") -> str:
     return (
         f"{_devices(plan)}, {choices.dtype}, {choices.engine} engine with "
         f"{size_text(choices.kv_cache_bytes)} of KV cache.\n{layout}"
-        f"{choices.tokens_per_microbatch} tokens a micro-batch, {choices.checkpointed_layers} "
+        f"{choices.tokens_per_microbatch} tokens a micro-batch, {choices.recomputed_layers} "
         f"layers recomputed, offload {choices.offload}.\n"
         f"At most {size_text(plan.peak_bytes_per_device)} of tensors on a device, and "
         f"{size_text(plan.disk_bytes)} on disk."
@@ -57,7 +57,7 @@ def render(plan: "Plan") -> str:
         ("rollout.kv_cache", size_text(choices.kv_cache_bytes)),
         ("rollout.bucket_size", size_text(choices.bucket_bytes)),
         ("train.tokens_per_microbatch", str(choices.tokens_per_microbatch)),
-        ("train.checkpointed_layers", str(choices.checkpointed_layers)),
+        ("train.recomputed_layers", str(choices.recomputed_layers)),
         ("train.offload", choices.offload),
         ("tokens in the longest sequence", str(choices.max_tokens)),
         ("sequences decoded at once", str(choices.max_sequences)),

@@ -79,13 +79,13 @@ class TrainerMemory:
         buffers = 2 * batch.in_round * hidden * (self.layout.pipeline > 1)
         return max(moments, key=sum).plus(Usage(activations=buffers))
 
-    def backward(self, batch: Microbatch, checkpointed_layers: int) -> Usage:
+    def backward(self, batch: Microbatch, recomputed_layers: int) -> Usage:
         """What a forward and backward pass adds, with earlier micro-batches' gradients present."""
         shape, size = self.shape, self.itemsize
         root, block, prefetched = self._root_bytes, self._block_bytes, self._block_in_transit
         hidden = size * shape.width * batch.tokens
         layer = self._saved_by_layer(batch)
-        recomputed = min(checkpointed_layers, shape.layers)
+        recomputed = min(recomputed_layers, shape.layers)
         saved = (shape.layers - recomputed) * layer + recomputed * hidden + self._masks(batch)
 
         head = shape.head if self.trains_all else 0

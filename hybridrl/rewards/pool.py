@@ -37,7 +37,7 @@ class RewardPool:
         self._scorer = scorer
         self._settings = settings
         self._slots = asyncio.Semaphore(settings.processes or min(_cores(), _MOST_PROCESSES))
-        self._async_slots = asyncio.Semaphore(settings.concurrency)
+        self._async_slots = asyncio.Semaphore(settings.max_concurrent)
         self._processes: list[RewardProcess] = []
         self._idle: list[RewardProcess] = []
         self._shared: RewardProcess | None = None

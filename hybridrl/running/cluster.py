@@ -72,7 +72,7 @@ def shares_of(recipe: Recipe, choices: Choices) -> list[Share]:
         *(Share(role, own) for role, own in roles_of(recipe).items()),
         Share("generator", choices.generator_devices, engine),
     ]
-    pins = {str(role): nodes for role, nodes in recipe.cluster.nodes.items()}
+    pins = {str(role): nodes for role, nodes in recipe.cluster.role_nodes.items()}
     return [replace(share, nodes=pins.get(share.role, ())) for share in shares if share.devices]
 
 

@@ -44,8 +44,7 @@ def evaluate(prepared: Prepared, sampler: Sampler, step: int, folder: Path) -> d
     metrics: dict[str, Any] = {}
     for name, prompts in prepared.prompts.eval.items():
         seed = (recipe.run.seed, "eval", name)
-        chosen = enumerate(prompts[: settings.max_prompts])
-        groups = [Group(prompt, draws, (*seed, number)) for number, prompt in chosen]
+        groups = [Group(prompt, draws, (*seed, number)) for number, prompt in enumerate(prompts)]
         sampler.sample(groups, step, "evaluate")
         sampled = [group.trajectories(number) for number, group in enumerate(groups)]
         _write(responses_file(folder, name), lines_of(Batch.of([t for g in sampled for t in g])))

@@ -21,7 +21,7 @@ MAY_CHANGE = (
     *("train.lr", "train.lr_schedule", "train.warmup_steps", "train.max_grad_norm", "critic.lr"),
     *("cluster.*", "*.devices", "*_parallel", "train.replicas"),
     *("rollout.max_staleness", "rollout.max_concurrent"),
-    *("train.tokens_per_microbatch", "train.checkpointed_layers", "train.offload", "train.compile"),
+    *("train.tokens_per_microbatch", "train.recomputed_layers", "train.offload", "train.compile"),
     *("rollout.engine", "rollout.kv_cache", "rollout.bucket_size", "rollout.vllm_args*"),
     *("checkpoint.*", "eval.*", "data.eval", "scoring.*", "tracking.*", "environment.timeout_s"),
     *("run.dir", "run.log_*", "run.profile", "run.savings_off"),

@@ -134,8 +134,8 @@ def _for_evaluation(recipe: Recipe) -> Recipe:
     if not recipe.data.eval_fraction:
         values["data"]["train"] = None
     placed = "policy", *(["generator"] if values["rollout"]["devices"] else [])
-    pins = {role: nodes for role, nodes in recipe.cluster.nodes.items() if role in placed}
-    cluster = recipe.cluster.model_copy(update={"nodes": pins})
+    pins = {role: nodes for role, nodes in recipe.cluster.role_nodes.items() if role in placed}
+    cluster = recipe.cluster.model_copy(update={"role_nodes": pins})
     values |= {"cluster": cluster, "run": {"seed": recipe.run.seed}}
     return loading.validate(Recipe, values)
 

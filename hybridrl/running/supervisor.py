@@ -182,9 +182,9 @@ def _with_less_memory(choices: Choices, policy: ModelSource) -> Choices:
         tokens = max(choices.max_tokens, choices.tokens_per_microbatch // 2)
         log.warning(f"Going on with train.tokens_per_microbatch={tokens}.")
         return dataclasses.replace(choices, tokens_per_microbatch=tokens)
-    log.warning("Going on with train.checkpointed_layers=all and train.offload=all.")
+    log.warning("Going on with train.recomputed_layers=all and train.offload=all.")
     layers = policy.config().get_text_config().num_hidden_layers
-    return dataclasses.replace(choices, checkpointed_layers=layers, offload="all")
+    return dataclasses.replace(choices, recomputed_layers=layers, offload="all")
 
 
 def _export(prepared: Prepared, store: CheckpointStore, target: Path) -> None:

@@ -17,7 +17,7 @@ class Execution:
     dtype: torch.dtype = torch.float32
     kernel: attention.Kernel = attention.sdpa_kernel
     tokens_per_microbatch: int = 4096
-    checkpointed_layers: int = 0
+    recomputed_layers: int = 0
     share_prompts: bool = True
     compile: bool = False
     layout: Layout = field(default_factory=Layout)

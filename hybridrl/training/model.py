@@ -120,7 +120,7 @@ class ShardedModel:
             forward = block.forward
             if self.execution.compile:  # Every micro-batch has another length.
                 forward = torch.compile(forward, dynamic=True)
-            if index < self.execution.checkpointed_layers:
+            if index < self.execution.recomputed_layers:
                 forward = functools.partial(
                     checkpoint, forward, use_reentrant=False, preserve_rng_state=False
                 )

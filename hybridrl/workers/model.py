@@ -48,7 +48,7 @@ class ModelWorker(Worker):
             dtype=dtype,
             kernel=backend.attention_kernel_for(self.device, dtype),
             tokens_per_microbatch=choices.tokens_per_microbatch,
-            checkpointed_layers=choices.checkpointed_layers if _trainable else 0,
+            recomputed_layers=choices.recomputed_layers if _trainable else 0,
             share_prompts=context.share_prompts,
             compile=context.compile,
             layout=self._layout,

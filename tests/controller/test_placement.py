@@ -88,8 +88,8 @@ def test_whatever_is_placed_fits_and_cuts_no_group():
             [Share("policy", 8, {TRAIN: 4, ROLLOUT: 4})],
             "Use train.tensor_parallel=1 and rollout.tensor_parallel=1",
         ),
-        ([Share("policy", 1, nodes=["z"])], "cluster.nodes.policy: no node .* is called z"),
-        ([Share("policy", 3, nodes=["b"])], "cluster.nodes: policy needs 3 on b"),
+        ([Share("policy", 1, nodes=["z"])], "cluster.role_nodes.policy: no node .* is called z"),
+        ([Share("policy", 3, nodes=["b"])], "cluster.role_nodes: policy needs 3 on b"),
     ],
 )
 def test_what_cannot_be_placed_is_refused_with_what_would_work(shares, message):

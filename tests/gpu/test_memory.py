@@ -38,7 +38,7 @@ def planned_and_measured(folder, settings, prompt):
     choices, phases = plan.choices, plan.placements[0].phases
     dtype = getattr(torch, choices.dtype)
     kernel = backend.attention_kernel_for(CUDA, dtype)
-    limits = choices.tokens_per_microbatch, choices.checkpointed_layers
+    limits = choices.tokens_per_microbatch, choices.recomputed_layers
     head = Head(tokens_per_chunk=choices.tokens_per_head_chunk)
     with mock.patch.object(sharding, "load_shards", random_weights):
         model = ShardedModel(source, Execution(CUDA, dtype, kernel, *limits), head, True)
@@ -62,7 +62,7 @@ def planned_and_measured(folder, settings, prompt):
         ("Qwen2.5-0.5B", "train.tokens_per_microbatch=5200"),
         (
             "Qwen2.5-7B",
-            "model.lora_rank=16 train.tokens_per_microbatch=5200 train.checkpointed_layers=all",
+            "model.lora_rank=16 train.tokens_per_microbatch=5200 train.recomputed_layers=all",
         ),
     ],
 )

@@ -145,7 +145,7 @@ def test_the_head_agrees_with_float64(triton, dtype, temperature, chunk, toleran
 
 def step(folder, device, dtype):
     kernel = backend.attention_kernel_for(device, dtype)
-    trainer = make_trainer(folder, device=device, dtype=dtype, kernel=kernel, checkpointed_layers=1)
+    trainer = make_trainer(folder, device=device, dtype=dtype, kernel=kernel, recomputed_layers=1)
     assert trainer.model.packs
     trainer.update(make_rows(), objective, lr=0.5)
     return weights_of(trainer)
@@ -164,7 +164,7 @@ def test_a_step_agrees_with_float64(device, dtype, tolerance, tiny_model, tmp_pa
 
 def compiled_step(folder, dtype):
     kernel = backend.attention_kernel_for(CUDA, dtype)
-    settings = {"kernel": kernel, "tokens_per_microbatch": 64, "checkpointed_layers": 1}
+    settings = {"kernel": kernel, "tokens_per_microbatch": 64, "recomputed_layers": 1}
     trainer = make_trainer(folder, device=CUDA, dtype=dtype, compile=True, **settings)
     trainer.update(make_rows(), objective, lr=0.5)
     weights = weights_of(trainer)

@@ -66,7 +66,7 @@ def test_a_run_that_is_stopped_and_resumed_learns(settings, tiny_model, tmp_path
 def test_the_engine_and_the_export_have_the_updated_policy(settings, tiny_model, tmp_path):
     common = {
         "algorithm.kl_coef": 0.01,
-        "train": {"lr": 3e-2, "offload": "all", "checkpointed_layers": 1},
+        "train": {"lr": 3e-2, "offload": "all", "recomputed_layers": 1},
         "checkpoint.every": 1,
     }
     run = train(tiny_model(), tmp_path, common, settings)

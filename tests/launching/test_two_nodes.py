@@ -74,7 +74,7 @@ def test_colocated_with_no_shared_disk_through_a_cut_link(hosts, tiny_model, tmp
     recipe, run = hosts.private / "recipe.yaml", hosts.private / "run"
     recipe.write_text(to_yaml(toy_recipe(str(model), hosts.private, ENDLESS, settings)))
     with services.on_the_switch(hosts, tiny_model()) as variables:
-        head, second = hosts.launch_both("--timeout=300", recipe, **variables)
+        head, second = hosts.launch_both("--timeout-s=300", recipe, **variables)
         cut_the_link(hosts, head)
         head.wait_for(f"Lost, and not back: {SECOND}")
         output = mend_the_link_and_stop(hosts, head, second, run)
@@ -90,7 +90,7 @@ def test_colocated_with_no_shared_disk_through_a_cut_link(hosts, tiny_model, tmp
 
 
 def test_dedicated_from_a_script_through_a_cut_link(hosts, tiny_model, tmp_path):
-    settings = {"rollout.devices": 1, "cluster.nodes.generator": "second"}
+    settings = {"rollout.devices": 1, "cluster.role_nodes.generator": "second"}
     recipe = toy_recipe(tiny_model(), tmp_path, ENDLESS, settings)
     (tmp_path / "recipe.yaml").write_text(to_yaml(recipe))
     script = hosts.script("""

@@ -37,7 +37,7 @@ def test_every_ready_recipe_passes_as_written_and_as_a_run_stores_it():
         {"reward.name": "gsm8k", "data.columns.prompt": "task"},
         {"data": {"train": ["a.csv", {"path": "b.csv", "count": 3}], "eval": "c.csv"}},
         {"data.train": [{"prompt": "a", "path": "b"}, {"task": "c"}]},
-        {"cluster": {"nodes": {"policy": "gpu1"}}, "run.profile": 3},
+        {"cluster": {"role_nodes": {"policy": "gpu1"}}, "run.profile": 3},
         {"tracking.trackers": "wandb", "environment.tools": "python"},
     ],
 )
@@ -57,7 +57,7 @@ def test_short_forms_pass_both_the_schema_and_the_loader(values):
         {"rollout.temperature": 3},
         {"reward": [{"name": "gsm8k", "wieght": 2}]},
         {"data": {"train": {"path": "a.csv", "cuont": 3}}},
-        {"cluster": {"nodes": {"trainer": "gpu1"}}},
+        {"cluster": {"role_nodes": {"trainer": "gpu1"}}},
         {"tracking.trackers": ["mlflow"]},
     ],
 )

@@ -132,7 +132,7 @@ def _phases(recipe, source, choices, kernel, rows, held=None):
         getattr(torch, choices.dtype),
         kernel,
         choices.tokens_per_microbatch,
-        choices.checkpointed_layers,
+        choices.recomputed_layers,
         "share_prompts" not in recipe.run.savings_off,
         layout=choices.layout,
     )

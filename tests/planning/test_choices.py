@@ -25,7 +25,7 @@ SMOL_TOKEN_BYTES = 2 * 30 * 3 * 64 * 4
 def test_cpu_microbatch_grows_only_to_hold_a_group(plan_of, prompt, settings, tokens):
     choices = plan_of(SMOL, f"{STEP} {settings}", prompt).choices
     assert choices.tokens_per_microbatch == tokens
-    assert (choices.checkpointed_layers, choices.offload) == (0, "none")
+    assert (choices.recomputed_layers, choices.offload) == (0, "none")
 
 
 def test_ten_times_the_prompts_barely_raises_the_trainers_peak(plan_of):
@@ -40,7 +40,7 @@ def test_ten_times_the_prompts_barely_raises_the_trainers_peak(plan_of):
 def test_a_small_host_gets_leaner_choices_but_no_offload(plan_of):
     plan = plan_of(SMOL, STEP, 1000, on=replace(LAPTOP, host_bytes=int(6.5 * GIB)))
     assert plan.fits
-    assert plan.choices.checkpointed_layers > 0
+    assert plan.choices.recomputed_layers > 0
     assert plan.choices.offload == "none"
 
 
@@ -54,22 +54,22 @@ def test_cpu_devices_share_the_hosts_memory(plan_of):
 def test_ample_memory_needs_no_recomputing_or_offload(plan_of):
     choices = plan_of("Qwen2.5-0.5B", on=H100_NODE).choices
     assert (choices.devices, choices.dtype, choices.engine) == (8, "bfloat16", "vllm")
-    assert (choices.checkpointed_layers, choices.offload) == (0, "none")
+    assert (choices.recomputed_layers, choices.offload) == (0, "none")
     assert (choices.tokens_per_microbatch, choices.bucket_bytes) == (16384, 2**28)
 
 
 def test_no_more_layers_are_recomputed_than_memory_requires(plan_of):
     settings = "cluster.devices=4 train.tokens_per_microbatch=8192 train.offload=none"
-    layers = plan_of("Qwen2.5-7B", settings, on=H100_NODE).choices.checkpointed_layers
+    layers = plan_of("Qwen2.5-7B", settings, on=H100_NODE).choices.recomputed_layers
     assert 0 < layers < 28
-    fewer = f"{settings} train.checkpointed_layers={layers - 1}"
+    fewer = f"{settings} train.recomputed_layers={layers - 1}"
     assert not plan_of("Qwen2.5-7B", fewer, on=H100_NODE).fits
 
 
 def test_a_long_shared_prompt_keeps_its_group_whole_at_the_cost_of_recomputing(plan_of):
     choices = plan_of("Qwen2.5-7B", "rollout.max_new_tokens=256", 8000, on=H100_NODE).choices
     assert choices.tokens_per_microbatch >= 7999 + 8 * 257
-    assert choices.checkpointed_layers > 0
+    assert choices.recomputed_layers > 0
 
 
 def test_offload_goes_no_further_than_memory_requires(plan_of):
@@ -80,7 +80,7 @@ def test_offload_goes_no_further_than_memory_requires(plan_of):
         plan = plan_of("Qwen2.5-7B", settings, on=H100_NODE)
         assert (plan.fits, plan.choices.offload) == (True, level)
         settings += f" train.tokens_per_microbatch={plan.choices.tokens_per_microbatch}"
-        settings += f" train.checkpointed_layers={plan.choices.checkpointed_layers}"
+        settings += f" train.recomputed_layers={plan.choices.recomputed_layers}"
         for less in levels[: levels.index(level)]:
             assert not plan_of("Qwen2.5-7B", f"{settings} train.offload={less}", on=H100_NODE).fits
 

@@ -25,7 +25,7 @@ def assert_close_and_safe(phases):
     ("family", "settings"),
     [
         ("llama", "algorithm.kl_coef=0.1"),
-        ("qwen3", "train.checkpointed_layers=2"),
+        ("qwen3", "train.recomputed_layers=2"),
         ("qwen3_moe", "train.optimizer=sgd"),
         ("gemma2", ""),
     ],
@@ -82,7 +82,7 @@ def test_estimate_covers_whole_logits_when_the_head_is_not_chunked(tiny_model):
         ("Qwen2.5-0.5B", "cluster.devices=1"),
         ("Qwen2.5-7B", "cluster.devices=1 model.lora_rank=16"),
         ("Mistral-Nemo-12B", "cluster.devices=16"),
-        ("Llama-3.1-70B", "cluster.devices=64 train.checkpointed_layers=all"),
+        ("Llama-3.1-70B", "cluster.devices=64 train.recomputed_layers=all"),
     ],
 )
 def test_estimate_is_within_15_percent_of_the_memory_tracker(config_folder, name, settings):

@@ -120,7 +120,9 @@ def test_a_judge_over_http_is_called_many_at_once():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        with pool_of({"name": judge, "args": {"port": server.server_port}}, concurrency=4) as pool:
+        with pool_of(
+            {"name": judge, "args": {"port": server.server_port}}, max_concurrent=4
+        ) as pool:
             results = scores(pool, map(str, range(8)))
         server.shutdown()
     assert [x.reward for x in results] == list(range(8))

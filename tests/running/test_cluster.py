@@ -17,7 +17,7 @@ PINNED = {
     "algorithm.name": "ppo",
     "critic.devices": 2,
     "rollout": {"devices": 4, "tensor_parallel": 4},
-    "cluster.nodes": {"critic": "a", "generator": ["b", "c"]},
+    "cluster.role_nodes": {"critic": "a", "generator": ["b", "c"]},
 }
 
 
@@ -44,7 +44,7 @@ def test_each_role_asks_for_its_own_groups_and_nodes():
 
 
 def test_an_evaluation_drops_the_nodes_of_roles_that_it_does_not_start():
-    assert "critic" not in _for_evaluation(Recipe.load(PINNED)).cluster.nodes
+    assert "critic" not in _for_evaluation(Recipe.load(PINNED)).cluster.role_nodes
 
 
 def test_a_node_with_other_weights_or_none_is_at_fault(tiny_model, tmp_path):

@@ -55,7 +55,7 @@ def test_two_steps_in_any_layout(devices, engine, microbatch, tiny_model, tmp_pa
     "settings",
     [
         {},
-        {"train.offload": "all", "train.checkpointed_layers": "all"},
+        {"train.offload": "all", "train.recomputed_layers": "all"},
         {"rollout": {"prompts_per_step": 1, "group_size": 7}, "train.tokens_per_microbatch": 5},
         {"reward": f"{REWARDS}:sometimes_unscored", "rollout.group_size": 8},
         *(

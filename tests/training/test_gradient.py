@@ -9,7 +9,7 @@ from tests.training.cases import expected_weights, make_rows, make_trainer, obje
 
 LAYOUTS = [
     {"tokens_per_microbatch": 1},
-    {"tokens_per_microbatch": 40, "checkpointed_layers": 1},
+    {"tokens_per_microbatch": 40, "recomputed_layers": 1},
     {"tokens_per_microbatch": 4096},
     {"tokens_per_microbatch": 4096, "share_prompts": False},
 ]

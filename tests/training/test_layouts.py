@@ -144,7 +144,7 @@ def weighted(scores, packed):
 def step_in_each(cases, folders, kind):
     results, device = [], own_device(kind)
     for index, (model, layout) in enumerate(cases):
-        sizes = {"tokens_per_microbatch": 60, "checkpointed_layers": index % 2}
+        sizes = {"tokens_per_microbatch": 60, "recomputed_layers": index % 2}
         trainer = make_trainer(folders[model], device=device, layout=layout, **sizes)
         rows = own_rows(layout, dist.get_rank(), dist.get_world_size())
         trainer.rehearse(make_rows([(3, (4,))]))

@@ -136,7 +136,7 @@ def test_a_rehearsal_changes_nothing(world, tiny_model):
 @pytest.mark.slow
 def test_compiled_blocks_give_the_float64_gradient(world, tiny_model, tmp_path):
     folder = tiny_model("mistral")
-    trainer = make_trainer(folder, compile=True, checkpointed_layers=1, tokens_per_microbatch=90)
+    trainer = make_trainer(folder, compile=True, recomputed_layers=1, tokens_per_microbatch=90)
     trainer.update(make_rows(), objective, lr=0.5)
     start, expected = expected_weights(folder, make_rows(), 0.5, tmp_path)
     reference.assert_same_change(start, expected, weights_of(trainer))
