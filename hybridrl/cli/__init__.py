@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from hybridrl.errors import HybridRLError
-from hybridrl.monitoring.messages import printable, show_messages
+from hybridrl.monitoring.messages import show_messages
+from hybridrl.terminal import printable
 
 COMMANDS = {
     "train": "Train a policy, or resume the run in run.dir.",

@@ -15,9 +15,9 @@ from hybridrl.config.section import Section
 from hybridrl.data import Row, read_rows, understand
 from hybridrl.data.messages import to_messages
 from hybridrl.errors import InputError
-from hybridrl.monitoring.messages import printable
 from hybridrl.prompt import Prompt
 from hybridrl.rewards import RewardPool, Score, Scorer
+from hybridrl.terminal import printable
 
 _ROWS_AHEAD = 256
 

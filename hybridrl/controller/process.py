@@ -15,6 +15,7 @@ import psutil
 
 from hybridrl.controller.host import Beat, Host, Place
 from hybridrl.errors import HybridRLError
+from hybridrl.terminal import printable
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +151,7 @@ class RayProcess(Process):
         for number, line in printed:
             if number > self._lines_shown:
                 self._lines_shown = number
-                print(line, file=sys.stderr)
+                print(printable(line), file=sys.stderr)
 
     def kill(self) -> None:
         import ray

@@ -18,7 +18,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from hybridrl.monitoring.messages import printable
+from hybridrl.terminal import printable
 
 log = logging.getLogger(__name__)
 

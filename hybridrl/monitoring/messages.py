@@ -2,17 +2,10 @@
 
 import logging
 import os
-import re
 import sys
 from pathlib import Path
 
-# Control characters but for tab and newline, those that reorder text, and lone surrogates.
-_NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """With whatever would steer a terminal spelt out, as in `\\x1b`."""
-    return _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], text)
+from hybridrl.terminal import printable
 
 
 class _ToStandardError(logging.Handler):

@@ -12,7 +12,7 @@ from hybridrl.monitoring.changes import changes_since_start
 from hybridrl.monitoring.diagnoses import findings
 from hybridrl.monitoring.display import shortened
 from hybridrl.monitoring.history import History, json_rows
-from hybridrl.monitoring.messages import printable
+from hybridrl.terminal import printable
 
 T = TypeVar("T")
 
