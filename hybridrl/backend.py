@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import torch
 
+from hybridrl.devices import check_driver
 from hybridrl.generation.engine import Engine, EngineSettings
 from hybridrl.resharding.transports import CudaIpc, SharedMemory, Transport
 from hybridrl.training import attention
@@ -22,6 +23,8 @@ def attention_kernel_for(device: torch.device, dtype: torch.dtype) -> attention.
 
 
 def start_engine(name: str, settings: EngineSettings) -> Engine:
+    if settings.device.type == "cuda":
+        check_driver()
     if name == "vllm":
         from hybridrl.generation.vllm_engine import VllmEngine
 

@@ -5,6 +5,17 @@ from collections.abc import Iterator
 
 import torch
 
+from hybridrl.errors import RunError
+
+
+def check_driver() -> None:
+    """For a process that nvidia-smi has promised a GPU."""
+    if not torch.cuda.is_available():
+        raise RunError(
+            f"PyTorch is built for CUDA {torch.version.cuda} and cannot use this driver. "
+            "Upgrade the NVIDIA driver, or install a PyTorch for an older CUDA."
+        )
+
 
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":

@@ -38,6 +38,8 @@ class WorkerLostError(RunError):
 class DeviceMemoryError(WorkerLostError):
     """A worker ran out of device memory."""
 
+    role = ""
+
 
 class StopRequested(HybridRLError):
     """SIGTERM or Ctrl-C asked the run to stop."""

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+MICROBATCHES_PER_STAGE = 8
+"""The most in one round of a pipeline, which keeps a buffer for each. Stages idle under 1/8."""
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -24,7 +24,7 @@ class WorkerGroup(Generic[W]):
     Subclass it with ordinary methods that call `scatter` or `broadcast`.
     """
 
-    attention_span = 50_000.0
+    _attention_span = 50_000.0
     """The length at which attention costs a row as much as the rest of the model does."""
 
     def __init__(self, pool: ResourcePool, worker: type[W], *args: Any, **kwargs: Any) -> None:
@@ -96,7 +96,7 @@ class WorkerGroup(Generic[W]):
         return self._each(method, self._dealt(batch, self._shares(batch), args), kwargs)
 
     def _shares(self, batch: "Batch") -> list[list[int]]:
-        return over_ranks(batch.sizes(), self._data_ranks[-1] + 1, self.attention_span)
+        return over_ranks(batch._sizes(), self._data_ranks[-1] + 1, self._attention_span)
 
     def _dealt(self, batch: "Batch", shares: list[list[int]], args: Any) -> list[Any]:
         dealt = [(batch.select(rows), *args) for rows in shares]

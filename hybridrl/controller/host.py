@@ -95,8 +95,11 @@ class Host:
         import torch
         import torch.distributed as dist
 
+        from hybridrl.devices import check_driver
+
         store, timeout = where.store(rank, size, timeout_s), timedelta(seconds=timeout_s)
         if cuda:
+            check_driver()
             torch.cuda.set_device(0)
         # gloo beside NCCL carries counts and flags without waiting for the GPU's queue.
         backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
@@ -136,12 +139,14 @@ class Host:
             assert isinstance(error, HybridRLError)
             return error
         where = f"{self._label} on {socket.gethostname()}"
+        failure: DeviceMemoryError | WorkerError
         if is_out_of_memory(error):
-            return DeviceMemoryError(f"{where} ran out of device memory: {error!s:.300}")
-        frames = traceback.extract_tb(error.__traceback__)
-        own = sum(frame.filename == __file__ for frame in frames[:3])
-        lines = traceback.format_exception(type(error), error, _skip(error.__traceback__, own))
-        failure = WorkerError(f"{where} raised:\n{''.join(lines).rstrip()}")
+            failure = DeviceMemoryError(f"{where} ran out of device memory: {error!s:.300}")
+        else:
+            frames = traceback.extract_tb(error.__traceback__)
+            own = sum(frame.filename == __file__ for frame in frames[:3])
+            lines = traceback.format_exception(type(error), error, _skip(error.__traceback__, own))
+            failure = WorkerError(f"{where} raised:\n{''.join(lines).rstrip()}")
         failure.role = self._label.partition(" ")[0]
         return failure
 

@@ -36,7 +36,7 @@ class Pending(Generic[T]):
         return Pending(calls, watchdog, lambda: [each._value() for each in pendings], starting)
 
     @staticmethod
-    def wait_for_any(pendings: Sequence["Pending[Any]"]) -> None:
+    def _wait_for_any(pendings: Sequence["Pending[Any]"]) -> None:
         """Until one more of their calls has ended."""
         together = Pending.all(pendings)
         # A call that has failed stays in, since the others of its kind may wait for it for ever.
@@ -47,7 +47,7 @@ class Pending(Generic[T]):
 
     @staticmethod
     def _first_of(pendings: Sequence["Pending[Any]"], alarm: futures.Future[None]) -> None:
-        """As `wait_for_any`, or until `alarm` is set. It has no deadline, and raises nothing."""
+        """As `_wait_for_any`, or until `alarm` is set. It has no deadline, and raises nothing."""
         running = [c.future for each in pendings for c in each._calls if not c.future.done()]
         if not any(pending.done() for pending in pendings):
             futures.wait([*running, alarm], return_when=futures.FIRST_COMPLETED)

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import itertools
 import os
-import re
 import sys
 import threading
 from collections import Counter
@@ -16,15 +15,16 @@ from hybridrl.controller import network
 from hybridrl.controller.pending import Pending
 from hybridrl.controller.placement import Share, reserve
 from hybridrl.controller.process import Call, Process, RayProcess
+from hybridrl.controller.reach import why_unreachable
 from hybridrl.controller.rendezvous import Rendezvous
 from hybridrl.controller.session import ray_session
+from hybridrl.controller.variables import variables_for
 from hybridrl.controller.watchdog import START_TIMEOUT_S, Watchdog
 from hybridrl.errors import HybridRLError, InputError, WorkerLostError
 from hybridrl.layout import Layout
 
 T = TypeVar("T")
 
-ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _REACH_TIMEOUT_S = 20.0
 
 
@@ -88,7 +88,7 @@ class ResourcePool:
             if kind is None:
                 self._watchdog.wait(self._to_all("close"))
 
-    def split(self, *sizes: int) -> list[Self]:
+    def _split(self, *sizes: int) -> list[Self]:
         """Pools of neighbouring devices, each with a `torch.distributed` world of its own."""
         if sizes == (len(self),):
             return [self]
@@ -96,7 +96,7 @@ class ResourcePool:
         starts = [sum(sizes[:index]) for index in range(len(sizes))]
         return [self._view(self._processes[a : a + n]) for a, n in zip(starts, sizes, strict=True)]
 
-    def own_processes(self, name: str, devices_each: int = 1) -> Self:
+    def _own_processes(self, name: str, devices_each: int = 1) -> Self:
         """A new process for every `devices_each` devices, outside `torch.distributed`."""
         starts = range(0, len(self) - devices_each + 1, devices_each)
         spans = [self._processes[start : start + devices_each] for start in starts]
@@ -107,10 +107,10 @@ class ResourcePool:
             )
         return self._beside(name, spans)
 
-    def one_process_per_node(self, name: str) -> Self:
+    def _one_process_per_node(self, name: str) -> Self:
         return self._beside(name, [[each] for each in self._first_of_each_node()])
 
-    def everywhere(self, function: Callable[[], T]) -> Pending[list[tuple[str, T]]]:
+    def _everywhere(self, function: Callable[[], T]) -> Pending[list[tuple[str, T]]]:
         """Call a plain function in every process of this pool and its views, other than this one.
 
         Each result comes with its process's name, such as `generator 0`.
@@ -149,27 +149,10 @@ class ResourcePool:
         return self._pending(calls, starting=True).result()
 
     def _prove_reach(self, timeout_s: float, restarting: bool) -> None:
-        """Or gloo and NCCL would wait without a word, after the weights have loaded."""
         firsts = self._first_of_each_node()
-        calls = [p.submit(p.label, "apply", network.listen, p.place.address) for p in firsts]
-        listeners = self._pending(calls).result()
-        names = {p.place.address: each.node for p, each in zip(firsts, listeners, strict=True)}
-        found = self._apply(self._processes, network.unreachable, listeners, timeout_s)
-        self._apply(firsts, network.stop_listening)
-        faults = {
-            f"{names[process.place.address]} cannot reach {peer}: {why}.": None
-            for process, peers in zip(self._processes, found, strict=True)
-            for peer, why in peers.items()
-        }
-        if faults:
-            more = [f"{len(faults) - 4} more pairs fail."] if len(faults) > 4 else []
-            mend = (
-                "Open all TCP ports between the nodes, or set cluster.interface to an interface "
-                "that joins them."
-            )
+        if why := why_unreachable(self._processes, firsts, timeout_s, self._pending):
             # A network that has worked for this run may well work again.
-            kind = WorkerLostError if restarting else InputError
-            raise kind("\n".join([*list(faults)[:4], *more, mend]))
+            raise (WorkerLostError if restarting else InputError)(why)
 
     def _pending(self, calls: Sequence[Call], starting: bool = False) -> Pending[list[Any]]:
         return Pending(calls, self._watchdog, lambda: [c.future.result() for c in calls], starting)
@@ -271,19 +254,8 @@ class ResourcePool:
         threads = max(1, process.place.cores // self._devices_on[process.place.address])
         if self.device_type == "cuda" and process is not devices[0]:
             threads = 1  # Beside a GPU's trainer, more would only spin.
-        variables = {
-            **network.passed_on(os.environ),
-            "OMP_NUM_THREADS": str(threads),
-            "CUDA_VISIBLE_DEVICES": ",".join(d.place.gpu for d in devices if d.place.gpu),
-            "TOKENIZERS_PARALLELISM": "false",
-            "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for large tensors, which then fault less.
-        }
-        if len(self._devices_on) == 1:
-            variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        for name in ALLOCATOR_VARIABLES:
-            if name in os.environ:
-                variables[name] = without_expandable_segments(os.environ[name])
-        return variables
+        gpus = [each.place.gpu for each in devices if each.place.gpu]
+        return variables_for(gpus, threads, len(self._devices_on) == 1)
 
 
 def _in_order_of_gpus(processes: list[Process]) -> list[Process]:
@@ -297,8 +269,3 @@ def _leave_process_group() -> None:
 
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-def without_expandable_segments(setting: str) -> str:
-    """They break vLLM's sleep, and CUDA IPC in an unprivileged container."""
-    return re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", setting)

@@ -42,7 +42,7 @@ class Worker:
         """Call it now and then in a long method, which then does not count as hung."""
         self._pulse.progress += 1
 
-    def stop_requested(self) -> bool:
+    def _stop_requested(self) -> bool:
         """Whether the driver has been asked to stop. Ranks learn of it at different times."""
         return self._pulse.stop_requested
 

@@ -39,18 +39,16 @@ def versions() -> str:
 
 
 def gpus() -> str:
-    import torch
-
+    from hybridrl.devices import check_driver
+    from hybridrl.generation.vllm_engine import check_compiler
     from hybridrl.planning import local_hardware
 
     hardware = local_hardware()
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") is not None
-    if hardware.kind == "cuda" and not torch.cuda.is_available():
-        raise RunError(
-            f"PyTorch is built for CUDA {torch.version.cuda} and cannot use this driver. "
-            "Upgrade the NVIDIA driver, or install a PyTorch for an older CUDA."
-        )
     if hardware.kind == "cuda":
+        check_driver()
+        if _version_of("vllm"):
+            check_compiler()
         dtype = "bfloat16" if hardware.bfloat16 else "float16"
         return f"{hardware.count} of {hardware.device_bytes / 2**30:.0f} GiB, computing in {dtype}"
     if os.path.exists("/dev/nvidia0") and not hidden:

@@ -1,6 +1,8 @@
 """Whether a response has just completed one of the recipe's stop strings."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 from hybridrl.generation.engine import EngineSettings
 
@@ -11,14 +13,19 @@ class StopStrings:
         self.reach = max((len(each.encode()) for each in self._strings), default=0)
         """The most tokens that one can span, since a token is at least one byte."""
         if self._strings:
-            import transformers
-
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                settings.tokenizer_folder, trust_remote_code=settings.source.trust_remote_code
-            )
+            trust = settings.source.trust_remote_code
+            self._tokenizer = _tokenizer(settings.tokenizer_folder, trust)
 
     def end(self, tokens: Sequence[int]) -> bool:
         if not self._strings:
             return False
         tail = self._tokenizer.decode(tokens[-self.reach - 1 :])
         return any(each in tail for each in self._strings)
+
+
+@functools.lru_cache(maxsize=1)
+def _tokenizer(folder: str | None, trust_remote_code: bool) -> Any:
+    """One for the replica and its engine."""
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)

@@ -2,15 +2,23 @@
 
 import functools
 import os
+import shutil
 import sys
+import sysconfig
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from hybridrl.errors import InputError, WeightUpdateError, WorkerLostError
+from hybridrl.errors import InputError, RunError, WeightUpdateError, WorkerLostError
 from hybridrl.generation.engine import Completion, EngineSettings, Request
 from hybridrl.resharding.protocol import Endpoint
 
 T = TypeVar("T")
+
+_CACHES = {
+    "VLLM_CACHE_ROOT": "vllm",
+    "TRITON_CACHE_DIR": "triton",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+}
 
 
 def environment(device_type: str) -> dict[str, str]:
@@ -24,9 +32,11 @@ def environment(device_type: str) -> dict[str, str]:
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     }
-    chosen = {"VLLM_CACHE_ROOT", "XDG_CACHE_HOME"} & set(os.environ)
-    if not chosen and sys.prefix != sys.base_prefix and os.access(sys.prefix, os.W_OK):
-        variables["VLLM_CACHE_ROOT"] = f"{sys.prefix}/.cache/vllm"  # Not the user's home.
+    cache = os.environ.get("XDG_CACHE_HOME")
+    if not cache and sys.prefix != sys.base_prefix and os.access(sys.prefix, os.W_OK):
+        cache = f"{sys.prefix}/.cache"
+    for name, folder in _CACHES.items() if cache else ():  # By default they are in the user's home.
+        variables[name] = os.environ.get(name, f"{cache}/{folder}")
     if device_type == "cpu":
         variables |= {
             "VLLM_TARGET_DEVICE": "cpu",
@@ -34,6 +44,17 @@ def environment(device_type: str) -> dict[str, str]:
             "VLLM_CPU_SGL_KERNEL": "0",  # It repacks weights out of an update's reach.
         }
     return variables
+
+
+def check_compiler() -> None:
+    """On a GPU vLLM builds its batches with Triton, which compiles C against Python's headers."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    headers = os.path.exists(f"{sysconfig.get_path('include', 'posix_prefix')}/Python.h")
+    if not (compiler and headers):
+        raise RunError(
+            f"vLLM on a GPU needs {'Python.h' if compiler else 'a C compiler'}. On Debian or "
+            "Ubuntu, install gcc and python3-dev. Or set rollout.engine=transformers."
+        )
 
 
 def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
@@ -93,6 +114,8 @@ def _completion(key: str, tokens: Sequence[int], logprobs: Any, reason: Any) -> 
 
 class VllmEngine:
     def __init__(self, settings: EngineSettings) -> None:
+        if settings.device.type == "cuda":
+            check_compiler()
         os.environ.update(environment(settings.device.type))
         from vllm import EngineArgs, LLMEngine
 
@@ -188,4 +211,7 @@ class VllmEngine:
             self._engine.wake_up(tags=["kv_cache"])
 
     def close(self) -> None:
-        self._engine.engine_core.shutdown()
+        # vLLM would unmap a sleeping engine's memory twice. Alone, it has no process to end.
+        alone = self._settings.device.type == "cuda" and self._settings.tensor_parallel == 1
+        if not (alone and self._engine.is_sleeping()):
+            self._engine.engine_core.shutdown()

@@ -14,7 +14,6 @@ import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-NamedTensors = Iterable[tuple[str, torch.Tensor]]
 _Parts = list[tuple[str, str, Any]]
 """Tensors to be fused, each with its name and the pattern that the name matched."""
 

@@ -21,6 +21,19 @@ def experts_of(block: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in block.named_modules() if hasattr(each, "_apply_gate")}
 
 
+def why_config_cannot_pack(model: Any) -> str | None:
+    """What is known to make packed sequences wrong, without running the model."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if unknown := kinds - {"full_attention", "sliding_attention"}:
+        return f"the model has {', '.join(sorted(unknown))} layers"
+    if any(getattr(config, f"{kind}_logit_softcapping", None) for kind in ("final", "attn")):
+        return "the model soft-caps its logits"
+    if not getattr(model, "_supports_attention_backend", False):
+        return "the model's attention cannot be replaced"
+    return None
+
+
 def tensor_styles(block: nn.Module, config: Any) -> dict[str, str]:
     """The style of each module that tensor parallelism divides. Experts stay whole."""
 

@@ -88,6 +88,7 @@ def _leanest(job: Job, offload: Offload, tokens: int) -> Choices:
         bucket_bytes=_bucket_bytes(job),
         layout=job.recipe.train.layout,
         generator_devices=job.recipe.rollout.devices,
+        least_kv_cache_bytes=engine_memory.least_cache(job),
     )
 
 

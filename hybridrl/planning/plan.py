@@ -31,6 +31,8 @@ class Choices:
     layout: Layout = field(default_factory=Layout)
     generator_devices: int = 0
     """The last devices, which only generate. With 0, the policy's devices generate."""
+    least_kv_cache_bytes: int = 0
+    """What one longest sequence takes."""
 
 
 @dataclass(frozen=True)

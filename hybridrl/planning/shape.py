@@ -16,6 +16,7 @@ from hybridrl.models.plans import (
     pipeline_homes,
     rope_follows_length,
     tensor_styles,
+    why_config_cannot_pack,
 )
 from hybridrl.models.skeleton import ModelSource, blocks_of, build_skeleton
 
@@ -192,12 +193,6 @@ def _context(config: Any) -> int | None:
 
 
 def _packs(model: Any, config: Any) -> bool:
-    kinds = set(getattr(config, "layer_types", None) or ())
-    caps = ("final_logit_softcapping", "attn_logit_softcapping")
-    scales = ("logits_scaling", "logit_scale")
-    return (
-        kinds <= {"full_attention", "sliding_attention"}
-        and not any(getattr(config, cap, None) for cap in caps)
-        and all(getattr(config, scale, None) in (None, 1) for scale in scales)
-        and getattr(model, "_supports_attention_backend", False)
-    )
+    """The trainer's probe finds scaled logits by running the model."""
+    scales = (getattr(config, name, None) for name in ("logits_scaling", "logit_scale"))
+    return not why_config_cannot_pack(model) and all(scale in (None, 1) for scale in scales)

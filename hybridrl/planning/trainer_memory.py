@@ -4,15 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from hybridrl.layout import Layout
+from hybridrl.layout import MICROBATCHES_PER_STAGE, Layout
 from hybridrl.planning.job import TRAINED_ROLES, Job
 from hybridrl.planning.shape import Shape
 from hybridrl.planning.units import ceil_div
 from hybridrl.planning.usage import Usage
 
 FLOAT32 = 4
-_MICROBATCHES_PER_STAGE = 8
-"""In one round of a pipeline's schedule."""
 Kernel = Literal["flash", "varlen", "cuda_sdpa", "cpu_sdpa"]
 
 
@@ -234,7 +232,7 @@ def hardest_microbatches(job: Job, role: str, token_limit: int, chunk: int) -> l
     longest, rollout, layout = job.trajectory_tokens, job.recipe.rollout, job.layout_of(role)
     groups, size = job.groups_per_rank(role), rollout.group_size
     pieces = len(job.pieces_of_group(token_limit)) if job.shapes[role].packs else size
-    in_round = min(_MICROBATCHES_PER_STAGE * layout.pipeline, max(layout.pipeline, groups * pieces))
+    in_round = min(MICROBATCHES_PER_STAGE * layout.pipeline, max(layout.pipeline, groups * pieces))
     if not job.shapes[role].packs:
         return [Microbatch(longest, longest, rollout.max_new_tokens, longest, chunk, in_round)]
     # A trajectory above the limit gets a micro-batch to itself.

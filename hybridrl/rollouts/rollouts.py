@@ -3,8 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hybridrl.batch import Batch
+from hybridrl.errors import InputError
 from hybridrl.monitoring.metrics import staleness_metrics
 from hybridrl.monitoring.rollout_log import read_rollouts
 from hybridrl.prompt import Prompt
@@ -12,6 +14,11 @@ from hybridrl.rollouts.backlog import Position
 from hybridrl.rollouts.feed import Feed
 from hybridrl.rollouts.group import Group
 from hybridrl.rollouts.sampler import Sampler
+
+_NO_SAMPLING = (
+    "rollout.replay starts no generator, and this loop samples for itself. Leave that key out, or "
+    "take each batch from run.rollouts.next_batch()."
+)
 
 
 class Rollouts:
@@ -83,3 +90,9 @@ class Replay(Rollouts):
 
     def next_batch(self) -> Batch:
         return Batch.of(read_rollouts(self._folder, self._step))
+
+    def next_prompts(self) -> list[Prompt]:
+        raise InputError(_NO_SAMPLING)
+
+    def sample(self, *_: Any, **__: Any) -> Batch:
+        raise InputError(_NO_SAMPLING)

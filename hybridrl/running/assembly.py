@@ -68,10 +68,12 @@ class Assembly:
         own = {role: devices for role, devices in roles_of(self._recipe).items() if devices}
         if choices.generator_devices:
             own["generator"] = choices.generator_devices
-        self._shared, *others = pool.split(choices.policy_devices, *own.values())
+        self._shared, *others = pool._split(choices.policy_devices, *own.values())
         self._pools = dict(zip(own, others, strict=True))
         self._shared._layout = choices.layout
         rollout = self._recipe.rollout
+        self._max_concurrent = None if rollout.max_concurrent == "auto" else rollout.max_concurrent
+        cluster = self._recipe.cluster
         self.context = Context(
             choices=choices,
             distribution=Distribution(rollout.temperature, rollout.top_p, rollout.top_k),
@@ -79,9 +81,7 @@ class Assembly:
             share_prompts="share_prompts" not in self._recipe.run.savings_off,
             compile=self._recipe.train.compile,
             trust_remote_code=self._recipe.model.trust_remote_code,
-            timeout_s=1e6
-            if self._recipe.cluster.debug
-            else 2 * self._recipe.cluster.timeout_s + 60,
+            timeout_s=1e6 if cluster.debug else 2 * cluster.timeout_s + 60,
         )
         self._all = pool
 
@@ -102,7 +102,7 @@ class Assembly:
             vllm_args=recipe.rollout.vllm_args,
         )
         dedicated = self._pools.get("generator")
-        replicas = (dedicated or self._shared).own_processes("generator", settings.tensor_parallel)
+        replicas = (dedicated or self._shared)._own_processes("generator", settings.tensor_parallel)
         call_s = _INTERRUPTIBLE_CALL_S if recipe.rollout.max_staleness else _CALL_S
         self._generators = GeneratorGroup(
             replicas, GeneratorWorker, choices.engine, settings, prepared.player, call_s
@@ -112,7 +112,7 @@ class Assembly:
             self._relays = RelayGroup(
                 dedicated, RelayWorker, self.context, settings.tensor_parallel
             )
-        nodes = self._all.one_process_per_node("rewards")
+        nodes = self._all._one_process_per_node("rewards")
         self._rewards = RewardsGroup(
             nodes, RewardsWorker, prepared.scorer, recipe.scoring, prepared.examples
         )
@@ -142,7 +142,7 @@ class Assembly:
             route, max_restarts = Colocated(policy, receivers), 0
         limits = Limits(
             self._choices.max_sequences,
-            None if recipe.rollout.max_concurrent == "auto" else recipe.rollout.max_concurrent,
+            self._max_concurrent,
             "overlap_scoring" not in recipe.run.savings_off,
         )
         replicas = Replicas(generators, max_restarts)
@@ -158,7 +158,7 @@ class Assembly:
             Draws(rollout.group_size, rollout.max_new_tokens, self.context.distribution),
             self._recipe.run.seed,
             algorithm.settings.sampling_rounds or 1,
-            None if rollout.max_concurrent == "auto" else rollout.max_concurrent,
+            self._max_concurrent,
         )
 
     def frozen_policy(self, source: ModelSource) -> SendingGroup:

@@ -13,7 +13,7 @@ from hybridrl.config import loading
 from hybridrl.config.conflicts import BUILT_IN_ROLES
 from hybridrl.config.recipe import Recipe
 from hybridrl.config.reward import AUTO, RewardSettings
-from hybridrl.controller.pool import ALLOCATOR_VARIABLES, without_expandable_segments
+from hybridrl.controller.variables import allocator_settings
 from hybridrl.data import Prompts, load_prompts
 from hybridrl.environments.player import Player
 from hybridrl.errors import InputError
@@ -163,8 +163,8 @@ def _check_runnable(plan: Plan) -> None:
         )
     if not plan.fits:
         raise InputError(plan.shortfall())
-    for name in ALLOCATOR_VARIABLES:
-        if (value := os.environ.get(name, "")) != without_expandable_segments(value):
+    for name, value in allocator_settings(os.environ).items():
+        if value != os.environ[name]:
             log.warning(
                 f"{name} turns expandable_segments on, which breaks vLLM's sleep and CUDA IPC. "
                 "The workers run with it off."

@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.batch import Batch
 from hybridrl.checkpoints.saver import Saver
 from hybridrl.checkpoints.store import CheckpointStore, Manifest
+from hybridrl.config.recipe import Recipe
 from hybridrl.controller.pending import Pending
 from hybridrl.controller.pool import ResourcePool
 from hybridrl.errors import RunError, StopRequested
@@ -24,12 +26,21 @@ from hybridrl.running import evaluation
 from hybridrl.running.assembly import Assembly, algorithm_of
 from hybridrl.running.preparation import Prepared
 from hybridrl.running.recorder import Recorder
+from hybridrl.workers.policy import PolicyGroup
 from hybridrl.workers.reference import BaseWeightsReference
-from hybridrl.workers.role import annotated
+from hybridrl.workers.role import Role, annotated
 
 
 class Run:
-    """`recipe`, `algorithm`, `rollouts`, `policy` and `roles` are the parts that a loop uses."""
+    """The parts that a loop uses. `hybridrl.train` makes it."""
+
+    recipe: Recipe
+    algorithm: Algorithm
+    rollouts: Rollouts
+    policy: PolicyGroup
+    roles: dict[str, Role[Any]]
+    state: dict[str, Any]
+    """What a loop of your own keeps from step to step, as JSON values. Checkpoints hold it."""
 
     def __init__(
         self,
@@ -49,8 +60,7 @@ class Run:
             Position(saved.prompts_consumed, tuple(saved.prompts_owed)) if saved else Position()
         )
         self._metrics = saved.metrics if saved else {}
-        self.state: dict[str, Any] = copy.deepcopy(saved.state) if saved else {}
-        """What a loop of your own keeps from step to step, as JSON values. Checkpoints hold it."""
+        self.state = copy.deepcopy(saved.state) if saved else {}
         self._state_when_finished = copy.deepcopy(self.state)
 
         assembly = Assembly(prepared, choices, pool)
@@ -62,7 +72,6 @@ class Run:
         groups = {k: v for k, v in groups.items() if not isinstance(v, BaseWeightsReference)}
         rehearsed = assembly.rehearse(list(groups.values()))
         Pending.all([*(group.ready for group in groups.values()), rehearsed]).result()
-        self.rollouts: Rollouts
         if recipe.rollout.replay:
             self._sampler, self.rollouts = None, Replay(Path(recipe.rollout.replay))
         else:

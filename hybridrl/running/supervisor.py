@@ -1,7 +1,6 @@
 """Running a loop to its end: resuming, starting lost workers again, and stopping when asked."""
 
 import contextlib
-import dataclasses
 import logging
 import shutil
 import threading
@@ -23,11 +22,11 @@ from hybridrl.errors import (
     WorkerLostError,
 )
 from hybridrl.models.files import push
-from hybridrl.models.skeleton import ModelSource
 from hybridrl.monitoring.display import Display
 from hybridrl.monitoring.messages import divert_vllm_log
 from hybridrl.monitoring.summary import closing_summary
 from hybridrl.planning import Choices, Plan
+from hybridrl.planning.retreat import with_less_memory
 from hybridrl.running.assembly import algorithm_of, worker_of
 from hybridrl.running.cluster import pool_for
 from hybridrl.running.evaluation import is_owed
@@ -78,7 +77,9 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
                 ) from None
             log.warning(str(error))
             if isinstance(error, DeviceMemoryError):
-                choices = _with_less_memory(choices, prepared.sources["policy"])
+                layers = prepared.sources["policy"].config().get_text_config().num_hidden_layers
+                choices, settings = with_less_memory(choices, error.role, layers)
+                log.warning(f"Going on with {settings}.")
             saved = store.latest()
             log.warning(
                 f"Starting the workers again after step {saved.step if saved else 0} "
@@ -174,17 +175,6 @@ def _attempt(
         raise RunError(
             "The last step could not be saved. Make room, and run the same command again."
         )
-
-
-def _with_less_memory(choices: Choices, policy: ModelSource) -> Choices:
-    """Half the micro-batch. Once that is one sequence, recompute every layer and offload."""
-    if choices.tokens_per_microbatch > choices.max_tokens:
-        tokens = max(choices.max_tokens, choices.tokens_per_microbatch // 2)
-        log.warning(f"Going on with train.tokens_per_microbatch={tokens}.")
-        return dataclasses.replace(choices, tokens_per_microbatch=tokens)
-    log.warning("Going on with train.recomputed_layers=all and train.offload=all.")
-    layers = policy.config().get_text_config().num_hidden_layers
-    return dataclasses.replace(choices, recomputed_layers=layers, offload="all")
 
 
 def _export(prepared: Prepared, store: CheckpointStore, target: Path) -> None:

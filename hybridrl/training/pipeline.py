@@ -7,13 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from hybridrl.layout import MICROBATCHES_PER_STAGE
 from hybridrl.models.plans import pipeline_homes
 from hybridrl.training.mesh import Mesh
 
 T = TypeVar("T")
-
-# A schedule keeps a buffer for each of its micro-batches. With this many, stages idle under 1/8.
-_MOST_MICROBATCHES_PER_STAGE = 8
 
 
 class Stage:
@@ -45,7 +43,7 @@ class Stage:
 
     def rounds(self, batches: Sequence[T]) -> list[Sequence[T]]:
         """Runs of nearly equal length, each for one schedule."""
-        count = -(-len(batches) // (_MOST_MICROBATCHES_PER_STAGE * self._mesh.layout.pipeline))
+        count = -(-len(batches) // (MICROBATCHES_PER_STAGE * self._mesh.layout.pipeline))
         bounds = [len(batches) * index // count for index in range(count + 1)]
         return [batches[first:last] for first, last in itertools.pairwise(bounds)]
 

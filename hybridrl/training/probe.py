@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hybridrl.models.plans import why_config_cannot_pack
 from hybridrl.training.attention import UnsupportedAttention
 from hybridrl.training.packing import Row
 
@@ -27,13 +28,8 @@ def why_packing_is_wrong(
 
     expected = torch.cat([plain(row) for row in rows])
     # The probe is too short to feel these, or feels them too weakly.
-    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-        return f"the model has {', '.join(sorted(unknown))} layers"
-    for cap in ("final_logit_softcapping", "attn_logit_softcapping"):
-        if getattr(config, cap, None):
-            return "the model soft-caps its logits"
-    if not getattr(model, "_supports_attention_backend", False):
-        return "the model's attention cannot be replaced"
+    if reason := why_config_cannot_pack(model):
+        return reason
     windows: set[int | None] = set()
     try:
         fast = packed(rows, windows)

@@ -100,7 +100,7 @@ class TrainedWorker(ModelWorker):
     ) -> dict[str, float]:
         """One optimizer step on this rank's rows. Returns statistics over all ranks."""
         fields = [name for name in batch.names if name not in _NOT_FIELDS]
-        should_stop = self.stop_requested if may_stop else None
+        should_stop = self._stop_requested if may_stop else None
         try:
             return self.trainer.update(rows_of(batch, fields), objective, lr, should_stop)
         finally:

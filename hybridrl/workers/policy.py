@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from hybridrl import backend
 from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.algorithms.schedule import Schedule
 from hybridrl.batch import Batch
@@ -17,11 +16,10 @@ from hybridrl.controller.rendezvous import Rendezvous
 from hybridrl.devices import one_thread
 from hybridrl.models.skeleton import ModelSource, attention_span
 from hybridrl.resharding.protocol import Endpoint
-from hybridrl.resharding.sender import WeightSender
 from hybridrl.training.trainer import Optimization
 from hybridrl.workers.context import Context
 from hybridrl.workers.model import ModelWorker, TrainedWorker, rows_of, spread
-from hybridrl.workers.relay import join_broadcast
+from hybridrl.workers.relay import join_broadcast, open_sender
 
 _MEANS_OVER_TOKENS = ("entropy", "clipped_share", "capped_share")
 
@@ -30,8 +28,7 @@ class SendingWorker(ModelWorker):
     """A model whose weights the generator on the same device samples from."""
 
     def open_endpoint(self) -> Endpoint:
-        transport, size = backend.transport_for(self.device), self.context.choices.bucket_bytes
-        self._sender = WeightSender(transport, self.device, size, self.context.timeout_s)
+        self._sender = open_sender(self, self.context)
         return self._sender.endpoint
 
     def send_weights(self, receivers: int) -> None:
@@ -108,7 +105,7 @@ class PolicyGroup(SendingGroup):
         first_step: int = 1,
     ) -> None:
         super().__init__(pool, worker, context, source, optimization)
-        self.attention_span = attention_span(source.config())
+        self._attention_span = attention_span(source.config())
         self._algorithm, self._schedule, self._first_step = algorithm, schedule, first_step
         self.updated_in_step = 0
 

@@ -14,6 +14,11 @@ from hybridrl.resharding.sender import WeightSender
 from hybridrl.workers.context import Context
 
 
+def open_sender(worker: Worker, context: Context) -> WeightSender:
+    transport, size = backend.transport_for(worker.device), context.choices.bucket_bytes
+    return WeightSender(transport, worker.device, size, context.timeout_s)
+
+
 def join_broadcast(
     worker: Worker, context: Context, where: Rendezvous, rank: int, size: int
 ) -> Broadcast:
@@ -25,8 +30,7 @@ def join_broadcast(
 class RelayWorker(Worker):
     def __init__(self, context: Context, replica_devices: int) -> None:
         self._context, self._replica = context, self.rank // replica_devices
-        transport, size = backend.transport_for(self.device), context.choices.bucket_bytes
-        self._sender = WeightSender(transport, self.device, size, context.timeout_s)
+        self._sender = open_sender(self, context)
 
     def join(self, where: Rendezvous) -> Endpoint:
         size = self.world_size + 1

@@ -2,40 +2,91 @@
 
 import argparse
 import importlib
+import inspect
 import tomllib
+import typing
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 
 import hybridrl
-from hybridrl import cli
+from hybridrl import cli, plugins
+from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.config.loading import all_keys
+from hybridrl.rewards.catalog import BUILT_INS
+from hybridrl.rollouts.rollouts import Rollouts
 from tests.runs import ROOT
 
 LIST = Path(__file__).with_name("public.txt")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS_FOR_DEVELOPERS = {"dev", "benchmark"}
+
+# Of these classes, docs/extending.md offers only some members. The rest serve the library.
+ONLY = {
+    "Context": [],
+    "Recipe": ["load"],
+    "ModelWorker": ["__init__", "score_tokens"],
+    "PolicyWorker": ["update"],
+    "ReferenceWorker": ["logprobs"],
+    "CriticWorker": ["values"],
+    "RewardModelWorker": ["score"],
+    "Run.algorithm": ["with_advantages"],
+}
+CONSTRUCTED = {"Feedback", "ResourcePool", "Trajectory", "WorkerGroup"}
 
 
-def members(kind):
-    """A recipe's are its keys, and most of a model worker's serve only its group."""
-    if issubclass(kind, hybridrl.Recipe | hybridrl.ModelWorker):
-        return set()
-    return {name for name in (*vars(kind), *kind.__annotations__) if not name.startswith("_")}
+def with_arguments(path, value):
+    """A parameter that may be given by place is listed with its place."""
+    yield f"name {path}"
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        parameters = [p for p in inspect.signature(value).parameters.values() if p.name != "self"]
+        for place, each in enumerate(parameters):
+            if not each.name.startswith("_"):
+                by_place = each.kind is each.POSITIONAL_OR_KEYWORD
+                yield f"argument {path} {each.name}" + (f" {place}" if by_place else "")
+
+
+def names():
+    offered = {name: getattr(hybridrl, name) for name in hybridrl.__all__}
+    for path, value in (offered | {"Run.rollouts": Rollouts, "Run.algorithm": Algorithm}).items():
+        yield from with_arguments(path, value)
+        if isinstance(value, type):
+            own = [name for name in (*vars(value), *value.__annotations__) if name[0] != "_"]
+            for member in ONLY.get(path, own + ["__init__"] * (path in CONSTRUCTED)):
+                yield from with_arguments(f"{path}.{member}", getattr(value, member, None))
+
+
+def choices(annotation, key):
+    if typing.get_origin(annotation) is typing.Literal:
+        yield from (f"choice {key}={each}" for each in typing.get_args(annotation))
+    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield from choices(field.annotation, f"{key}.{name}".lstrip("."))
+    else:
+        for each in typing.get_args(annotation):
+            yield from choices(each, key)
+
+
+def rewards():
+    for name, built_in in BUILT_INS.items():
+        yield f"reward {name}"
+        for parameter in inspect.signature(plugins.resolve(built_in.function, name)).parameters:
+            yield f"reward {name} {parameter}"
+
+
+def commands():
+    for name in cli.COMMANDS:
+        parser = argparse.ArgumentParser(add_help=False)
+        importlib.import_module(f"hybridrl.cli.{name}").add_arguments(parser)
+        yield f"command {name}"
+        yield from (f"command {name} {flag}" for flag in parser._option_string_actions)
 
 
 def surface():
     found = {f"key {key}" for key in all_keys(hybridrl.Recipe)}
-    found |= {f"extra {name}" for name in PROJECT["optional-dependencies"]}
-    for name in hybridrl.__all__:
-        found.add(f"name {name}")
-        if isinstance(value := getattr(hybridrl, name), type):
-            found |= {f"name {name}.{member}" for member in members(value)}
-    for name in cli.COMMANDS:
-        parser = argparse.ArgumentParser(add_help=False)
-        importlib.import_module(f"hybridrl.cli.{name}").add_arguments(parser)
-        found.add(f"command {name}")
-        found |= {f"command {name} {flag}" for flag in parser._option_string_actions}
-    return found
+    found |= {f"extra {x}" for x in PROJECT["optional-dependencies"].keys() - EXTRAS_FOR_DEVELOPERS}
+    return found | {*names(), *choices(hybridrl.Recipe, ""), *rewards(), *commands()}
 
 
 def listed():
