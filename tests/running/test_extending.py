@@ -103,6 +103,14 @@ def test_a_loop_of_ones_own_gets_metrics_and_resumes(tiny_model, tmp_path, monke
     assert statistics.mean(baselines) == pytest.approx(metrics(run)[1]["reward/greedy"], abs=1e-6)
 
 
+def test_a_loop_that_samples_for_itself_cannot_replay(tiny_model, tmp_path):
+    logged = train(tiny_model(), tmp_path, IN_PROCESS) / "rollouts"
+    recipe = toy_recipe(tiny_model(), tmp_path / "again", IN_PROCESS, {"rollout.replay": logged})
+    loop = runpy.run_path(str(EXAMPLES / "remax.py"))["remax"]
+    with pytest.raises(hybridrl.InputError, match="starts no generator"):
+        hybridrl.train(recipe, loop)
+
+
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
 def test_an_example_is_short_and_uses_only_the_public_api(path):
     source = path.read_text()
