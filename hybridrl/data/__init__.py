@@ -6,10 +6,8 @@ from hybridrl.data.loading import Prompts, load_prompts
 from hybridrl.data.row import Row
 from hybridrl.data.sources import check_files, store_rows, understand_sources
 from hybridrl.data.stream import PromptStream
-from hybridrl.errors import HubUnavailableError
 
 __all__ = [
-    "HubUnavailableError",
     "PromptStream",
     "Prompts",
     "Row",

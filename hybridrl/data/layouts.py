@@ -68,6 +68,16 @@ def understand(row: Row, settings: DataSettings = _DEFAULTS, require_prompt: boo
     return Prompt(messages, answer, columns, data_set or "train", _verifier_of(data_set))
 
 
+def question_of(row: Row, mapping: Mapping[str, str], prompt_template: str | None) -> list[str]:
+    """What the repeats of a prompt share, in the row's own words, however it is put to a model."""
+    values = _with_mapped_columns(row, mapping)
+    column = _prompt_column(values, "prompt" in map(column_name, mapping))
+    if column is None:
+        named = {column_name(name) for name in _PLACEHOLDER.findall(prompt_template or "")}
+        return [str(value) for name, value in sorted(_fields_of(values).items()) if name in named]
+    return [x["content"] for x in _messages(values, column, row.where) if x["role"] == "user"]
+
+
 def data_set_of(columns: Mapping[str, Any]) -> str:
     """The name that verl or open-instruct gives to the row's data set, or ""."""
     name = columns.get("data_source") or columns.get("dataset")
@@ -152,8 +162,7 @@ def _fill_template(
     where: str,
 ) -> list[Message]:
     """Braces that name no column are left alone, since templates are full of LaTeX and JSON."""
-    # `\boxed{answer}` in a template is an instruction, and must not give the answer away.
-    fields = {x: values[x] for x in values if x not in ANSWER_COLUMNS or x == "target"}
+    fields = _fields_of(values)
     users = [place for place, message in enumerate(messages) if message["role"] == "user"]
     named = {column_name(name) for name in _PLACEHOLDER.findall(template)}
     if column and users:
@@ -177,6 +186,11 @@ def _fill_template(
         return [{"role": "user", "content": text}]
     messages[users[-1]]["content"] = text
     return messages
+
+
+def _fields_of(values: Mapping[str, Any]) -> dict[str, Any]:
+    # `\boxed{answer}` in a template is an instruction, and must not give the answer away.
+    return {x: values[x] for x in values if x not in ANSWER_COLUMNS or x == "target"}
 
 
 def _answer(values: Mapping[str, Any], is_mapped: bool, reply: str | None) -> Any:

@@ -1,14 +1,19 @@
 """From the recipe's `data` section to the training stream and the evaluation sets."""
 
+import hashlib
+import json
 import logging
-from collections.abc import Iterator
+from array import array
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from hybridrl.config.data import DataSettings, Source
+from hybridrl.data.layouts import question_of
 from hybridrl.data.progress import row_counter
+from hybridrl.data.row import Row
 from hybridrl.data.sources import check_files, understand_sources, unused_name
 from hybridrl.data.store import PromptStore
 from hybridrl.data.stream import Part, PromptStream, permutation
@@ -25,6 +30,28 @@ _BATCH_CHARACTERS = 250_000
 class Prompts:
     train: PromptStream | None
     eval: dict[str, list[Prompt]]
+    eval_places: list[str]
+    """The file and row of each prompt in `eval`, in order."""
+
+    def rows_in_use(self) -> Iterator[tuple[Prompt, str]]:
+        yield from self.train.rows_in_use() if self.train else ()
+        evaluated = (prompt for each in self.eval.values() for prompt in each)
+        yield from zip(evaluated, self.eval_places, strict=True)
+
+    def check_each(self, check: Callable[[Prompt], None]) -> None:
+        """Raise the first InputError that `check` gives, with the places of all such rows."""
+        first, others = "", _Tally()
+        for prompt, where in self.rows_in_use():
+            try:
+                check(prompt)
+            except InputError as error:
+                if first:
+                    others.add(where)
+                first = first or f"{where}: {error}"
+        if others.count:
+            first += f"\nRows at fault beside it ({others.count:,}): {others}"
+        if first:
+            raise InputError(first)
 
 
 def load_prompts(
@@ -43,24 +70,33 @@ def load_prompts(
     encoder = encoder or ChatEncoder(tokenizer, settings.chat_template, settings.chat_template_args)
     by_weight = any(source.weight for source in settings.train or ())
     parts: list[Part] = []
-    held_out: list[Prompt] = []
-    for source, name, store in _load(settings, "train", encoder, guess_rewards):
-        is_held = _hold_out(store, settings.eval_fraction, seed, name)
-        held_out += (store[row] for row in np.flatnonzero(is_held).tolist())
+    held_out: list[tuple[PromptStore, int]] = []
+    for source, name, prompts in _sources(settings, "train", guess_rewards):
+        lots = array("Q")
+        if settings.eval_fraction:
+            prompts = _drawing_lots(prompts, lots, settings, source, seed)
+        store, fits = _store(prompts, name, encoder, settings.max_prompt_tokens)
+        is_held = _hold_out(np.asarray(lots), fits, settings.eval_fraction, name)
+        held_out += ((store, row) for row in np.flatnonzero(is_held).tolist())
         rows = _select(np.flatnonzero(~is_held), source, seed if settings.shuffle else None)
         parts.append(Part(store, rows, (source.weight or 1) if by_weight else len(rows)))
         log.info(f"data.train: {len(rows):,} prompts from {name}.")
 
     sets = {}
-    for source, name, store in _load(settings, "eval", encoder, guess_rewards):
+    for source, name, prompts in _sources(settings, "eval", guess_rewards):
+        store, _ = _store(prompts, name, encoder, settings.max_prompt_tokens)
         # Not the run's seed, so that all runs are judged on the same prompts.
         rows = _select(np.arange(len(store)), source, 0 if settings.shuffle else None)
-        sets[name] = [store[row] for row in rows.tolist()]
+        sets[name] = [(store, row) for row in rows.tolist()]
         log.info(f"data.eval: {len(rows):,} prompts from {name}.")
     if held_out:
         sets[unused_name("held_out", sets)] = held_out
         log.info(f"data.eval_fraction: {len(held_out):,} prompts held out.")
-    return Prompts(PromptStream(parts, seed, settings.shuffle) if parts else None, sets)
+    return Prompts(
+        PromptStream(parts, seed, settings.shuffle) if parts else None,
+        {name: [store[row] for store, row in each] for name, each in sets.items()},
+        [store.where(row) for each in sets.values() for store, row in each],
+    )
 
 
 @dataclass
@@ -81,34 +117,36 @@ class _Tally:
         return ", ".join([self.places[0], *others]) + ", ..." * (self.count > len(self.places))
 
 
-def _load(
-    settings: DataSettings, role: str, encoder: ChatEncoder, guess_rewards: bool
-) -> Iterator[tuple[Source, str, PromptStore]]:
+def _sources(
+    settings: DataSettings, role: str, guess_rewards: bool
+) -> Iterator[tuple[Source, str, Iterator[tuple[Prompt, Row]]]]:
     sources = getattr(settings, role) or ()
     for source, (name, prompts) in zip(sources, understand_sources(settings, role), strict=True):
         if not guess_rewards:
-            prompts = ((replace(each, reward=source.reward), where) for each, where in prompts)
-        yield source, name, _store(prompts, name, encoder, settings.max_prompt_tokens)
+            prompts = ((replace(each, reward=source.reward), row) for each, row in prompts)
+        yield source, name, prompts
 
 
 def _store(
-    prompts: Iterator[tuple[Prompt, str]], name: str, encoder: ChatEncoder, max_tokens: int
-) -> PromptStore:
+    prompts: Iterator[tuple[Prompt, Row]], name: str, encoder: ChatEncoder, max_tokens: int
+) -> tuple[PromptStore, np.ndarray]:
+    """The prompts that are short enough, and a mask over all rows that says which those are."""
     store, too_long, unanswered = PromptStore(), _Tally(), _Tally()
-    longest = 0
+    fits, longest = bytearray(), 0
     with row_counter(name) as report:
         for batch in _rendered_batches(prompts, encoder):
             encoded = encoder.encode([text for _, _, text in batch])
-            for (prompt, where, text), tokens in zip(batch, encoded, strict=True):
+            for (prompt, row, text), tokens in zip(batch, encoded, strict=True):
                 longest = max(longest, len(tokens))
                 if not tokens:
-                    raise InputError(f"{where}: the chat template gives no tokens for this row.")
-                if len(tokens) > max_tokens:
-                    too_long.add(where)
+                    raise InputError(f"{row.where}: the chat template gives no tokens for it.")
+                fits.append(len(tokens) <= max_tokens)
+                if not fits[-1]:
+                    too_long.add(row.where)
                     continue
                 if prompt.answer is None:
-                    unanswered.add(where)
-                store.append(prompt, tokens, opens_reasoning=text.rstrip().endswith("<think>"))
+                    unanswered.add(row.where)
+                store.append(prompt, row, tokens, text.rstrip().endswith("<think>"))
             report(len(store) + too_long.count)
 
     total = len(store) + too_long.count
@@ -121,16 +159,16 @@ def _store(
         log.warning(f"Dropped {too_long.count:,} of {total:,} prompts as {limit}: {too_long}")
     if 0 < unanswered.count < len(store):
         log.warning(f"{unanswered.count:,} of {total:,} rows have no answer: {unanswered}")
-    return store
+    return store, np.frombuffer(fits, bool)
 
 
 def _rendered_batches(
-    prompts: Iterator[tuple[Prompt, str]], encoder: ChatEncoder
-) -> Iterator[list[tuple[Prompt, str, str]]]:
+    prompts: Iterator[tuple[Prompt, Row]], encoder: ChatEncoder
+) -> Iterator[list[tuple[Prompt, Row, str]]]:
     batch, characters = [], 0
-    for prompt, where in prompts:
-        text = encoder.render(prompt.messages, where)
-        batch.append((prompt, where, text))
+    for prompt, row in prompts:
+        text = encoder.render(prompt.messages, row.where)
+        batch.append((prompt, row, text))
         characters += len(text)
         if characters > _BATCH_CHARACTERS or len(batch) == 1000:
             yield batch
@@ -139,18 +177,41 @@ def _rendered_batches(
         yield batch
 
 
-def _hold_out(store: PromptStore, fraction: float, seed: int, name: str) -> np.ndarray:
-    """A mask over the rows. The repeats of a prompt stay together, or they would leak."""
+def _drawing_lots(
+    prompts: Iterator[tuple[Prompt, Row]],
+    lots: "array[int]",
+    settings: DataSettings,
+    source: Source,
+    seed: int,
+) -> Iterator[tuple[Prompt, Row]]:
+    """Adds a number to `lots` for each row. A prompt's repeats share it, or they would leak."""
+    columns = settings.columns | source.columns
+    for prompt, row in prompts:
+        text = json.dumps([seed, question_of(row, columns, settings.prompt_template)])
+        lots.append(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()))
+        yield prompt, row
+
+
+def _hold_out(lots: np.ndarray, fits: np.ndarray, fraction: float, name: str) -> np.ndarray:
+    """A mask over the rows that fit: those with the lowest lots.
+
+    Rows that are too long draw too, since the tokenizer and the templates decide which they are.
+    """
     if not fraction:
-        return np.zeros(len(store), bool)
-    distinct, inverse = np.unique(store.identities, return_inverse=True)
-    count = max(1, round(fraction * len(distinct)))
-    if count >= len(distinct):
+        return np.zeros(fits.sum(), bool)
+    distinct = np.unique(lots)
+    is_held = lots[fits] <= distinct[max(1, round(fraction * len(distinct))) - 1]
+    if is_held.all():
         raise InputError(
             f"data.eval_fraction={fraction} leaves none of the {len(distinct)} distinct prompts "
             f"of {name} to train on. Lower it, or add rows."
         )
-    return (permutation(len(distinct), seed, "held out") < count)[inverse]
+    if not is_held.any():
+        raise InputError(
+            f"data.eval_fraction={fraction} holds out only prompts of {name} that are too long. "
+            "Raise it, or data.max_prompt_tokens."
+        )
+    return is_held
 
 
 def _select(rows: np.ndarray, source: Source, seed: int | None) -> np.ndarray:

@@ -52,8 +52,8 @@ def store_rows(settings: DataSettings, folder: Path) -> DataSettings:
 
 def understand_sources(
     settings: DataSettings, role: str = "train"
-) -> Iterator[tuple[str, Iterator[tuple[Prompt, str]]]]:
-    """For each source of "train" or "eval": its name, and its prompts, each with its place."""
+) -> Iterator[tuple[str, Iterator[tuple[Prompt, Row]]]]:
+    """For each source of "train" or "eval": its name, and its prompts, each with its row."""
     sources = getattr(settings, role) or ()
     taken = {source.name for source in sources}
     for source in sources:
@@ -72,13 +72,13 @@ def unused_name(wish: str, taken: Iterable[str]) -> str:
 
 def _prompts_of(
     source: Source, name: str, role: str, settings: DataSettings
-) -> Iterator[tuple[Prompt, str]]:
+) -> Iterator[tuple[Prompt, Row]]:
     settings = settings.model_copy(update={"columns": settings.columns | source.columns})
     for row in _rows_of(source, role, [column_name(x) for x in settings.columns.values()]):
         prompt = understand(row, settings)
         label = source.name or data_set_of(prompt.columns) or name
         reward = source.reward or prompt.reward
-        yield dataclasses.replace(prompt, source=label, reward=reward), row.where
+        yield dataclasses.replace(prompt, source=label, reward=reward), row
 
 
 def _rows_of(source: Source, role: str, expected_columns: list[str]) -> Iterator[Row]:

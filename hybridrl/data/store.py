@@ -3,11 +3,13 @@
 import hashlib
 import json
 import pickle
+import sys
 from array import array
 
+from hybridrl.data.row import Row
 from hybridrl.prompt import Prompt
 
-_CANONICAL = json.JSONEncoder(sort_keys=True, default=str)
+_CANONICAL = json.JSONEncoder(sort_keys=True, skipkeys=True, default=str)
 
 
 class PromptStore:
@@ -16,28 +18,27 @@ class PromptStore:
     def __init__(self) -> None:
         self._tokens, self._token_ends = array("I"), array("Q", [0])
         self._records, self._record_ends = bytearray(), array("Q", [0])
+        self._files: list[str] = []
+        self._numbers = array("I")
         self._labels: dict[tuple[str, str | None], int] = {}
         self._content = hashlib.sha256()
         self.lengths = array("I")
         self.labels = array("I")
         """For each prompt, a number that stands for its source and reward."""
-        self.identities = array("Q")
-        """For each prompt, a hash of its tokens, which its repeats share."""
 
-    def append(self, prompt: Prompt, tokens: list[int], opens_reasoning: bool) -> None:
-        packed = array("I", tokens)
-        identity = hashlib.blake2b(packed, digest_size=8).digest()
+    def append(self, prompt: Prompt, row: Row, tokens: list[int], opens_reasoning: bool) -> None:
         content = (prompt.messages, prompt.answer, prompt.columns)
-        self._tokens += packed
+        self._tokens += array("I", tokens)
         self._token_ends.append(len(self._tokens))
         self._records += pickle.dumps((*content, prompt.source, prompt.reward, opens_reasoning))
         self._record_ends.append(len(self._records))
         self.lengths.append(len(tokens))
         label = (prompt.source, prompt.reward)
         self.labels.append(self._labels.setdefault(label, len(self._labels)))
-        self.identities.append(int.from_bytes(identity))
-        # The source's name and reward stay out, since either may come from a path.
-        self._content.update(identity + _CANONICAL.encode(content).encode())
+        file, _, number = row.where.rpartition(" ")
+        self._files.append(sys.intern(file))
+        self._numbers.append(int(number))
+        self._content.update(_CANONICAL.encode(row.values).encode())
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -48,5 +49,10 @@ class PromptStore:
         tokens = self._tokens[self._token_ends[index] : self._token_ends[index + 1]].tolist()
         return Prompt(messages, answer, columns, source, reward, tokens, opens_reasoning)
 
+    def where(self, index: int) -> str:
+        return f"{self._files[index]} {self._numbers[index]}"
+
     def digest(self) -> bytes:
+        """Of the rows' cells as they were read, since their tokens may change with the date, and
+        their meaning with a release."""
         return self._content.digest()

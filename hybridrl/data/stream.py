@@ -2,8 +2,9 @@
 
 import functools
 import hashlib
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -40,10 +41,7 @@ class PromptStream:
         self._order = functools.lru_cache(2 * len(parts))(self._order_of)
         self.epoch_size = sum(len(part.rows) for part in parts)
         self.longest_tokens = max(int(np.asarray(x.store.lengths)[x.rows].max()) for x in parts)
-        digest = hashlib.sha256(repr((seed if shuffle else None, self._shares)).encode())
-        for part in parts:
-            digest.update(part.store.digest() + part.rows.astype("<i8").tobytes())
-        self.fingerprint = digest.hexdigest()[:32]
+        self.fingerprint = self._fingerprint()
 
     def __getitem__(self, index: int) -> Prompt:
         if index < 0:
@@ -66,6 +64,22 @@ class PromptStream:
             for prompt in (part.store[row] for row in part.rows[firsts]):
                 found.setdefault((prompt.source, prompt.reward), prompt)
         return list(found.values())
+
+    def rows_in_use(self) -> Iterator[tuple[Prompt, str]]:
+        """Each once, with its file and row."""
+        for part in self._parts:
+            for row in np.unique(part.rows).tolist():
+                yield part.store[row], part.store.where(row)
+
+    def _fingerprint(self) -> str:
+        """Checkpoints hold it, so another way to compute it needs another number before it."""
+        shares = [share.as_integer_ratio() for share in self._shares]
+        digest = hashlib.sha256(
+            json.dumps([self._seed if self._shuffle else None, shares]).encode()
+        )
+        for part in self._parts:
+            digest.update(part.store.digest() + part.rows.astype("<i8").tobytes())
+        return f"1:{digest.hexdigest()[:32]}"
 
     def _order_of(self, number: int, passes: int) -> np.ndarray:
         rows = self._parts[number].rows

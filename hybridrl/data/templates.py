@@ -13,17 +13,27 @@ _PLAIN = "{{ messages | map(attribute='content') | join('\n\n') }}"
 
 def read_chat_template(setting: str | None) -> str | None:
     """The Jinja text that `data.chat_template` stands for."""
-    if setting is None or "{{" in setting or "{%" in setting:
+    if setting is None or _is_jinja(setting):
         return setting
     if setting == "plain":
         return _PLAIN
     try:
-        return Path(os.path.expanduser(setting)).read_text("utf-8-sig")
+        text = Path(os.path.expanduser(setting)).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"data.chat_template: cannot read {setting}: {getattr(error, 'strerror', error)}. "
             "Give a Jinja file, Jinja text, or 'plain'."
         ) from None
+    if not _is_jinja(text):
+        raise InputError(
+            f"data.chat_template: {setting} is no Jinja template, since it has no {{{{ or {{%. "
+            "Name another file."
+        )
+    return text
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
 class ChatEncoder:

@@ -73,9 +73,7 @@ class Part:
         return given | dict(self.args)
 
     def check(self, prompt: Prompt) -> None:
-        offered = self._offered(prompt)
-        if prompt.answer is None:
-            del offered["answer"]
+        offered = {x: value for x, value in self._offered(prompt).items() if value is not None}
         if not prompt.messages:
             del offered["prompt"]
         for name in self.required:
@@ -83,7 +81,8 @@ class Part:
                 columns = ", ".join(x for x in offered if x != "opens_reasoning")
                 raise InputError(
                     f"The reward {self.name} needs '{name}', which this row lacks (it has: "
-                    f"{columns}). Add the column, or give it in the reward's args."
+                    f"{columns}). Fill it in, remove the row, or give '{name}' a default in the "
+                    "function or a value in the reward's args."
                 )
 
     @staticmethod

@@ -44,7 +44,7 @@ class Scorer:
         if expected_number(prompt.answer, plain=True) is None:
             raise InputError(
                 f"No reward is set, and the answer {prompt.answer!r:.60} is not a plain number. "
-                "Set `reward`, as in reward=math or reward=file.py:function."
+                "Set `reward`, as in reward=math or reward=file.py:function, or mend the row."
             )
         return self._parts_with("gsm8k")
 

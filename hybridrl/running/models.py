@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -121,6 +122,18 @@ def fingerprint(source: ModelSource) -> str:
             for offset in range(0, size, max(4096, size // 256)):
                 digest.update(os.pread(file.fileno(), 4096, offset))
     return digest.hexdigest()[:16]
+
+
+def tokenizer_fingerprints(tokenizer: Any, chat_template: str | None) -> dict[str, str]:
+    """Of the template's text, since what it prints may hold today's date."""
+    contents = {
+        "tokenizer": tokenizer.get_vocab(),
+        "chat_template": read_chat_template(chat_template) or tokenizer.chat_template,
+    }
+    return {
+        name: hashlib.sha256(json.dumps(each, sort_keys=True).encode()).hexdigest()[:16]
+        for name, each in contents.items()
+    }
 
 
 def _readable(source: ModelSource, key: str) -> ModelSource:

@@ -70,14 +70,11 @@ def prepare(recipe: Recipe, hardware: Hardware | None = None) -> Prepared:
     evaluated = [prompt for each in prompts.eval.values() for prompt in each]
     examples = prompts.train.examples() if prompts.train else []
     examples += {(prompt.source, prompt.reward): prompt for prompt in reversed(evaluated)}.values()
-    if "reward_model" in sources and rewards == AUTO and all(p.answer is None for p in examples):
+    unanswered = (prompt.answer is None for prompt, _ in prompts.rows_in_use())
+    if "reward_model" in sources and rewards == AUTO and all(unanswered):
         rewards = (RewardSettings(name=no_verifier),)
     scorer = Scorer(rewards, {prompt.reward for prompt in examples})
-    for prompt in examples:
-        try:
-            scorer.check(prompt)
-        except InputError as error:
-            raise InputError(f"In the data '{prompt.source}': {error}") from None
+    prompts.check_each(scorer.check)
     lengths = [len(prompt.tokens) for prompt in evaluated]
     lengths += [prompts.train.longest_tokens] if prompts.train else []
     steps = recipe.train.steps
@@ -95,6 +92,7 @@ def prepare(recipe: Recipe, hardware: Hardware | None = None) -> Prepared:
         for role, source in sources.items()
         if role != "reference"
     }
+    fingerprints |= models.tokenizer_fingerprints(tokenizer, recipe.data.chat_template)
     fingerprints["data"] = prompts.train.fingerprint if prompts.train else ""
     return Prepared(
         recipe=recipe,

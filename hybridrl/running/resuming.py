@@ -27,7 +27,10 @@ MAY_CHANGE = (
     *("run.dir", "run.log_*", "run.profile", "run.savings_off"),
 )
 # What these name is compared by content, so the files may move.
-_BY_FINGERPRINT = ("model.path", "model.revision", "critic.path", "reward_model.path", "data.train")
+_BY_FINGERPRINT = (
+    *("model.path", "model.revision", "model.tokenizer", "critic.path", "reward_model.path"),
+    *("data.train", "data.chat_template"),
+)
 
 
 def default_run_dir(recipe: Recipe) -> Path:
@@ -72,7 +75,9 @@ def check_resume(saved: Manifest, recipe: Recipe, fingerprints: Mapping[str, str
 def _comparable(recipe: Recipe) -> dict[str, Any]:
     """A user's code is known by its file's name, wherever that file is now."""
     values = recipe.model_dump(mode="json")
+    # The data's fingerprint covers the rows, and not what is made of them.
     values["data"]["train rewards"] = [each.reward for each in recipe.data.train or ()]
+    values["data"]["train columns"] = [each.columns for each in recipe.data.train or ()]
     return _flat(json.loads(re.sub(r'"[^"]*/([^/"]+\.py:\w+")', r'"\1', json.dumps(values))))
 
 

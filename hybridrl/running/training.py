@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from hybridrl.config.recipe import Recipe
 from hybridrl.data import store_rows
+from hybridrl.data.templates import read_chat_template
 from hybridrl.errors import InputError
 from hybridrl.loop import loop as built_in_loop
 from hybridrl.monitoring.messages import show_messages
@@ -59,7 +60,10 @@ def train(recipe: Recipe, loop: Callable[["Run"], None] = built_in_loop) -> Path
 def _resolved(recipe: Recipe, folder: Path) -> Recipe:
     """One that can be written down, and run again from any folder."""
     stored = recipe.model_copy(update={"data": store_rows(recipe.data, folder / "data")})
-    return Recipe.load(_absolute(stored.model_dump(), ""), {"run.dir": str(folder.resolve())})
+    fixed = {"run.dir": str(folder.resolve())}
+    if recipe.data.chat_template not in (None, "plain"):
+        fixed["data.chat_template"] = str(read_chat_template(recipe.data.chat_template))
+    return Recipe.load(_absolute(stored.model_dump(), ""), fixed)
 
 
 def _absolute(value: Any, key: str) -> Any:

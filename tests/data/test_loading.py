@@ -7,8 +7,8 @@ import pyarrow.parquet
 import pytest
 
 from hybridrl.config.data import DataSettings
-from hybridrl.data import HubUnavailableError, check_files, load_prompts, store_rows
-from hybridrl.errors import InputError
+from hybridrl.data import check_files, load_prompts, store_rows
+from hybridrl.errors import HubUnavailableError, InputError
 
 
 def rows(start, stop):
@@ -74,6 +74,73 @@ def test_held_out_prompts_and_their_repeats_are_never_trained_on(load):
     assert set(answers(prompts.train, 0, 30)) == set(range(20)) - held
 
 
+def held_out(prompts):
+    return sorted(int(x.answer) for x in prompts.eval["held_out"])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"chat_template": "{{ strftime_now('q%d') }} {{ messages[-1].content }}"},
+        {"system_prompt": "q9"},
+        {"prompt_template": "q7 {prompt}"},
+    ],
+)
+def test_how_rows_are_put_to_the_model_changes_neither_fingerprint_nor_held_out_set(load, change):
+    before, after = (load(train=rows(0, 40), eval_fraction=0.25, **x) for x in ({}, change))
+    assert after.train[0].tokens != before.train[0].tokens
+    assert after.train.fingerprint == before.train.fingerprint
+    assert held_out(after) == held_out(before)
+
+
+def test_the_held_out_set_outlasts_new_columns_another_order_and_dropped_rows(load):
+    table = [{"prompt": f"q{n}" + " q0" * (n % 2), "answer": n} for n in range(40)]
+    held = held_out(load(train=table, eval_fraction=0.25))
+    changed = [row | {"level": 1} for row in reversed(table)]
+    assert held_out(load(train=changed, eval_fraction=0.25)) == held
+    short = load(train=table, eval_fraction=0.25, max_prompt_tokens=4)
+    assert held_out(short) == [n for n in held if n % 2 == 0]
+    assert held_out(load(train=table, eval_fraction=0.25, seed=1)) != held
+
+
+@pytest.mark.parametrize("column", ["prompt", "topic"])
+def test_repeats_stay_together_though_their_other_cells_differ(load, column):
+    table = [{column: f"q{n % 20}", "answer": n} for n in range(40)]
+    held = held_out(load(train=table, eval_fraction=0.25, prompt_template=f"q0 {{{column}}}"))
+    assert len(held) == 10 and held[5:] == [n + 20 for n in held[:5]]
+
+
+def test_the_fingerprint_and_the_held_out_rows_are_those_of_the_first_release(load, monkeypatch):
+    """Checkpoints rely on these values."""
+    monkeypatch.setattr("hybridrl.data.layouts.plain_answer", lambda value: f"0{value}")
+    prompts = load(train=[{"rows": rows(0, 8), "weight": 0.3}, rows(8, 12)], eval_fraction=0.25)
+    assert (prompts.train.fingerprint, held_out(prompts)) == (
+        "1:83d9e94e2dd0ec3107fa157341f7722a",
+        [1, 3, 10],
+    )
+
+
+def test_the_fingerprint_changes_with_the_rows_in_use(load):
+    table = [*rows(0, 8), {"prompt": "q1 q2"}]
+    changes = [{}, {"max_prompt_tokens": 4}, {"eval_fraction": 0.2}, {"shuffle": False}]
+    changes += [{"train": {"rows": table, "count": 5}}, {"train": table[::-1]}]
+    assert len({load(**{"train": table, **x}).train.fingerprint for x in changes}) == len(changes)
+
+
+def test_every_row_in_use_is_checked_and_those_at_fault_are_named(load):
+    def check(prompt):
+        if prompt.answer in ("2", "4", "7", "11"):
+            raise InputError("Mend it.")
+
+    prompts = load(train={"rows": rows(0, 9), "count": 5}, eval=rows(10, 12), shuffle=False)
+    with pytest.raises(InputError) as error:
+        prompts.check_each(check)
+    assert str(error.value) == (
+        "data.train, row 3: Mend it.\n"
+        "Rows at fault beside it (2): data.train, row 5, data.eval, row 2"
+    )
+
+
 def test_files_with_different_column_types_mix(load, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"prompt": "q0", "answer": "x", "note": "n"}')
     table = pyarrow.table({"prompt": ["q1"], "answer": [7], "note": [None]})
@@ -90,7 +157,7 @@ def test_stored_rows_rerun_the_same_stream(load, tokenizer, tmp_path):
         after = load(**json.loads(same.model_dump_json())).train
         assert after.fingerprint == before.fingerprint
         assert [after[n] for n in range(9)] == [before[n] for n in range(9)]
-    for change in ({"seed": 1}, {"chat_template": "plain"}, {"train": [rows(0, 5), rows(6, 10)]}):
+    for change in ({"seed": 1}, {"train": [rows(0, 5), rows(6, 10)]}):
         assert load(**{"train": settings.train, **change}).train.fingerprint != before.fingerprint
     store_rows(DataSettings(train="a.jsonl"), tmp_path / "unused")
     assert not (tmp_path / "unused").exists()

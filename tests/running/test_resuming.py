@@ -5,7 +5,9 @@ import json
 import os
 import shutil
 import time
+from datetime import datetime
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -18,7 +20,7 @@ from hybridrl.cli import main
 from hybridrl.errors import WeightUpdateError
 from hybridrl.generation.transformers_engine import TransformersEngine
 from hybridrl.running import lock
-from tests import reference
+from tests import reference, tiny
 from tests.runs import (
     IN_PROCESS,
     REWARDS,
@@ -151,9 +153,14 @@ def test_the_best_checkpoint_survives_also_a_resume(tiny_model, tmp_path):
 def test_another_model_data_or_recipe_is_refused(unbroken, tiny_model, tmp_path):
     shutil.copytree(unbroken, tmp_path / "run")
     scorer = tiny_model(head="SequenceClassification", num_labels=1)
+    reordered = tiny_model(words=(*tiny.WORDS[:6], *reversed(tiny.WORDS[6:])))
+    remapped = {"path": tmp_path / "toy.jsonl", "columns": {"answer": "prompt"}}
     for model, settings, message in (
+        (reordered, {}, "changes:\n  the tokenizer is not the one"),
+        (tiny_model(), {"data.chat_template": "plain"}, "the chat template is not the one"),
+        (tiny_model(), {"data.train": remapped}, "data.train columns"),
         (tiny_model(seed=1), {}, "the model is not the one"),
-        (tiny_model(), {"data.train": [{"prompt": "a"}]}, "the data is not the one"),
+        (tiny_model(), {"data.train": [{"prompt": "a", "answer": "a"}]}, "the data is not the one"),
         (tiny_model(), {"reward_model.path": scorer}, "the reward model is not the one"),
         (tiny_model(), {"rollout.group_size": 5}, "rollout.group_size: 4 -> 5"),
     ):
@@ -161,6 +168,41 @@ def test_another_model_data_or_recipe_is_refused(unbroken, tiny_model, tmp_path)
             train(model, tmp_path, settings, {"train.steps": 5})
     assert (tmp_path / "run/recipe.yaml").read_text() == (unbroken / "recipe.yaml").read_text()
     assert_identical(tmp_path / "run", unbroken)
+
+
+def test_a_template_file_that_prints_the_date_resumes_on_another_day_and_from_elsewhere(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    Path("own.jinja").write_text("{{ strftime_now('%w') }} " + tiny.TEMPLATE)
+    for steps in (1, 2):
+        clock = Mock(now=Mock(return_value=datetime(2026, 6, steps)))  # A Monday, a Tuesday.
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+        run = train(
+            tiny_model(), tmp_path, {"data.chat_template": "own.jinja", "train.steps": steps}
+        )
+        assert rollouts(run, steps)[0]["tokens"][1] == tiny.WORDS.index(str(steps))
+    monkeypatch.chdir(run)
+    assert main(["train", "recipe.yaml", "train.steps=3"]) == 0
+    assert main(["export", str(run), "--output=exported"]) == 0
+    assert Path("exported/chat_template.jinja").read_text() == (tmp_path / "own.jinja").read_text()
+
+
+@pytest.mark.parametrize(
+    ("reward", "last", "message"),
+    [
+        ("auto", {}, "None is not a plain number"),
+        ("gsm8k", {"answer": "many"}, "needs a number"),
+        (lambda response, level: 0, {}, "needs 'level'"),
+        (lambda response, level: 0, {"level": None}, "needs 'level'"),
+    ],
+)
+def test_a_late_row_that_cannot_be_scored_stops_the_run_before_it_starts(
+    reward, last, message, tiny_model, tmp_path
+):
+    rows = [{"prompt": "a", "answer": 1, "level": 1}] * 99 + [{"prompt": "b", **last}]
+    with pytest.raises(InputError, match=rf"rows\.jsonl, row 100: .*{message}"):
+        train(tiny_model(), tmp_path, {"data.train": rows, "reward": reward, "data.shuffle": False})
 
 
 def test_a_folder_in_use_is_refused_until_its_lock_expires(tmp_path):
