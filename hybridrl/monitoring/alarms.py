@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from hybridrl.errors import RunError, WeightUpdateError
-from hybridrl.monitoring.diagnoses import diagnose, gap_limit
+from hybridrl.monitoring.diagnoses import diagnose, gap_limit, too_few_for_a_gap
 from hybridrl.monitoring.history import History
 
 log = logging.getLogger(__name__)
 
 _MOST_STEPS_WITHOUT_A_GRADIENT = 5
 _STEPS_BETWEEN_REMINDERS = 100
-_FEWEST_TOKENS_FOR_A_GAP = 64
 
 
 class Alarms:
@@ -25,9 +24,7 @@ class Alarms:
     def check(self, metrics: Mapping[str, Any]) -> None:
         """Before the step is written down. Raises if it must not be."""
         step, gap, limit = metrics["step"], metrics.get("logprob_gap"), gap_limit(self._history)
-        # With staleness the gap may be a mean over a handful of tokens, which proves nothing.
-        enough = min(_FEWEST_TOKENS_FOR_A_GAP, metrics.get("tokens/trained", 0))
-        if metrics.get("tokens/current", enough) < enough:
+        if too_few_for_a_gap(metrics.get("tokens/current", 0), metrics.get("tokens/trained", 0)):
             gap = None
         if gap is not None and limit < float("inf") and not gap <= limit:
             raise WeightUpdateError(

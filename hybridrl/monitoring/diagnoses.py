@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
+from hybridrl.config.algorithm import AlgorithmSettings
 from hybridrl.monitoring.history import History
 
 GAP_LIMITS = {"float32": 1e-2, "float16": 0.1, "bfloat16": 0.25}
@@ -12,6 +13,9 @@ GAP_LIMITS = {"float32": 1e-2, "float16": 0.1, "bfloat16": 0.25}
 
 _STEPS = 5
 """How long most signs must last. One odd batch is no diagnosis."""
+_FEWEST_TOKENS_FOR_A_GAP = 64
+_ANEW = "in a new run.dir"
+"""For advice that a resume would refuse, or that would come too late for these weights."""
 
 
 def gap_limit(history: History) -> float:
@@ -20,19 +24,31 @@ def gap_limit(history: History) -> float:
     return math.inf if history.setting("rollout.replay") else GAP_LIMITS.get(dtype, math.inf)
 
 
+def too_few_for_a_gap(current_tokens: float, trained_tokens: float) -> bool:
+    """With staleness the gap may be a mean over a handful of tokens, which proves nothing."""
+    return current_tokens < min(_FEWEST_TOKENS_FOR_A_GAP, trained_tokens)
+
+
 def no_signal(history: History) -> str | None:
-    silent = history.recent("groups/no_signal", _STEPS)
-    spreads = history.recent("reward/std", _STEPS)  # A critic's advantages are never quite 0.
-    constant = spreads and not any(spreads) and "reward/token_rewards" not in history.columns
-    if not (constant or (silent and fmean(silent) >= 0.95)):
+    if (share := _share_of_responses(history, "scoring/unscored")) >= 0.95:
+        return (
+            f"In 3 steps, the reward returned None or NaN for {share:.0%} of the responses, which "
+            "leaves them out of training. Look for a missing `return`, and check the reward with "
+            "`hybridrl score`."
+        )
+    silent = fmean(history.recent("groups/no_signal", _STEPS) or [0]) >= 0.95
+    rewards = history.recent("reward/mean", _STEPS)
+    if not (rewards and (silent or _rewards_are_flat(history))):
         return None
-    reward = fmean(history.recent("reward/mean", _STEPS) or [math.nan])
-    said = f"For {_STEPS} steps, nearly every group's responses got equal rewards ({reward:.3g})."
+    said = f"For {_STEPS} steps, nearly every group's responses got equal rewards"
+    said += f" ({fmean(rewards):.3g})."
     if _solved(history):
-        return f"{said} The policy solves these prompts. Stop here, or use harder data.train."
+        return (
+            f"{said} The policy solves these prompts. Stop here, or use harder data.train {_ANEW}."
+        )
     return (
         f"{said} Equal rewards teach nothing. Check the reward on a few responses with `hybridrl "
-        "score`. If it is right, raise rollout.group_size, or use easier data.train."
+        f"score`. If it is right, raise rollout.group_size or use easier data.train, {_ANEW}."
     )
 
 
@@ -45,19 +61,20 @@ def cut_off(history: History) -> str | None:
     if turns and fmean(turns) > 0.75 * (most := history.setting("environment.max_turns")):
         return (
             f"For {_STEPS} steps, {fmean(shares):.0%} of the responses were cut off, and responses "
-            f"took {fmean(turns):.1f} turns on average. Try environment.max_turns={2 * most}."
+            f"took {fmean(turns):.1f} turns on average. Try environment.max_turns={2 * most} "
+            f"{_ANEW}."
         )
     return (
         f"For {_STEPS} steps, {fmean(shares):.0%} of the responses hit the length limit. Try "
-        f"rollout.max_new_tokens={2 * limit}. If they ramble on after the answer, set "
-        "rollout.stop_strings or algorithm.truncated_penalty."
+        f"rollout.max_new_tokens={2 * limit} {_ANEW}. If they ramble on after the answer, "
+        "set rollout.stop_strings or algorithm.truncated_penalty instead."
     )
 
 
 def entropy_collapse(history: History) -> str | None:
     """Entropy also falls as a task is learnt, so the reward must have stopped short."""
-    first = history.between("response/entropy", 1, 3)
-    now = history.recent("response/entropy", _STEPS)
+    first = history.between("sampler_entropy", 1, 3)
+    now = history.recent("sampler_entropy", _STEPS)
     if not (first and now) or fmean(now) >= fmean(first) / 10 or _solved(history):
         return None
     span = min(max(_STEPS, history.step // 4), 50)
@@ -65,23 +82,32 @@ def entropy_collapse(history: History) -> str | None:
         return None
     return (
         f"Entropy fell from {fmean(first):.2g} to {fmean(now):.2g} nats a token, and the reward "
-        f"has stopped rising. Start again with train.lr={history.setting('train.lr') / 3:.1g}, "
-        "or with algorithm.entropy_coef=0.001."
+        f"has stopped rising. Start again {_ANEW}, with "
+        f"train.lr={history.setting('train.lr') / 3:.1g} or algorithm.entropy_coef=0.001."
     )
 
 
 def drift(history: History) -> str | None:
     limit = gap_limit(history)
-    gaps = history.between("logprob_gap", history.step - _STEPS + 1, history.step)
-    if gaps and max(gaps) > limit / 5:
+    gaps = [
+        gap
+        for step in range(history.step - _STEPS + 1, history.step + 1)
+        for gap in history.between("logprob_gap", step, step)
+        if gap > limit / 5
+        and not too_few_for_a_gap(
+            sum(history.between("tokens/current", step, step)),
+            sum(history.between("tokens/trained", step, step)),
+        )
+    ]
+    if gaps:
         return (
             f"They differ by up to {max(gaps):.2g} a token (logprob_gap), and the run stops at "
             f"{limit:g}. Run `hybridrl doctor`, or try rollout.engine=transformers. In bfloat16, "
-            "model.dtype=float16 rounds less."
+            f"model.dtype=float16 rounds less: try it {_ANEW}."
         )
     capped = history.recent("capped_share", _STEPS)
     if capped and min(capped) > 0.05 and limit < math.inf:
-        mend = "Use algorithm.correction_level=token, or run `hybridrl doctor`."
+        mend = f"Run `hybridrl doctor`, or use algorithm.correction_level=token {_ANEW}."
         if history.setting("rollout.max_staleness"):
             mend = "Lower rollout.max_staleness or train.lr."
         return (
@@ -114,8 +140,8 @@ def evaluation_falls(history: History) -> str | None:
             return (
                 f"Accuracy on {name} fell from {best:.3g} at step {then} to {values[-1]:.3g} at "
                 f"step {now}, while the training reward rose. Read the best-paid responses for a "
-                "hole in the reward. If there is none, add data or algorithm.kl_coef=0.01. "
-                f"checkpoint.best={key} keeps the best step."
+                "hole in the reward. If there is none, add data or algorithm.kl_coef=0.01, "
+                f"{_ANEW}. checkpoint.best={key} keeps the best step."
             )
     return None
 
@@ -153,7 +179,7 @@ def late_rank(history: History) -> str | None:
         f"Rank {rank}{f' on {hosts[rank]}' if rank < len(hosts) else ''} was the slowest in each "
         f"of {count} steps: its layers took {fmean(own):.2g} s against {fmean(others):.2g} s, and "
         "the others wait for it. Look for another job on its device, or a device that throttles. "
-        "If ranks get only a few responses each, raise rollout.prompts_per_step."
+        f"If ranks get only a few responses each, raise rollout.prompts_per_step {_ANEW}."
     )
 
 
@@ -193,6 +219,16 @@ def findings(history: History) -> list[Finding]:
             finding = found.setdefault(title, Finding(title, text, step, step))
             finding.text, finding.last_step, finding.steps = text, step, finding.steps + 1
     return list(found.values())
+
+
+def _rewards_are_flat(history: History) -> bool:
+    """A critic, or a KL term in the reward, keeps advantages off 0 where rewards teach nothing."""
+    equal = fmean(history.recent("groups/equal_rewards", _STEPS) or [0])
+    if equal < 0.95 or "reward/token_rewards" in history.columns:
+        return False
+    settings = AlgorithmSettings.model_construct(**history.recipe.get("algorithm", {}))
+    by_group = settings.with_preset().advantage in ("group_std", "group_mean", "leave_one_out")
+    return by_group or not any(history.recent("reward/std", _STEPS))
 
 
 def _solved(history: History) -> bool:

@@ -30,7 +30,7 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
         **{f"scoring/{status}": statuses[status] for status in ("timeout", "error", "unscored")},
         "groups/equal_rewards": mean(len(values) < 2 for values in groups.values()),
         "response/count": len(batch),
-        "response/entropy": -float(batch.per_row(batch["logprobs"]).sum() / lengths.sum()),
+        "sampler_entropy": -float(batch.per_row(batch["logprobs"]).sum() / lengths.sum()),
         "response/length": float(lengths.mean()),
         "response/truncated": mean(reason == "length" for reason in batch["finish_reason"]),
         "tokens/sampled": int(lengths.sum()),

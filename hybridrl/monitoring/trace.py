@@ -14,7 +14,10 @@ _running: list[Any] = []
 def start_recording() -> None:
     """In this process, if it has PyTorch: a reward worker does not, and stays without."""
     if torch := sys.modules.get("torch"):
-        _running.append(torch.profiler.profile())
+        kinds = torch.profiler.ProfilerActivity
+        # Recording CUDA would open a context on the GPU in a process that has none.
+        activities = [kinds.CPU, kinds.CUDA] if torch.cuda.is_initialized() else [kinds.CPU]
+        _running.append(torch.profiler.profile(activities=activities))
         _running[-1].start()
 
 

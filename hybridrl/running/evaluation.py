@@ -51,9 +51,12 @@ def evaluate(prepared: Prepared, sampler: Sampler, step: int, folder: Path) -> d
         found = summarise(sampled)
         metrics |= {f"eval/{name}/{key}": value for key, value in found.items()}
         unanswered = "" if found["no_answer"] is None else f", no answer {found['no_answer']:.0%}"
+        # A user's own reward need not be a share of right answers.
+        shares = all(0 <= (each.correct or 0) <= 1 for group in sampled for each in group)
+        label, form = ("accuracy", ".1%") if shares else ("score", ".3g")
         log.info(
-            f"eval {name} after step {step}: accuracy {found['accuracy']:.1%} (95%: "
-            f"{found['accuracy_low']:.1%} to {found['accuracy_high']:.1%}){unanswered}, "
+            f"eval {name} after step {step}: {label} {found['accuracy']:{form}} (95%: "
+            f"{found['accuracy_low']:{form}} to {found['accuracy_high']:{form}}){unanswered}, "
             f"length {found['length']:.0f}"
         )
     sampler.release()

@@ -37,7 +37,7 @@ def healthy_steps(count, seed=0):
             "response/count": 256,
             "response/length": length,
             "response/truncated": rng.uniform(0, 0.2),
-            "response/entropy": rng.gauss(1.2 - 1.3 * skill, 0.02),
+            "sampler_entropy": rng.gauss(1.2 - 1.3 * skill, 0.02),
             "scoring/timeout": rng.choice([0, 0, 1, 3]),
             "scoring/error": 0,
             "grad_norm": rng.lognormvariate(-1, 0.3),

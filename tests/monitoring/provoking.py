@@ -14,3 +14,15 @@ def brief(response):
 def unreliable(answer):
     time.sleep(60 * (answer == "a"))
     return 1 / (answer != "b")
+
+
+def forgets_to_return(response):
+    len(response)
+
+
+def by_prompt(answer):
+    return float(answer in "ab")
+
+
+def fixed(value):
+    return value

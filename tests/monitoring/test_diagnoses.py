@@ -1,17 +1,24 @@
 """Each diagnosis is provoked in a real run, and must show in the terminal and in the report."""
 
 import random
+import re
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
 import hybridrl
+from hybridrl import Recipe
+from hybridrl.config.loading import all_keys
 from hybridrl.errors import WeightUpdateError
 from hybridrl.monitoring import layer_clock
 from hybridrl.monitoring.diagnoses import CHECKS, findings
 from hybridrl.monitoring.history import History
+from hybridrl.rollouts.scheduler import Limits
+from hybridrl.running import assembly
+from hybridrl.running.resuming import _may_change
 from tests.monitoring.folders import add_evaluation, healthy_steps, run_folder
 from tests.runs import IN_PROCESS, REWARDS, metrics, toy_recipe, train
 
@@ -21,7 +28,15 @@ ONE_TOKEN = {"rollout.max_new_tokens": 1}
 
 
 def found(run):
-    return {each.title: each for each in findings(History.read(run))}
+    every = findings(History.read(run))
+    for each in every:  # Advice that a resume would refuse must say so.
+        keys = set(re.findall(r"\w+\.\w+", each.text)) & set(all_keys(Recipe))
+        assert all(map(_may_change, keys)) or "in a new run.dir" in each.text
+    return {each.title: each for each in every}
+
+
+def made_up(folder, values, settings=()):
+    return found(run_folder(folder, [row | values for row in healthy_steps(10)], settings))
 
 
 @pytest.fixture
@@ -35,7 +50,19 @@ def diagnosed(caplog):
     return both
 
 
-def test_a_healthy_run_raises_none(tiny_model, tmp_path, diagnosed):
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        {},
+        {"rollout.max_staleness": 2},
+        {"algorithm.sampling_rounds": 3},
+    ],
+    ids=str,
+)
+def test_a_healthy_run_raises_none(schedule, tiny_model, tmp_path, diagnosed, monkeypatch):
+    # Or a tiny model would finish each step's responses at once, and none would be stale.
+    monkeypatch.setattr(assembly, "Limits", lambda _, *rest: Limits(64, *rest))
+    monkeypatch.setattr(assembly, "_INTERRUPTIBLE_CALL_S", 0)
     settings = {
         "reward": f"{PROVOKING}:brief",
         "data.eval": str(tmp_path / "toy.jsonl"),
@@ -43,18 +70,32 @@ def test_a_healthy_run_raises_none(tiny_model, tmp_path, diagnosed):
         "train": {"steps": 12, "lr": 5e-4},
         "eval.every": 4,
     }
-    run = train(tiny_model(), tmp_path, settings)
-    first, *_, last = metrics(run)
+    run = train(tiny_model(), tmp_path, settings, schedule)
+    first, *_, last = rows = metrics(run)
     assert first["reward/mean"] < 0.3 and last["reward/mean"] > 0.5
+    assert any(row.get("staleness/max") for row in rows) == ("rollout.max_staleness" in schedule)
+    assert ("sampling/reward" in last) == ("algorithm.sampling_rounds" in schedule)
     assert diagnosed(run) == {}
+
+
+def noisy_run(folder, seed):
+    run, rng = run_folder(folder, healthy_steps(1000, seed)), random.Random(seed)
+    for step in range(0, 1001, 50):
+        skill = min(0.6, 0.2 + step / 500)
+        add_evaluation(run, step, [int(rng.random() < skill) for _ in range(200)])
+    return run
+
+
+@pytest.mark.slow
+def test_false_alarms_are_rare(tmp_path):
+    raised = [title for seed in range(200) for title in found(noisy_run(tmp_path, seed))]
+    print(f"In 200 runs: {Counter(raised)}")
+    assert len(raised) <= 10
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_noise_of_a_long_healthy_run_raises_none(seed, tmp_path):
-    run, rng = run_folder(tmp_path, healthy_steps(1000, seed)), random.Random(seed)
-    for step in range(0, 1001, 50):
-        skill = min(0.6, 0.2 + step / 500)
-        add_evaluation(run, step, [int(rng.random() < skill) for _ in range(200)])
+    run = noisy_run(tmp_path, seed)
     assert found(run) == {}
     add_evaluation(run, 1000, [1, 0, 0, 0] * 50)
     add_evaluation(run, 100, [1, 1, 0] * 67)
@@ -70,6 +111,67 @@ def test_no_signal_and_responses_cut_off(algorithm, tiny_model, tmp_path, diagno
     assert "rollout.max_new_tokens=2" in seen[CUT_OFF].text
 
 
+def test_no_signal_although_a_kl_in_the_reward_moves_advantages(tiny_model, tmp_path, diagnosed):
+    def loop(run):
+        for step in run.remaining_steps():
+            batch = run.annotate(run.rollouts.next_batch())
+            drifted = batch["reference_logprobs"] - 1e-3 * batch["tokens"] * batch["loss_mask"]
+            batch = run.algorithm.with_advantages(batch.with_tokens(reference_logprobs=drifted))
+            run.record(step, batch, run.update(batch, step))
+
+    settings = {"reward": f"{PROVOKING}:by_prompt", "algorithm": {"name": "rloo", "kl_coef": 0.1}}
+    recipe = toy_recipe(tiny_model(), tmp_path, IN_PROCESS, ONE_TOKEN, settings, {"train.steps": 5})
+    run = hybridrl.train(recipe, loop)
+    assert metrics(run)[-1]["groups/no_signal"] < 0.5
+    assert "Equal rewards teach nothing" in diagnosed(run)[NO_SIGNAL].text
+
+
+def test_a_reward_that_returns_nothing_is_named_as_the_cause(tiny_model, tmp_path, diagnosed):
+    settings = {"reward": f"{PROVOKING}:forgets_to_return", "train.steps": 5}
+    text = diagnosed(train(tiny_model(), tmp_path, ONE_TOKEN, settings))[NO_SIGNAL].text
+    assert "returned None or NaN for 100%" in text and "group_size" not in text
+
+
+STALE, PLAYS = {"rollout.max_staleness": 2}, {"environment.name": "game.py:Game"}
+SOLVED = {"groups/no_signal": 1, "reward/mean": 1, "reward/correct": 1}
+
+
+@pytest.mark.parametrize(
+    ("values", "settings", "title", "ending"),
+    [
+        ({"capped_share": 0.1}, {}, DRIFT, "correction_level=token in a new run.dir."),
+        ({"capped_share": 0.1}, STALE, DRIFT, "Lower rollout.max_staleness or train.lr."),
+        (
+            SOLVED,
+            {},
+            NO_SIGNAL,
+            "solves these prompts. Stop here, or use harder data.train in a new run.dir.",
+        ),
+        ({"scoring/timeout": 50}, {}, TIMEOUTS, "lower scoring.processes."),
+        ({"scoring/timeout": 50}, PLAYS, TIMEOUTS, "raise environment.timeout_s."),
+        (
+            {"response/truncated": 0.9, "response/turns": 4},
+            PLAYS | {"environment.max_turns": 4},
+            CUT_OFF,
+            "environment.max_turns=8 in a new run.dir.",
+        ),
+    ],
+)
+def test_the_advice_fits_the_run(values, settings, title, ending, tmp_path):
+    seen = made_up(tmp_path, values, settings)
+    assert list(seen) == [title] and seen[title].text.endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("current", "trained", "expected"), [(63, 900, []), (64, 900, [DRIFT]), (8, 8, [DRIFT])]
+)
+def test_a_gap_over_a_few_fresh_tokens_among_stale_ones_is_no_drift(
+    current, trained, expected, tmp_path
+):
+    values = {"logprob_gap": 0.2, "tokens/current": current, "tokens/trained": trained}
+    assert list(made_up(tmp_path, values, STALE)) == expected
+
+
 def test_groups_of_one_have_a_signal_where_the_algorithm_needs_no_group(tiny_model, tmp_path):
     settings = {"algorithm.name": "reinforce_pp", "rollout.group_size": 1, "train.steps": 5}
     run = train(tiny_model(), tmp_path, ONE_TOKEN, settings)
@@ -80,7 +182,7 @@ def test_groups_of_one_have_a_signal_where_the_algorithm_needs_no_group(tiny_mod
 def test_entropy_collapses_at_a_rate_far_too_high(tiny_model, tmp_path, diagnosed):
     settings = {"reward": f"{REWARDS}:copies", "rollout.group_size": 16}
     run = train(tiny_model(), tmp_path, ONE_TOKEN, settings, {"train": {"steps": 14, "lr": 0.3}})
-    assert "train.lr=0.1" in diagnosed(run)[ENTROPY].text
+    assert "in a new run.dir, with train.lr=0.1" in diagnosed(run)[ENTROPY].text
 
 
 def with_a_gap(gap):

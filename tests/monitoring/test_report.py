@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -46,7 +47,10 @@ def long_run(tmp_path_factory):
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 10001, "rew')  # As when a run is in the middle of writing.
     command = [sys.executable, "-X", "importtime", "-m", "hybridrl", "report", run]
+    start = time.perf_counter()
     done = subprocess.run(command, capture_output=True, text=True, check=True)
+    size = (run / "report.html").stat().st_size
+    print(f"{size / 2**20:.1f} MiB, written in {time.perf_counter() - start:.1f} s")
     assert done.stdout == f"{run / 'report.html'}\n"
     assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     return run
@@ -82,7 +86,9 @@ def opened(browser):
 
 def test_a_long_run_in_the_browser(long_run, opened):
     assert (long_run / "report.html").stat().st_size < 2**21
+    start = time.perf_counter()
     page = opened(long_run / "report.html")
+    print(f"drawn in {time.perf_counter() - start:.1f} s")
     assert "996 of steps 9,005 to 10,000, still so" in page.inner_text(".finding")
     accuracy, answered, correctness = page.locator("#evaluation tr:has(td)").all_inner_texts()
     assert "rose\t25% → 50%\t+18.7 to +30.8 points" in accuracy and "50% → 100%" in answered
@@ -149,3 +155,8 @@ def test_the_report_is_refreshed_beside_a_loop_that_never_waits_for_it(
         wait_until(lambda: page.exists() and '"step":2' in page.read_text(), 60)
 
     hybridrl.train(toy_recipe(tiny_model(), tmp_path, IN_PROCESS), loop)
+
+
+def test_a_url_is_refused_as_one(capsys):
+    assert main(["report", "s3://bucket/run"]) == 2
+    assert "not from a URL" in capsys.readouterr().err

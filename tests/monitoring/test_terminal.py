@@ -9,10 +9,11 @@ import pytest
 
 from hybridrl import InputError, exit_status_of
 from hybridrl.cli import main
+from hybridrl.controller.process import RayProcess
 from hybridrl.monitoring import display, messages
 from hybridrl.monitoring.display import Display
 from tests.monitoring.folders import HOSTILE
-from tests.runs import metrics, train
+from tests.runs import ROOT, metrics, train
 
 SPELT_OUT = r"<!-- \x1b[2J\x1b]0;x\x07 [/bold] \u202e\ud800"
 
@@ -50,6 +51,24 @@ def test_an_error_that_quotes_data_stays_text(capsys):
 
     assert exit_status_of(fail) == 2
     assert SPELT_OUT in capsys.readouterr().err
+
+
+def test_what_a_worker_prints_stays_text(capsys):
+    RayProcess._show(SimpleNamespace(_lines_shown=0), [(1, HOSTILE)])
+    assert SPELT_OUT in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("value", "said"), [(3.5, "score 3.5 (95%: 3.5"), (1, "accuracy 100.0% (")]
+)
+def test_only_a_share_is_shown_as_an_accuracy(value, said, tiny_model, tmp_path, caplog):
+    rows = [{"prompt": letter, "value": value} for letter in "ab"]
+    settings = {
+        "reward": f"{ROOT}/tests/monitoring/provoking.py:fixed",
+        "data": {"train": rows, "eval": rows},
+    }
+    train(tiny_model(), tmp_path, settings, {"rollout.max_new_tokens": 1, "train.steps": 1})
+    assert f"after step 0: {said}" in caplog.text
 
 
 def test_plain_lines_give_the_time_left(monkeypatch, caplog):

@@ -92,7 +92,7 @@ const CURVES = [
   ["Tool calls in a response", "tools/calls", { zero: true }],
   ["Tool calls that failed", "tools/error_share", { format: percent, zero: true }],
   ["Groups with no signal", "groups/no_signal", { format: percent, zero: true }],
-  ["Entropy, in nats a token", "response/entropy", { zero: true }],
+  ["Entropy, in nats a token", "sampler_entropy", { zero: true }],
   ["Gradient norm", "grad_norm", { zero: true }],
   ["Gap between sampler and trainer", "logprob_gap", { zero: true }],
   ["Sampled tokens a step", "tokens/sampled", { zero: true }],
