@@ -15,7 +15,7 @@ from hybridrl.errors import InputError
 
 _PASSED_ON = (
     *("NCCL_", "TORCH_NCCL_", "FI_"),
-    *("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_", "WANDB_", "MLFLOW_"),
+    *("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_", "WANDB_"),
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),
     *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_", "AZURE_STORAGE_", "FSSPEC_"),
 )
