@@ -151,11 +151,14 @@ def vllm_folder() -> Path | None:
 def _why_not_vllm(shape: Shape, hardware: Hardware) -> str | None:
     folder = vllm_folder()
     if folder is None:
-        return "vLLM is not installed. Run scripts/setup"
+        return "vLLM is not installed. Run scripts/setup, or for GPUs install hybridrl[vllm]"
     if hardware.kind == "cuda":
         return None
     if not (any(folder.glob("_C_AVX*.so")) or any(folder.parent.glob("vllm*cpu*.dist-info"))):
-        return "the installed vLLM has no CPU kernels. Run scripts/setup"
+        return (
+            "the installed vLLM has no CPU kernels, and hybridrl[vllm] brings none. To compile "
+            "them, run scripts/install_vllm_cpu.py from a clone of hybridrl"
+        )
     if shape.head_size not in _VLLM_CPU_HEAD_SIZES:
         return (
             f"vLLM's CPU kernels do not take the model's head size of {shape.head_size}. "

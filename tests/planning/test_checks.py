@@ -71,8 +71,8 @@ def test_a_folder_without_a_config_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("absent", "not installed. Run scripts/setup"),
-        ("no kernels", "no CPU kernels. Run scripts/setup"),
+        ("absent", r"not installed. Run scripts/setup, or .* hybridrl\[vllm\]"),
+        ("no kernels", "no CPU kernels, .* scripts/install_vllm_cpu.py"),
         ("head size", "head size of 16"),
     ],
 )
