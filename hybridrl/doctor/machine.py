@@ -13,6 +13,9 @@ from hybridrl.errors import RunError
 
 _SHOWN = ("torch", "transformers", "ray", "vllm", "flash-attn")
 _SHARED_MEMORY_BYTES = 2**30
+_REINSTALL = (
+    "Install hybridrl[vllm] in a new environment, or in a clone delete .venv and run scripts/setup."
+)
 
 
 def versions() -> str:
@@ -25,7 +28,7 @@ def versions() -> str:
             if not wanted.specifier.contains(Version(found[wanted.name]).public, prereleases=True):
                 raise RunError(
                     f"{package} needs {wanted.name}{wanted.specifier}, and {found[wanted.name]} is "
-                    "installed. Delete .venv and run scripts/setup."
+                    f"installed. {_REINSTALL}"
                 )
     if "flash-attn" in found:
         try:
@@ -54,7 +57,7 @@ def gpus() -> str:
     if os.path.exists("/dev/nvidia0") and not hidden:
         raise RunError(
             "There is a GPU, but this PyTorch or nvidia-smi does not see it. "
-            "Check nvidia-smi, then delete .venv and run scripts/setup."
+            f"Check nvidia-smi. {_REINSTALL}"
         )
     return "none, so CPU processes serve as devices"
 
