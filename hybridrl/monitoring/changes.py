@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from hybridrl.monitoring.history import json_rows
+from hybridrl.monitoring.json_lines import json_rows
 from hybridrl.monitoring.statistics import Change, paired_change
 
 

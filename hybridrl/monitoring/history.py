@@ -1,10 +1,9 @@
 """A run's metrics so far, column by column, with the recipe and the plan that go with them."""
 
 import bisect
-import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +11,7 @@ from typing import Any, Self
 import yaml
 
 from hybridrl.errors import InputError
+from hybridrl.monitoring.json_lines import json_rows
 
 
 @dataclass
@@ -81,18 +81,3 @@ class History:
     def setting(self, key: str) -> Any:
         section, name = key.split(".")
         return self.recipe.get(section, {}).get(name)
-
-
-def json_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """A live run deletes old files and appends to others, so what is not whole is passed over."""
-    try:
-        with path.open("rb") as file:
-            for line in file:
-                try:
-                    row = json.loads(line)
-                except ValueError:
-                    continue
-                if isinstance(row, dict):
-                    yield row
-    except OSError:
-        return

@@ -4,12 +4,12 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from hybridrl.batch import Batch, Trajectory
 from hybridrl.errors import InputError
+from hybridrl.monitoring.json_lines import json_line
 
 _BY_TOKEN = ("tokens", "loss_mask", "logprobs", "versions")
 _FIELDS = tuple(Trajectory.__dataclass_fields__)
@@ -17,15 +17,6 @@ _FIELDS = tuple(Trajectory.__dataclass_fields__)
 
 def file_of(folder: Path, step: int) -> Path:
     return folder / f"{step:06d}.jsonl"
-
-
-def json_line(values: dict[str, Any]) -> str:
-    """Strict JSON, which has no NaN or infinity."""
-    finite = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in values.items()
-    }
-    return json.dumps(finite, default=_plain) + "\n"
 
 
 def lines_of(batch: Batch) -> Iterator[str]:
@@ -65,7 +56,3 @@ def read_rollouts(folder: Path, step: int) -> list[Trajectory]:
     if not trajectories:
         raise InputError(f"{path} holds no rollouts.")
     return trajectories
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -35,6 +35,8 @@ class _Tracked:
     """The run's own. Each tracker keeps its files in a folder of its name there."""
     recipe: dict[str, Any]
     first_step: int
+    failed: threading.Event
+    """Set before the end, if the run crashed or was stopped."""
 
 
 @contextlib.contextmanager
@@ -62,7 +64,7 @@ def _wandb(run: _Tracked) -> Iterator[Send]:
     try:
         yield lambda values, step: tracked.log({**values, "step": step})
     finally:
-        tracked.finish()
+        tracked.finish(exit_code=int(run.failed.is_set()))
 
 
 @contextlib.contextmanager
@@ -101,7 +103,10 @@ def _swanlab(run: _Tracked) -> Iterator[Send]:
     try:
         yield tracked.log
     finally:
-        tracked.finish()
+        if run.failed.is_set():
+            tracked.finish("crashed", error="The run failed or was stopped.")
+        else:
+            tracked.finish()
 
 
 _CLIENTS = {"wandb": _wandb, "tensorboard": _tensorboard, "swanlab": _swanlab}
@@ -119,6 +124,7 @@ class Trackers:
         names, file = recipe.tracking.trackers, folder / "tracker_id"
         if names and not (finished and file.exists()):
             file.write_text(uuid.uuid4().hex[:21])
+        self._failed = threading.Event()
         run = _Tracked(
             project=recipe.tracking.project,
             name=recipe.tracking.name or folder.name,
@@ -126,6 +132,7 @@ class Trackers:
             folder=folder,
             recipe=recipe.model_dump(mode="json"),
             first_step=finished + 1 if finished else 0,
+            failed=self._failed,
         )
         self._queues: dict[str, queue.SimpleQueue[Any]] = {n: queue.SimpleQueue() for n in names}
         self._threads = [
@@ -144,7 +151,9 @@ class Trackers:
         for each in list(self._queues.values()):
             each.put((values, metrics["step"]))
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
+        if failed:
+            self._failed.set()
         for each in list(self._queues.values()):
             each.put(None)
         deadline = time.monotonic() + _CLOSE_TIMEOUT_S

@@ -7,7 +7,8 @@ from typing import Any
 
 from hybridrl.batch import Batch
 from hybridrl.monitoring.changes import responses_file
-from hybridrl.monitoring.rollout_log import json_line, lines_of
+from hybridrl.monitoring.json_lines import json_line
+from hybridrl.monitoring.rollout_log import lines_of
 from hybridrl.monitoring.statistics import summarise
 from hybridrl.rollouts.group import Draws, Group
 from hybridrl.rollouts.sampler import Sampler

@@ -12,7 +12,8 @@ from hybridrl.batch import Batch
 from hybridrl.checkpoints.store import flush_to_disk
 from hybridrl.config.recipe import RunSettings
 from hybridrl.errors import RunError
-from hybridrl.monitoring.rollout_log import file_of, json_line, lines_of
+from hybridrl.monitoring.json_lines import json_line
+from hybridrl.monitoring.rollout_log import file_of, lines_of
 
 log = logging.getLogger(__name__)
 

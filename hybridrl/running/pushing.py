@@ -9,12 +9,23 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import huggingface_hub
+
 from hybridrl.config.tracking import TrackingSettings
+from hybridrl.errors import InputError
 from hybridrl.processes import die_with_parent
 
 log = logging.getLogger(__name__)
 
 _LOOK_EVERY_S = 10.0
+
+
+def check_token(settings: TrackingSettings) -> None:
+    if settings.push_to and not huggingface_hub.get_token():
+        raise InputError(
+            "tracking.push_to: there is no token for the hub. Set an HF_TOKEN that may write, or "
+            "run `hf auth login`."
+        )
 
 
 @contextlib.contextmanager

@@ -11,12 +11,13 @@ from hybridrl.monitoring import layer_clock, trace
 from hybridrl.monitoring.alarms import Alarms
 from hybridrl.monitoring.display import Display
 from hybridrl.monitoring.history import History
+from hybridrl.monitoring.json_lines import json_line, json_rows
 from hybridrl.monitoring.memory import memory_in_use, memory_metrics
 from hybridrl.monitoring.metrics import batch_metrics
 from hybridrl.monitoring.report import LiveReport
-from hybridrl.monitoring.rollout_log import json_line
 from hybridrl.monitoring.stopwatch import Stopwatch
 from hybridrl.monitoring.trackers import Trackers
+from hybridrl.running import evaluation
 from hybridrl.running.folder import RunFolder, write_whole
 from hybridrl.running.preparation import Prepared
 
@@ -44,6 +45,9 @@ class Recorder:
         self._alarms = Alarms(self._history)
         self._report = LiveReport(folder)
         self._trackers = Trackers(recipe, folder, finished)
+        if not finished:  # Restarted workers track anew, and do not evaluate step 0 again.
+            for summary in json_rows(evaluation.folder_of(prepared, 0) / evaluation.SUMMARY):
+                self._trackers.log(summary)
 
     def begin(self, step: int) -> None:
         if step in self._profiled:
@@ -84,12 +88,12 @@ class Recorder:
     def flusher(self) -> Callable[[], None]:
         return self._folder.flusher()
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         try:
             self._folder.close()
         finally:
             self._report.close()
-            self._trackers.close()
+            self._trackers.close(failed)
 
     def _pass_on(self, metrics: Mapping[str, Any]) -> None:
         self._history.add(metrics)

@@ -17,7 +17,7 @@ from hybridrl.controller.pending import Pending
 from hybridrl.controller.pool import ResourcePool
 from hybridrl.errors import RunError, StopRequested
 from hybridrl.monitoring.display import Display
-from hybridrl.monitoring.rollout_log import json_line
+from hybridrl.monitoring.json_lines import json_line
 from hybridrl.monitoring.stopwatch import Stopwatch
 from hybridrl.planning import Choices
 from hybridrl.rollouts.backlog import Position
@@ -158,8 +158,8 @@ class Run:
                 self._save()
                 self._saver.settle()
 
-    def _close(self) -> None:
+    def _close(self, failed: bool) -> None:
         if self._sampler:
             self._sampler.close()
         self._saver.close()
-        self._recorder.close()
+        self._recorder.close(failed)

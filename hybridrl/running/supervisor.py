@@ -33,7 +33,7 @@ from hybridrl.running.evaluation import is_owed
 from hybridrl.running.folder import write_whole
 from hybridrl.running.models import for_export
 from hybridrl.running.preparation import Prepared
-from hybridrl.running.pushing import pushing_checkpoints
+from hybridrl.running.pushing import check_token, pushing_checkpoints
 from hybridrl.running.resuming import check_resume
 from hybridrl.running.run import Run
 
@@ -44,6 +44,7 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
     recipe, choices = prepared.recipe, prepared.plan.choices
     folder = Path(str(recipe.run.dir))
     store = CheckpointStore(folder, recipe.checkpoint.url)
+    check_token(recipe.tracking)
     algorithm_of(recipe)  # These refuse bad names before any worker starts.
     for role in prepared.sources:
         worker_of(recipe, role)
@@ -153,9 +154,11 @@ def _attempt(
         log.info("Starting the workers.")
         with display.activity("loading the models"):
             run = Run(prepared, choices, pool, saved, display, stop)
+        failed = True
         try:
             loop(run)
             run._save_last_step()
+            failed = run._finished > run._saver.saved_step
         except WorkerLostError:
             raise
         except Exception as error:
@@ -170,8 +173,8 @@ def _attempt(
                     run._save_last_step()
             raise
         finally:
-            run._close()
-    if run._finished > run._saver.saved_step:
+            run._close(failed)
+    if failed:
         raise RunError(
             "The last step could not be saved. Make room, and run the same command again."
         )

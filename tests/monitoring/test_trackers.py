@@ -7,12 +7,14 @@ import struct
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib.util import find_spec
 
 import pytest
 
 import hybridrl
+from hybridrl.errors import StopRequested
 from hybridrl.loop import loop as built_in_loop
 from hybridrl.monitoring import trackers
 from hybridrl.running import pushing, supervisor
@@ -56,6 +58,35 @@ def test_trackers_that_fail_or_hang_never_stop_training(tiny_model, tmp_path, mo
         assert caplog.text.count(said) == 1
 
 
+def test_workers_that_start_again_at_step_0_track_its_evaluation_again(
+    tiny_model, tmp_path, monkeypatch
+):
+    tracked, attempt = [], supervisor._attempt
+
+    @contextlib.contextmanager
+    def client(run):
+        steps = []
+        yield lambda values, step: steps.append((step, "eval/toy/accuracy" in values))
+        tracked.append((steps, run.failed.is_set()))
+
+    def stopped(run):
+        next(run.remaining_steps())
+        raise StopRequested
+
+    def twice(prepared, choices, saved, *rest):
+        """As the supervisor does, which restarts no workers in its own process."""
+        with pytest.raises(StopRequested):
+            attempt(prepared, choices, saved, stopped, *rest[1:])
+        attempt(prepared, choices, saved, *rest)
+
+    monkeypatch.setattr(trackers, "_CLIENTS", {"wandb": client})
+    monkeypatch.setattr(trackers, "find_spec", bool)
+    monkeypatch.setattr(supervisor, "_attempt", twice)
+    settings = {"tracking.trackers": "wandb", "data.eval": str(tmp_path / "toy.jsonl")}
+    train(tiny_model(), tmp_path, SHORT, settings)
+    assert tracked == [([(0, True)], True), ([(0, True), (1, False), (2, True)], False)]
+
+
 def test_a_tracker_that_is_not_installed_is_refused_at_once(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(trackers, "find_spec", lambda name: None)
     with pytest.raises(hybridrl.InputError, match="pip install swanlab"):
@@ -72,7 +103,7 @@ for finished in (0, 2):
     trackers = Trackers(recipe, folder, finished)
     for step in (finished + 1, finished + 2):
         trackers.log({"step": step, "reward/mean": step / 8, "logprob_gap": None})
-    trackers.close()
+    trackers.close(failed=not finished)
 """
 
 
@@ -122,6 +153,7 @@ def test_wandb_offline(tmp_path):
         if each.HasField("history")
     ]
     assert [(row["step"], row["reward/mean"]) for row in rows] == [(s, s / 8) for s in (1, 2, 3, 4)]
+    assert [each.exit.exit_code for each in records if each.HasField("exit")] == [1, 0]
 
 
 @pytest.mark.skipif(not find_spec("swanlab"), reason="needs swanlab")
@@ -131,19 +163,37 @@ def test_swanlab_offline(tmp_path):
     records, identity = offline_records("swanlab", ".swanlab", Record, tmp_path)
     starts = [(r.start.id, r.start.project, r.start.name) for r in records if r.HasField("start")]
     assert starts == [(identity, "sums", "first try")] * 2
+    ends = [str(each.finish) for each in records if each.HasField("finish")]
+    assert len(ends) == 2 and "CRASHED" in ends[0] and "FINISHED" in ends[1]
     scalars = [each.scalar for each in records if each.scalar.key == "reward/mean"]
     assert [(each.step, each.value.number) for each in scalars] == [
         (s, s / 8) for s in (1, 2, 3, 4)
     ]
 
 
-def test_the_final_model_is_pushed(tiny_model, tmp_path, monkeypatch):
-    pushed = []
+@pytest.mark.parametrize(("push_at", "steps"), [("checkpoints", [1]), ("end", [])])
+def test_what_is_pushed_and_when(push_at, steps, tiny_model, tmp_path, monkeypatch):
+    pushed, checkpoints = [], []
+    monkeypatch.setenv("HF_TOKEN", "hf_test")
     monkeypatch.setattr(supervisor, "push", lambda *where: pushed.append(where))
-    run = train(
-        tiny_model(), tmp_path, SHORT, {"tracking.push_to": "team/policy", "train.steps": 1}
-    )
-    assert pushed == [(run / "model", "team/policy")]
+    monkeypatch.setattr(pushing, "_push", lambda folder, step, *_: checkpoints.append(step))
+    monkeypatch.setattr(pushing, "_LOOK_EVERY_S", 0.01)
+
+    def loop(run):
+        built_in_loop(run)
+        run._save_last_step()
+        wait_until(lambda: checkpoints, 60) if steps else time.sleep(0.5)
+
+    settings = {"tracking": {"push_to": "team/policy", "push_at": push_at}, "train.steps": 1}
+    run = hybridrl.train(toy_recipe(tiny_model(), tmp_path, IN_PROCESS, SHORT, settings), loop)
+    assert (checkpoints, pushed) == (steps, [(run / "model", "team/policy")])
+
+
+def test_a_push_with_no_token_is_refused_before_training(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
+    monkeypatch.setattr(supervisor, "_attempt", lambda *_: pytest.fail("it trained"))
+    with pytest.raises(hybridrl.InputError, match="Set an HF_TOKEN"):
+        train(tiny_model(), tmp_path, {"tracking.push_to": "team/policy"})
 
 
 @pytest.mark.slow

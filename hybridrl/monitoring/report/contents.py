@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from hybridrl.monitoring.changes import changes_since_start
 from hybridrl.monitoring.diagnoses import findings
 from hybridrl.monitoring.display import shortened
-from hybridrl.monitoring.history import History, json_rows
+from hybridrl.monitoring.history import History
+from hybridrl.monitoring.json_lines import json_rows
 from hybridrl.terminal import printable
 
 T = TypeVar("T")
