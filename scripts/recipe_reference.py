@@ -28,6 +28,10 @@ rollout: {prompts_per_step: 64, group_size: 8}
 train: {steps: 200, lr: 1e-6}
 ```
 
+Where `data.train`, `data.eval` or `reward` has one item, a key under it adds to that item:
+`data.train=a.jsonl data.train.count=100`. With several items, give the whole list. An override of
+`train.steps` or `train.epochs` replaces the other; one file, or one command line, takes only one.
+
 The keys of a data source are in [data.md](data.md), those of a reward's parts in
 [rewards.md](rewards.md), and those under `roles` in [extending.md](extending.md).
 

@@ -1,18 +1,10 @@
 """The recipe's `algorithm` section: a preset, and the choices in it that a user may override."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PlainSerializer, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from hybridrl import plugins
-from hybridrl.config.section import Section
-
-Named = Annotated[
-    str | Callable[..., Any],
-    PlainSerializer(lambda x: x if isinstance(x, str) else plugins.name_of(x), when_used="json"),
-]
-"""A built-in's name, `file.py:name` or `module:name`. From Python, the object itself too."""
+from hybridrl.config.section import Named, Section
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 

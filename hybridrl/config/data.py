@@ -71,7 +71,7 @@ class DataSettings(Section):
     train: list[Source] | None = None
     """A file, a folder, a hub data set, a source with settings of its own, or a list of them."""
     eval: list[Source] | None = None
-    """Like `train`. Each source is one evaluation set."""
+    """Like `train`. Each source is a set that is reported apart, so `weight` has no effect."""
     max_prompt_tokens: int = Field(default=1024, gt=0)
     """Longer prompts, with their chat template, are dropped and counted."""
     shuffle: bool = True
@@ -92,11 +92,7 @@ class DataSettings(Section):
     @field_validator("train", "eval", mode="before")
     @classmethod
     def _as_sources(cls, value: Any) -> Any:
-        if value is None:
-            return None
-        if not isinstance(value, list | tuple) or (value and _is_row(value[0])):
-            value = [value]
-        return [_as_source(item) for item in value] or None
+        return as_sources(value)
 
     @field_validator("eval")
     @classmethod
@@ -104,9 +100,15 @@ class DataSettings(Section):
         names = [source.name for source in sources or () if source.name]
         if len(set(names)) < len(names):
             raise ValueError(f"each set needs a name of its own (got {', '.join(names)})")
-        if any(source.weight for source in sources or ()):
-            raise ValueError("sets are not mixed, so 'weight' has no meaning. Use 'count'")
         return sources
+
+
+def as_sources(value: Any) -> list[Any] | None:
+    if value is None:
+        return None
+    if not isinstance(value, list | tuple) or (value and _is_row(value[0])):
+        value = [value]
+    return [_as_source(item) for item in value] or None
 
 
 def _is_dataset(value: Any) -> bool:

@@ -2,10 +2,9 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from hybridrl.config.algorithm import Named
-from hybridrl.config.section import Section
+from hybridrl.config.section import Named, OneOrMany, Section
 
 
 class EnvironmentSettings(Section):
@@ -15,9 +14,7 @@ class EnvironmentSettings(Section):
     """A subclass of `hybridrl.Environment`, as `file.py:Class`."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the class."""
-    tools: Annotated[
-        tuple[Named, ...], BeforeValidator(lambda x: x if isinstance(x, list | tuple) else [x])
-    ] = ()
+    tools: Annotated[tuple[Named, ...], OneOrMany] = ()
     """Each is `calculator`, `python`, `file.py:function`, or a method of the class."""
     max_turns: PositiveInt = 8
     """The model's turns in one response."""

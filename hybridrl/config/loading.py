@@ -3,16 +3,25 @@
 import difflib
 import re
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from hybridrl.config.data import Source, as_sources
+from hybridrl.config.reward import RewardSettings, as_parts
 from hybridrl.errors import InputError
 
 Settings = TypeVar("Settings", bound=BaseModel)
+
+# The keys that take one item or a list: how to spell that list out, and an item's further settings.
+_LISTS: dict[str, tuple[Callable[[Any], Any], set[str]]] = {
+    "data.train": (as_sources, Source.model_fields.keys() - {"path", "rows"}),
+    "data.eval": (as_sources, Source.model_fields.keys() - {"path", "rows"}),
+    "reward": (as_parts, RewardSettings.model_fields.keys() - {"name"}),
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -80,17 +89,55 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Later layers win. A top-level key may be dotted: `train.lr`."""
     merged: dict[str, Any] = {}
     for layer in layers:
-        for key, value in layer.items():
-            for part in reversed(str(key).split(".")):
-                value = {part: value}
-            merged = _overlay(merged, value)
+        nested = {str(key): _nested(str(key), value) for key, value in layer.items()}
+        if any(map(_sets_length, nested.values())) and _sets_length(merged):
+            train = merged["train"]
+            merged["train"] = {x: train[x] for x in train if x not in ("steps", "epochs")}
+        for key, value in nested.items():
+            merged = _overlay(merged, value, "", key)
     return merged
 
 
-def _overlay(below: Any, above: Any) -> Any:
+def _nested(key: str, value: Any) -> dict[str, Any]:
+    first, dot, rest = key.partition(".")
+    return {first: _nested(rest, value) if dot else value}
+
+
+def _sets_length(values: Mapping[str, Any]) -> bool:
+    """`train.steps` and `train.epochs` are one setting in two units, so each replaces the other."""
+    train = values.get("train")
+    return isinstance(train, Mapping) and ("steps" in train or train.get("epochs") is not None)
+
+
+def _overlay(below: Any, above: Any, key: str, typed: str) -> Any:
+    """`key` is where `below` and `above` are, and `typed` is the key as the layer has it."""
+    if key in _LISTS and below is not None and above is not None:
+        if typed.startswith(f"{key}.") or _only_amends(above, key):
+            below = _only_item(below, key)
+        elif _only_amends(below, key):
+            above = _only_item(above, key)
     if not (isinstance(below, Mapping) and isinstance(above, Mapping)):
         return above
-    return {**below, **{key: _overlay(below.get(key), value) for key, value in above.items()}}
+    inner = f"{key}." if key else ""
+    return {**below, **{x: _overlay(below.get(x), above[x], f"{inner}{x}", typed) for x in above}}
+
+
+def _only_amends(value: Any, key: str) -> bool:
+    return isinstance(value, Mapping) and value.keys() <= _LISTS[key][1]
+
+
+def _only_item(value: Any, key: str) -> dict[str, Any]:
+    """`a.jsonl` as {path: a.jsonl}, so that a setting can be added to it."""
+    try:
+        items = _LISTS[key][0](value) or [{}]
+    except ValueError as error:
+        raise InputError(f"{key}: {error}.") from None
+    if len(items) > 1:
+        raise InputError(
+            f"{key} is a list of {len(items)}, so a key under it does not say which item it is "
+            f"for. Give the whole list, as in '{key}=[{{...}}, {{...}}]', or edit the recipe."
+        )
+    return dict(items[0])
 
 
 def validate(kind: type[Settings], values: Mapping[str, Any], prefix: str = "") -> Settings:

@@ -12,6 +12,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 
@@ -19,7 +21,6 @@ from hybridrl.config import loading
 from hybridrl.config.algorithm import (
     AlgorithmSettings,
     CriticSettings,
-    Named,
     ReferenceSettings,
     RewardModelSettings,
 )
@@ -27,7 +28,7 @@ from hybridrl.config.conflicts import conflicts
 from hybridrl.config.data import DataSettings
 from hybridrl.config.environment import EnvironmentSettings
 from hybridrl.config.reward import AUTO, Rewards, ScoringSettings
-from hybridrl.config.section import Section
+from hybridrl.config.section import Named, OneOrMany, Section
 from hybridrl.config.tracking import TrackingSettings
 from hybridrl.config.url import Url
 from hybridrl.errors import InputError
@@ -41,7 +42,6 @@ Size = Annotated[ByteSize, Field(gt=0)]
 Location = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda x: str(x) if isinstance(x, Path | int) else x)
 ]
-OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
 
 class ModelSettings(Section):
@@ -104,7 +104,7 @@ class TrainSettings(Section):
     steps: PositiveInt = 100
     """The length of the run."""
     epochs: PositiveFloat | None = None
-    """The length of the run in passes over the data. It takes the place of `train.steps`."""
+    """The length in passes over the data, in place of `train.steps`. An override of either wins."""
     lr: NonNegativeFloat = 1e-6
     """The learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -139,6 +139,18 @@ class TrainSettings(Section):
     """Devices among which the experts of a mixture-of-experts model are dealt."""
     replicas: PositiveInt = 1
     """Whole copies of the sharded model. The number of nodes shards it within each node."""
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.epochs and "steps" in self.model_fields_set:
+            raise ValueError("train.steps and train.epochs both set the length. Remove one")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _with_one_length(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {
+            key: value for key, value in dump(self).items() if key != "steps" or not self.epochs
+        }
 
     @property
     def layout(self) -> Layout:

@@ -1,26 +1,17 @@
 """The recipe's `reward` key and its `scoring` section."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import (
-    BeforeValidator,
-    ByteSize,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    field_serializer,
-    field_validator,
-)
+from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, field_validator
 
-from hybridrl import plugins
-from hybridrl.config.section import Section
+from hybridrl.config.section import Named, Section
 
 
 class RewardSettings(Section):
     """One part of the reward."""
 
-    name: str | Callable[..., Any]
+    name: Named
     """A built-in reward, `file.py:function` or `module:function`. From Python, a function too."""
     weight: float = 1.0
     """The reward is the weighted sum of its parts."""
@@ -37,19 +28,15 @@ class RewardSettings(Section):
             raise ValueError(f"{name!r:.60} names no reward. Write gsm8k or file.py:function, say")
         return name
 
-    @field_serializer("name", when_used="json")
-    def _name_as_text(self, name: str | Callable[..., Any]) -> str:
-        return name if isinstance(name, str) else plugins.name_of(name)
 
-
-def _as_parts(value: Any) -> list[Any]:
+def as_parts(value: Any) -> list[Any]:
     parts = value if isinstance(value, list | tuple) else [value]
     if not parts:
         raise ValueError("name at least one reward")
     return [x if isinstance(x, Mapping | RewardSettings) else {"name": x} for x in parts]
 
 
-Rewards = Annotated[tuple[RewardSettings, ...], BeforeValidator(_as_parts)]
+Rewards = Annotated[tuple[RewardSettings, ...], BeforeValidator(as_parts)]
 """One name, function or mapping, or a list of those."""
 
 AUTO = (RewardSettings(name="auto"),)

@@ -1,9 +1,27 @@
 """What every section of the recipe has in common."""
 
 import typing
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    ValidationInfo,
+    field_validator,
+)
+
+from hybridrl import plugins
+
+Named = Annotated[
+    str | Callable[..., Any],
+    PlainSerializer(lambda x: x if isinstance(x, str) else plugins.name_of(x), when_used="json"),
+]
+"""A built-in's name, `file.py:name` or `module:name`. From Python, the object itself too."""
+
+OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
 
 class Section(BaseModel):

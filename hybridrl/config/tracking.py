@@ -2,18 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from hybridrl.config.section import Section
+from hybridrl.config.section import OneOrMany, Section
 
 
 class TrackingSettings(Section):
     """Where a run's metrics and model go, beside its folder."""
 
-    trackers: Annotated[
-        tuple[Literal["wandb", "tensorboard", "swanlab"], ...],
-        BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
-    ] = ()
+    trackers: Annotated[tuple[Literal["wandb", "tensorboard", "swanlab"], ...], OneOrMany] = ()
     """One or a list. Each needs the extra of its name."""
     project: str = Field(default="hybridrl", pattern=r"^[\w.+-]{1,100}$")
     """The project in Weights & Biases and SwanLab."""

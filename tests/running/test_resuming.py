@@ -61,6 +61,10 @@ def test_a_finished_run_is_left_as_it_is_and_epochs_set_the_length(tiny_model, t
     before = metrics(train(tiny_model(), tmp_path, {"train.epochs": 0.5}))
     assert len(before) == 2
     assert metrics(train(tiny_model(), tmp_path, {"train.steps": 1})) == before
+    assert len(metrics(train(tiny_model(), tmp_path, {"train.epochs": 1}))) == 3
+    for overrides, steps in (([], 3), (["train.steps=4"], 4)):
+        assert main(["train", str(tmp_path / "run/recipe.yaml"), *overrides]) == 0
+        assert len(metrics(tmp_path / "run")) == steps
 
 
 def test_ppo_with_every_role_resumes_identically(tiny_model, tmp_path):
