@@ -48,6 +48,7 @@ class Beat(NamedTuple):
     progress: tuple[int, int]
     stack: list[str]
     printed: list[tuple[int, str]]
+    weights_read: float
 
 
 class Host:
@@ -168,7 +169,9 @@ class Host:
             progress = (self._pulse.progress, os.fstat(2).st_size)
             stack = traceback.format_stack(sys._current_frames()[main]) if progress == last else []
             last, number = progress, number + 1
-            beat = Beat(number, progress, stack, list(self._printed.lines))
+            beat = Beat(
+                number, progress, stack, list(self._printed.lines), self._pulse.weights_read
+            )
             internal_kv._internal_kv_put(key, pickle.dumps(beat))
             self._pulse.stop_requested = internal_kv._internal_kv_exists(stop_key)
             time.sleep(BEAT_S)

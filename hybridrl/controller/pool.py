@@ -176,6 +176,11 @@ class ResourcePool:
         probe = device.submit(device.label, "apply", bool)
         return self._pending([probe, *process.restart()], starting=True)
 
+    def _weights_read(self) -> float:
+        """The share that the slowest process has read of its model, and 1 while none reads."""
+        beats = [process.last_beat() for process in self._watchdog.processes]
+        return min((beat.weights_read for beat in beats if beat), default=1.0)
+
     def _to_all(self, name: str, *args: Any) -> list[Call]:
         """The result is None from a replaceable process that has died."""
         processes = [each for each in self._watchdog.processes if not each.restarting]

@@ -15,6 +15,11 @@ class Pulse:
 
     progress: int = 0
     stop_requested: bool = False
+    weights_read: float = 1.0
+    """The share of the model that is being loaded, and 1 while none is."""
+
+    def note_weights_read(self, share: float) -> None:
+        self.weights_read = share
 
 
 class Worker:

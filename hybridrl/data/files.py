@@ -1,5 +1,7 @@
 """Rows from a local file or folder, in any of the formats."""
 
+import contextlib
+import functools
 import re
 import zlib
 from collections.abc import Collection, Iterator, Sequence
@@ -48,6 +50,25 @@ def read_rows(path: str | Path, expected_columns: Collection[str] = ()) -> Itera
         raise InputError(f"Cannot read {path}: {reason}.") from None
     if not found:
         raise InputError(f"{path} has no rows.")
+
+
+def count_rows(files: Sequence[Path]) -> int | None:
+    """For a time left, if each file tells cheaply. Faults are left for `read_rows` to report."""
+    total = 0
+    with contextlib.suppress(OSError, ValueError):
+        for path in files:
+            if path.is_file() and path.suffix == ".parquet":
+                import pyarrow.parquet
+
+                total += pyarrow.parquet.read_metadata(path).num_rows
+            elif path.is_file() and path.suffix in (".jsonl", ".ndjson"):
+                with path.open("rb") as file:
+                    pieces = iter(functools.partial(file.readline, 1 << 20), b"")
+                    total += sum(piece.startswith(b"{") for piece in pieces)
+            else:
+                return None
+        return total
+    return None
 
 
 def suffix_of(path: Path) -> str:

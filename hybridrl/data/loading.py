@@ -147,7 +147,7 @@ def _store(
                 if prompt.answer is None:
                     unanswered.add(row.where)
                 store.append(prompt, row, tokens, text.rstrip().endswith("<think>"))
-            report(len(store) + too_long.count)
+            report(len(store) + too_long.count, row.total)
 
     total = len(store) + too_long.count
     limit = f"longer than data.max_prompt_tokens={max_tokens} (the longest has {longest:,} tokens)"

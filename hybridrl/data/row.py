@@ -18,6 +18,8 @@ class Row:
     """The cells, under column names that `column_name` has normalised."""
     where: str
     """For messages: "file, row N"."""
+    total: int | None = None
+    """How many rows its source has, where that is known before they are read."""
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,13 +7,13 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from pathlib import Path
 from typing import Any
 
 from hybridrl.config.data import DataSettings, Source
 from hybridrl.data import hub
-from hybridrl.data.files import SUFFIXES, files_in, read_rows, suffix_of
+from hybridrl.data.files import SUFFIXES, count_rows, files_in, read_rows, suffix_of
 from hybridrl.data.json_files import DECODER
 from hybridrl.data.layouts import data_set_of, understand
 from hybridrl.data.row import Row, column_name, is_blank, make_row
@@ -91,7 +91,7 @@ def _rows_of(source: Source, role: str, expected_columns: list[str]) -> Iterator
     elif not (path := _local_path(source.path, role)).is_dir():
         if source.split or source.config:
             raise InputError(f"data.{role}: {path} is one file, so it has no 'split' or 'config'.")
-        yield from read_rows(path, expected_columns)
+        yield from _rows_in([path], expected_columns)
     elif hub.is_saved_dataset(path):
         yield from _numbered(hub.open_saved(path, splits), source.path)
     else:
@@ -100,15 +100,21 @@ def _rows_of(source: Source, role: str, expected_columns: list[str]) -> Iterator
         files = files_in(path, splits, split_required=source.split is not None)
         listing = ", ".join(str(file.relative_to(path)) for file in files[:5])
         log.info(f"data.{role}: from {path}, reading {listing}{', ...' * (len(files) > 5)}")
-        for file in files:
-            yield from read_rows(file, expected_columns)
+        yield from _rows_in(files, expected_columns)
+
+
+def _rows_in(files: list[Path], expected_columns: list[str]) -> Iterator[Row]:
+    total = count_rows(files)
+    for file in files:
+        yield from (Row(row.values, row.where, total) for row in read_rows(file, expected_columns))
 
 
 def _numbered(records: Iterable[Any], origin: str) -> Iterator[Row]:
+    total = len(records) if isinstance(records, Sized) else None
     for number, record in enumerate(records, 1):
         row = make_row(record, f"{origin}, row {number}")
         if not all(map(is_blank, row.values.values())):
-            yield row
+            yield Row(row.values, row.where, total)
 
 
 def _is_hub_name(text: str) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,11 +19,11 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from hybridrl.terminal import printable
+from hybridrl.terminal import duration, printable
 
 log = logging.getLogger(__name__)
 
-_NAMES = {"generate": "generating", "evaluate": "evaluating"}
+_NAMES = {"generate": "generating", "evaluate": "evaluating", "read": "reading the weights"}
 _STEP_LINE = (
     ("reward", "reward/mean", "{:.3f}"),
     ("correct", "reward/correct", "{:.0%}"),
@@ -32,6 +33,7 @@ _STEP_LINE = (
     ("gap", "logprob_gap", "{:.0e}"),
 )
 _PLAIN_LINE_EVERY_S = 60.0
+_LOOK_EVERY_S = 1.0
 _SAMPLE_EVERY_S, _SAMPLE_EVERY_STEPS = 60.0, 10
 
 
@@ -80,9 +82,9 @@ class Display:
             nonlocal shown
             progress.update(task, completed=completed)
             now, silent = time.monotonic(), progress.disable and name in _NAMES
-            if silent and total and completed and now - shown >= _PLAIN_LINE_EVERY_S:
-                shown, left = now, (now - start) * (total - completed) / completed
-                log.info(f"{label} {completed}/{total}, about {duration(left)} left")
+            if silent and total and completed > done and now - shown >= _PLAIN_LINE_EVERY_S:
+                shown, left = now, (now - start) * (total - completed) / (completed - done)
+                log.info(f"{label}: {completed / total:.0%}, about {duration(left)} left")
 
         try:
             with progress if outermost else contextlib.nullcontext():
@@ -90,6 +92,36 @@ class Display:
         finally:
             progress.remove_task(task)
             self._took_s[name] = time.monotonic() - start
+
+    @contextlib.contextmanager
+    def loading(self, weights_read: Callable[[], float]) -> Iterator[None]:
+        """Only the reading of weights can be counted, so only that is given a time left."""
+        ended = threading.Event()
+
+        def follow(share: float) -> None:
+            with self.activity("read", 1000, int(1000 * share)) as advance:
+                # A share that falls is that of the next model.
+                while not ended.wait(_LOOK_EVERY_S) and share <= (now := weights_read()) < 1:
+                    share = now
+                    advance(int(1000 * share))
+
+        def watch() -> None:
+            start = shown = time.monotonic()
+            while not ended.wait(_LOOK_EVERY_S):
+                if (share := weights_read()) < 1:
+                    follow(share)
+                elif self._progress.disable and time.monotonic() - shown >= _PLAIN_LINE_EVERY_S:
+                    shown = time.monotonic()
+                    log.info(f"loading the models: {duration(shown - start)} so far")
+
+        thread = threading.Thread(target=watch, daemon=True)
+        with self.activity("loading the models"):
+            thread.start()
+            try:
+                yield
+            finally:
+                ended.set()
+                thread.join()
 
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
         parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
@@ -117,12 +149,6 @@ class Display:
             asked = str(prompt[-1].get("content")) if prompt else ""
             quoted = [*_quoted("  > ", asked, 300), *_quoted("  | ", response, 600)]
             log.info("\n".join([f"a sample, with reward {reward:.3g}:", *quoted]))
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def shortened(text: str, limit: int) -> str:

@@ -7,8 +7,8 @@ from statistics import fmean
 
 from hybridrl.monitoring.changes import changes_since_start
 from hybridrl.monitoring.diagnoses import findings
-from hybridrl.monitoring.display import duration
 from hybridrl.monitoring.history import History
+from hybridrl.terminal import duration
 
 _SHARES = {
     "accuracy": "accuracy",

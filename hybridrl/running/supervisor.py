@@ -152,7 +152,7 @@ def _attempt(
         divert_vllm_log(folder / "logs")
     with pool_for(prepared, choices, folder / "logs", stop, restarting) as pool:
         log.info("Starting the workers.")
-        with display.activity("loading the models"):
+        with display.loading(pool._weights_read):
             run = Run(prepared, choices, pool, saved, display, stop)
         failed = True
         try:

@@ -23,3 +23,5 @@ class Execution:
     layout: Layout = field(default_factory=Layout)
     on_progress: Callable[[], None] = field(default=lambda: None)
     """Called after each unit of work, to tell a long phase from a hang."""
+    on_weights_read: Callable[[float], None] = field(default=lambda share: None)
+    """Called with the share of this rank's weights that has been read, which ends at 1."""

@@ -75,7 +75,8 @@ class Part:
     def load(self, seed: int) -> list[Tensor]:
         """Returns the weights of a critic's new head, which are not 0 yet, for the probe's sake."""
         new_head, folder = [], self._source.folder
-        missing = sharding.load_shards(self._whole, self.tensors(), folder, seed)
+        on_read = self._execution.on_weights_read
+        missing = sharding.load_shards(self._whole, self.tensors(), folder, seed, on_read)
         if self._trainable and self._source.head == "score":  # A critic that starts from a policy.
             for name in [name for name in missing if name.startswith("score.")]:
                 new_head.append(sharding.local(self.module.get_parameter(name)).detach().fill_(0.1))

@@ -3,6 +3,7 @@
 import itertools
 import math
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -72,7 +73,9 @@ def allocate(model: nn.Module, device: torch.device) -> None:
 
 
 @torch.no_grad()
-def load_shards(model: Any, tensors: dict[str, Tensor], folder: str, seed: int) -> set[str]:
+def load_shards(
+    model: Any, tensors: dict[str, Tensor], folder: str, seed: int, on_read: Callable[[float], None]
+) -> set[str]:
     """Read this rank's part of each of `tensors`. Returns the names that the checkpoint lacks."""
     missing = set(tensors)
 
@@ -94,9 +97,13 @@ def load_shards(model: Any, tensors: dict[str, Tensor], folder: str, seed: int) 
             local(target).copy_(source[part])
         missing.discard(name)
 
+    read, total = 0, max(1, sum(local(each).numel() for each in tensors.values()))
     for name, source in from_checkpoint(model, lazy_weights(folder)):
         if name in tensors:
+            on_read(read / total)
             fill(name, source)
+            read += local(tensors[name]).numel()
+    on_read(1.0)
     for name in filter(is_adapter, tensors):
         fill(name, _initial_adapter(name, tensors[name].shape, seed))
     return missing

@@ -53,6 +53,7 @@ class ModelWorker(Worker):
             compile=context.compile,
             layout=self._layout,
             on_progress=self.report_progress,
+            on_weights_read=self._pulse.note_weights_read,
         )
         output = Head(context.distribution, choices.tokens_per_head_chunk)
         self.model = ShardedModel(model, execution, output, _trainable, context.seed)

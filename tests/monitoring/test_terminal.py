@@ -82,7 +82,7 @@ def test_plain_lines_give_the_time_left(monkeypatch, caplog):
     for clock.now, step in [(100, 1), (220, 2)]:
         shown.step({"step": step, "time/step": 100, "tokens/sampled": 500}, 12)
     assert caplog.messages == [
-        "generating 20/100, about 4 min left",
+        "generating: 20%, about 4 min left",
         "step  1/12  100.0 s  5 tokens/s  18 min left",
         "step  2/12  100.0 s  5 tokens/s  20 min left",
     ]
