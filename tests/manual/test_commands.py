@@ -1,0 +1,196 @@
+"""Every command in a fenced block is run as printed, or is in NOT_RUN with the reason."""
+
+import argparse
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from hybridrl import Recipe
+from hybridrl.cli import main
+from tests.manual.pages import blocks, each_block
+from tests.manual.shell import QUICK, SMALL, output_of, run_script
+from tests.package.test_public import PROJECT
+from tests.runs import ROOT, metrics, weights
+
+SHELLS = "sh", "bash"
+
+
+def trains(words):
+    before = set(Path().glob("runs/*"))
+    output_of(*words, *SMALL)
+    (run,) = set(Path().glob("runs/*")) - before
+    (line,) = metrics(run)
+    assert line["tokens/sampled"] > 0 and weights(run / "model") and (run / "report.html").exists()
+
+
+def evaluates(words):
+    found = json.loads(output_of(*words, *SMALL))
+    assert [value for key, value in found.items() if key.endswith("/prompts")] == [3]
+    assert list(Path(found["responses"]).glob("*.jsonl"))
+
+
+def exports(words):
+    folder = Path(output_of(*words).strip())
+    name = "adapter_model" if "--adapter" in words else "model"
+    assert (folder / f"{name}.safetensors").exists()
+    assert "--output" not in words or folder.name == words[words.index("--output") + 1]
+
+
+def plans(words):
+    printed = output_of(*words)
+    assert json.loads(printed)["fits"] if "--json" in words else "policy backward" in printed
+
+
+def shows_rows(words):
+    rows = map(json.loads, output_of(*words).splitlines())
+    found = [(row["prompt"][-1]["content"], row["answer"]) for row in rows]
+    assert found == [("1 + 0", "1"), ("1 + 1", "2"), ("1 + 2", "3")]
+
+
+def scores(words):
+    rows = map(json.loads, output_of(*words, "scoring.processes=1").splitlines())
+    assert [(row["status"], row["correct"]) for row in rows] == [("ok", 1)] * 3
+
+
+def reports(words):
+    page = Path(output_of(*words).strip())
+    assert page.name == ("report.html" if len(words) == 3 else "comparison.html")
+    assert "reward/mean" in page.read_text()
+
+
+def finds_the_machine_sound(words):
+    assert {line.split()[0] for line in output_of(*words, *QUICK).splitlines()} == {"ok"}
+
+
+def prints_the_version(words):
+    with pytest.raises(SystemExit, match="0"):
+        main(words[1:])
+
+
+def sets_variables(words):
+    os.environ.update(word.split("=", 1) for word in words[1:])
+
+
+RUN = {
+    "hybridrl train": trains,
+    "hybridrl eval": evaluates,
+    "hybridrl export": exports,
+    "hybridrl plan": plans,
+    "hybridrl data": shows_rows,
+    "hybridrl score": scores,
+    "hybridrl report": reports,
+    "hybridrl doctor": finds_the_machine_sound,
+    "hybridrl --version": prints_the_version,
+    "python examples/grpo_": trains,
+    "python examples/gsm8k_calculator.py": trains,
+    "export ": sets_variables,
+}
+
+
+def parses(words):
+    """A subcommand's arguments, without going on."""
+    with mock.patch(f"hybridrl.cli.{words[1]}.run") as run:
+        assert main(words[1:]) == 0
+    Recipe.load([word for word in words if "=" in word and not word.startswith("-")])
+    run.assert_called_once()
+
+
+def script_parses(words):
+    def parse_and_stop(parser):
+        assert not parser.parse_known_args()[1]
+        raise SystemExit("parsed")
+
+    with mock.patch.object(argparse.ArgumentParser, "parse_args", parse_and_stop):
+        assert run_script(*words[1:]) == "parsed"
+
+
+def exists(words):
+    path = words[2].replace(".", "/") + ".py" if words[1:2] == ["-m"] else words[1]
+    assert (ROOT / path).is_file()
+
+
+def is_executable(words):
+    assert os.access(ROOT / words[0], os.X_OK)
+    Recipe.load([word for word in words if "=" in word])
+
+
+def selects_tests(words):
+    paths = [ROOT / word for word in words if word.startswith("tests/")] or [ROOT / "tests"]
+    assert all(path.exists() for path in paths)
+    if "-k" in words:
+        files = [file for path in paths for file in (path, *path.rglob("*.py")) if file.is_file()]
+        name = rf"def test_\w*{words[words.index('-k') + 1]}"
+        assert any(re.search(name, file.read_text()) for file in files)
+
+
+def names_extras(words):
+    for extras in re.findall(r"\[(.*?)\]", " ".join(words)):
+        assert set(extras.split(",")) <= set(PROJECT["optional-dependencies"])
+
+
+def fits_the_image(words):
+    if "-f" in words:
+        assert (ROOT / words[words.index("-f") + 1]).is_file()
+    if "hybridrl" in words:
+        parses(words[words.index("hybridrl") :])
+
+
+INSTALLS = "It installs packages."
+NOT_RUN = {
+    "scripts/setup": (f"{INSTALLS} tests/package/test_setup.py has stand-ins.", is_executable),
+    "scripts/example": ("It calls scripts/setup. test_examples.py runs the rest.", is_executable),
+    "scripts/test": ("It is these tests.", selects_tests),
+    ".ci/run": ("It is these tests.", is_executable),
+    "source .venv/bin/activate": ("It changes the shell.", None),
+    "sudo apt-get install": (INSTALLS, None),
+    "pip ": (f"{INSTALLS} tests/package/test_install.py does so offline.", names_extras),
+    ".venv/bin/pip install pre-commit": (INSTALLS, None),
+    ".venv/bin/pre-commit install": ("It changes the checkout's hooks.", None),
+    "python scripts/install_vllm_cpu.py": (INSTALLS, exists),
+    "docker ": ("It needs Docker.", fits_the_image),
+    "hybridrl launch": ("It forms a cluster, as tests/launching does.", parses),
+    "python scripts/benchmark": ("It takes minutes, on an idle machine.", script_parses),
+    "python -m tests.planning.compare": ("It measures published models for minutes.", exists),
+}
+
+
+def entry_for(words):
+    """The start of the command that RUN or NOT_RUN knows, after any VARIABLE=value."""
+    while match := re.fullmatch(r"([A-Z_]+)=(.*)", words[0]):
+        if match[1] == "HYBRIDRL_EXTRAS":
+            names_extras([f"[{match[2]}]"])
+        words = words[1:]
+    known = [start for start in RUN | NOT_RUN if " ".join(words).startswith(start)]
+    assert known, f"Add `{' '.join(words)}` to RUN, or to NOT_RUN with the reason."
+    return known[0], words
+
+
+@each_block(*SHELLS)
+def test_a_block_of_commands_works_as_printed(block, folder, request):
+    for name in re.findall(r"(?<= )runs/(?:mine|other)\b", block.text):
+        finished = request.getfixturevalue("finished_run")
+        ignored = shutil.ignore_patterns("report.html")
+        shutil.copytree(finished, folder / name, ignore=ignored, dirs_exist_ok=True)
+    (folder / "bucket").mkdir()
+    assert block.commands()
+    with mock.patch.dict(os.environ):
+        for printed in block.commands():
+            start, words = entry_for([x.replace("s3://", f"file://{folder}/") for x in printed])
+            if check := RUN.get(start) or NOT_RUN[start][1]:
+                check(words)
+
+
+def test_no_command_is_excused_that_the_manual_lacks():
+    used = {entry_for(words)[0] for block in blocks(*SHELLS) for words in block.commands()}
+    assert set(NOT_RUN) <= used
+
+
+def test_no_command_hides_in_a_block_of_another_kind():
+    starts = r"^(\$ |hybridrl |python |scripts/|pip |docker |pytest )"
+    hiding = blocks("", "text", "console", "shell")
+    assert [x for x in hiding if re.search(starts, x.text, re.MULTILINE)] == []

@@ -1,0 +1,71 @@
+"""The example scripts that have a recipe built in."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import hybridrl
+from tests.manual.shell import SMALL, output_of, run_script
+from tests.runs import lines, metrics, rollouts, weights
+
+RUN = Path("runs/mine")
+
+
+def trained(script, *overrides):
+    """The only step's metrics, and its prompts as one text."""
+    output_of("python", f"examples/{script}", *overrides, *SMALL, f"run.dir={RUN}")
+    (line,) = metrics(RUN)
+    assert weights(RUN / "model") and "reward/parts/final_answer" in line
+    return line, json.dumps([each["prompt"] for each in rollouts(RUN, 1)])
+
+
+@pytest.mark.parametrize("data", ["openai/gsm8k", "gsm8k/train.jsonl", None])
+def test_the_quick_start_says_so_when_it_is_not_on_gsm8k(data, folder, capsys):
+    if data != "openai/gsm8k":
+        shutil.rmtree("openai")
+    own = [f"data.train={data}"] if data == "gsm8k/train.jsonl" else []
+    _, prompts = trained("grpo_gsm8k.py", *own)
+    assert ("NOT on GSM8K" in capsys.readouterr().err) == (data is None)
+    assert ("have now?" in prompts, "1 + " in prompts) == (data is None, data is not None)
+
+
+def test_the_quick_start_has_a_recipe_for_gpus(folder, monkeypatch):
+    recipes = []
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr(hybridrl, "train", recipes.append, raising=False)
+    assert run_script("examples/grpo_gsm8k.py") == 0
+    (recipe,) = recipes
+    assert recipe.model.path.startswith("Qwen/") and recipe.data.eval[0].path == "openai/gsm8k"
+
+
+def test_the_calculator_is_offered_and_evaluated(folder):
+    line, _ = trained("gsm8k_calculator.py")
+    assert "tools/calls" in line and line["eval/gsm8k/prompts"] == 3
+
+
+def test_word_problems_train_and_are_tested_on_other_arithmetic(folder):
+    line, prompts = trained("grpo_word_problems.py")
+    assert "Then" in prompts
+    assert line["eval/two_steps/prompts"] == line["eval/three_steps/prompts"] == 200
+    data = hybridrl.Recipe.load(RUN / "recipe.yaml").data
+    train, test = (
+        {row["arithmetic"] for source in sources for row in lines(source.path)}
+        for sources in (data.train, data.eval)
+    )
+    assert len(train) > 2000 and len(test) == 400 and not train & test
+
+
+def test_a_word_problems_answer_follows_from_its_story(folder):
+    printed = output_of("python", "examples/word_problems.py", "300", "3", "1")
+    problems = [json.loads(line) for line in printed.splitlines()]
+    assert len({problem["question"] for problem in problems}) == 300
+    for problem in problems:
+        told = [x for x in problem["question"].split(". ") if re.search(r"\d", x)]
+        changes = [
+            int(re.search(r"\d+", x)[0]) * (-1 if re.search("gives|loses|sells", x) else 1)
+            for x in told
+        ]
+        assert len(changes) == 4 and sum(changes) == int(problem["answer"]) > 0

@@ -1,0 +1,110 @@
+"""The manual's recipes, Python, keys and links."""
+
+import asyncio
+import builtins
+import json
+import re
+import runpy
+import symtable
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+import hybridrl
+from hybridrl.config.loading import all_keys
+from tests.manual.pages import PAGES, blocks, each_block, prose
+from tests.package.test_public import PROJECT
+from tests.runs import ROOT, metrics, train
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def test_the_recipe_reference_is_up_to_date():
+    made = runpy.run_path(str(ROOT / "scripts/recipe_reference.py"))["reference"]()
+    assert (ROOT / "docs/recipe.md").read_text() == made + "\n"
+
+
+@each_block("yaml")
+def test_a_recipe_loads(block, folder):
+    (folder / "printed.yaml").write_text(block.text)
+    only_comments = all(line.startswith("#") for line in block.text.splitlines())
+    assert (hybridrl.Recipe.load("printed.yaml") == hybridrl.Recipe()) == only_comments
+
+
+def names_of(*blocks):
+    names = {"__name__": "printed"}
+    exec("\n".join(block.text for block in blocks), names)
+    return names
+
+
+def globals_read(scope):
+    own = {x.get_name() for x in scope.get_symbols() if x.is_global() and x.is_referenced()}
+    return own.union(*map(globals_read, scope.get_children()))
+
+
+@each_block("python")
+def test_python_runs_and_uses_only_what_is_public(block, folder):
+    defined = {*names_of(block), *vars(builtins)}
+    assert globals_read(symtable.symtable(block.text, block.page, "exec")) <= defined
+    used = re.findall(r"(?:\bhybridrl\.|from hybridrl import )(\w+)", block.text)
+    assert set(used) <= set(hybridrl.__all__)
+
+
+def test_the_role_works_as_printed(tiny_model, tmp_path):
+    (block,) = [x for x in blocks("python", page="extending.md") if "class JudgeGroup" in x.text]
+    (tmp_path / "judge.py").write_text(block.text)
+    settings = {"roles.judge.group": f"{tmp_path}/judge.py:JudgeGroup", "train.steps": 1}
+    (line,) = metrics(train(tiny_model(), tmp_path, settings))
+    assert line["judged_tokens"] == line["response/length"]
+    assert abs(line["reward/mean"] - line["reward/correct"] + 0.01 * line["judged_tokens"]) < 1e-9
+
+
+def test_the_reward_functions_work_as_printed(monkeypatch):
+    class Judge(BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"score": len(asked["response"])}).encode())
+
+    names = names_of(*blocks("python", page="rewards.md"), *blocks("python", page="migrating.md"))
+    assert [names["brief"](text, "7", level=1) for text in ("7", "8", "7" * 200)] == [1, 0, 0]
+    assert [names["wrapped"]([], text, "7") for text in ("7", "8")] == [1, 0]
+    monkeypatch.setenv("no_proxy", "*")
+    with HTTPServer(("127.0.0.1", 0), Judge) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        assert asyncio.run(names["helpful"]([], "four", url)) == 4
+
+
+@each_page
+def test_the_keys_that_are_named_exist(page):
+    text = page.read_text()
+    if page.name == "migrating.md":  # Its other columns are other trainers' keys.
+        text = " ".join(re.findall(r"^\|[^|]*", text, re.MULTILINE))
+    sections = "|".join(set(hybridrl.Recipe.model_fields) - {"roles"})
+    named = set(re.findall(rf"(?<![\w./-])(?:{sections})\.[a-z_]+\b(?!\*)", text))
+    files = {x for x in named if re.search(r"\.(md|py|jsonl?|yaml|safetensors)$", x)}
+    of_a_run = {x for x in named if x.startswith("run.") and page.name == "extending.md"}
+    columns = {"reward_model.ground_truth"}
+    assert named - files - of_a_run - columns - set(all_keys(hybridrl.Recipe)) == set()
+
+
+def test_every_extra_is_explained():
+    explained = re.findall(r"`([\w-]+)`", prose(ROOT / "docs/install.md").partition("## Extras")[2])
+    assert set(PROJECT["optional-dependencies"]) <= set(explained)
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
