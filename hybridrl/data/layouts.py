@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from hybridrl.cells import answer_in, parse_cell, plain_answer
 from hybridrl.config.data import PROMPT_COLUMNS, DataSettings
-from hybridrl.data.answers import final_answer, plain_answer
-from hybridrl.data.messages import Message, holds_messages, parse_cell, to_messages
+from hybridrl.data.messages import Message, holds_messages, to_messages
 from hybridrl.data.row import Row, column_name, is_blank
 from hybridrl.errors import InputError
 from hybridrl.prompt import Prompt
@@ -110,9 +110,7 @@ def _look_up(values: Any, name: str) -> Any:
     if name in values:
         return values[name]
     outer, _, rest = name.partition(".")
-    inner = values.get(outer) if rest else None
-    if isinstance(inner, str):
-        inner = parse_cell(inner)
+    inner = parse_cell(values.get(outer)) if rest else None
     if not isinstance(inner, dict):
         return _ABSENT
     return _look_up({column_name(str(key)): value for key, value in inner.items()}, rest)
@@ -200,6 +198,6 @@ def _answer(values: Mapping[str, Any], is_mapped: bool, reply: str | None) -> An
             continue
         answer = plain_answer(value)
         if isinstance(answer, str) and name in ("answer", "solution"):
-            return final_answer(answer, last_box_wins=name == "solution")
+            return answer_in(answer, last_box_wins=name == "solution")
         return answer
-    return final_answer(reply.strip(), last_box_wins=True) if reply else None
+    return answer_in(reply.strip()) if reply else None

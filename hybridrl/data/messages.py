@@ -1,12 +1,10 @@
 """From a cell that holds a prompt, in any trainer's spelling, to chat messages."""
 
-import ast
-import contextlib
 import itertools
-import json
 import re
 from typing import Any
 
+from hybridrl.cells import parse_cell
 from hybridrl.data.row import column_name, is_blank
 from hybridrl.errors import InputError
 
@@ -45,14 +43,6 @@ def holds_messages(cell: Any) -> bool:
     if isinstance(cell, str):
         return bool(_MESSAGES_AS_TEXT.match(cell)) and cell.rstrip().endswith(("]", "}"))
     return isinstance(cell, list | dict)
-
-
-def parse_cell(text: str) -> Any:
-    """A table holds a list as JSON, or as the Python literal that pandas writes. Else `text`."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(text)
-    return text
 
 
 def _message(item: Any, where: str) -> Message:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
+from hybridrl.cells import BOX, in_braces
+
 Value = TypeVar("Value")
 Reader = Callable[[str, bool], Value | None]
 """Reads a claim's text. With the flag set it must read all of it, and otherwise it may stop where
@@ -19,7 +21,6 @@ prose begins."""
 _LONGEST = 1000
 _MOST_CLAIMS = 200
 
-_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z]) {0,9}")
 _TAG = re.compile(r"<answer>", re.I)
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]{0,9}\n?")
 _PHRASE = re.compile(
@@ -102,13 +103,8 @@ def final_answers(reply: str, read: Reader[Value]) -> list[Value]:
     return values if len(values) == len(standing) else []
 
 
-def last_box(text: str) -> str | None:
-    """What the last box of a worked solution holds."""
-    return next((x.text for x in reversed(list(_boxes(text))) if x.text), None)
-
-
 def _claims_in(reply: str) -> list[_Claim]:
-    markers = (_BOX, _TAG, _HASHES, _PHRASE)
+    markers = (BOX, _TAG, _HASHES, _PHRASE)
     starts = sorted(x.start() for marker in markers for x in marker.finditer(reply))
     if len(starts) > _MOST_CLAIMS:
         return [_Claim(0, 0, "", "enclosed")]
@@ -155,24 +151,19 @@ def _claims_in(reply: str) -> list[_Claim]:
 def _boxes(text: str) -> Iterator[_Claim]:
     """A box that is cut off gives an empty claim. An empty one echoes the instructions."""
     end = 0
-    for box in _BOX.finditer(text):
+    for box in BOX.finditer(text):
         if box.start() < end:
             continue
         rest = text[box.end() : box.end() + _LONGEST]
         if not rest.startswith("{"):
             if bare := re.match(r"-?\d+(?:\.\d+)?", rest):
                 yield _Claim(box.start(), box.end() + bare.end(), bare[0], "enclosed")
-            continue
-        depth = 0
-        for brace in re.finditer(r"\\.|[{}]", rest):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if depth == 0:
-                end = box.end() + brace.end()
-                if inside := _BOX.sub("", rest[1 : brace.start()]).strip():
-                    yield _Claim(box.start(), end, inside, "enclosed")
-                break
-        else:
+        elif (inside := in_braces(rest)) is None:
             yield _Claim(box.start(), box.end(), "", "enclosed")
+        else:
+            end = box.end() + len(inside) + 2
+            if inside := BOX.sub("", inside).strip():
+                yield _Claim(box.start(), end, inside, "enclosed")
 
 
 def _is_numeric_hashes(claim: _Claim) -> bool:

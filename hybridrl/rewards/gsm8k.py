@@ -4,7 +4,8 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from hybridrl.rewards.claims import final_answers, last_box
+from hybridrl.cells import answer_in
+from hybridrl.rewards.claims import final_answers
 from hybridrl.rewards.score import NO_ANSWER, RIGHT, WRONG, Outcome
 
 SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9, "trillion": 10**12}
@@ -62,8 +63,7 @@ def final_answer(response: str) -> Outcome:
 
 def expected_number(answer: Any, plain: bool = False) -> Fraction | None:
     """The number in a row's answer, which may be a worked solution. `plain` allows no unit."""
-    text = str(answer)
-    text = text.rpartition("####")[2] if "####" in text else last_box(text) or text
+    text = answer_in(str(answer))
     if plain and re.search(r"[^\d\s.,$/eE+-]", text):
         return None
     return read_number(text.strip(), whole=True)

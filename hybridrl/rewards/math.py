@@ -10,7 +10,8 @@ from typing import Any
 import sympy
 from math_verify import verify
 
-from hybridrl.rewards.claims import final_answers, last_box
+from hybridrl.cells import answer_in
+from hybridrl.rewards.claims import final_answers
 from hybridrl.rewards.latex import Expression, read_expression
 from hybridrl.rewards.score import NO_ANSWER, RIGHT, WRONG, Outcome
 
@@ -23,8 +24,7 @@ _DIGITS = 100
 def math(response: str, answer: Any) -> Outcome:
     """1 if the response commits to one answer, and that equals the row's exactly."""
     text = ", ".join(map(str, answer)) if isinstance(answer, list | tuple) else str(answer)
-    text = last_box(text) or text.rpartition("####")[2]
-    expected = read_expression(text, whole=True, prose=False)
+    expected = read_expression(answer_in(text), whole=True, prose=False)
     if expected is None:
         raise ValueError(f"The row's answer, {answer!r:.60}, is empty.")
     given = list(dict.fromkeys(final_answers(response, read_expression)))

@@ -36,7 +36,8 @@ class RewardPool:
     def __init__(self, scorer: Scorer, settings: "ScoringSettings") -> None:
         self._scorer = scorer
         self._settings = settings
-        self._slots = asyncio.Semaphore(settings.processes or min(_cores(), _MOST_PROCESSES))
+        cores = len(os.sched_getaffinity(0))
+        self._slots = asyncio.Semaphore(settings.processes or min(cores, _MOST_PROCESSES))
         self._async_slots = asyncio.Semaphore(settings.max_concurrent)
         self._processes: list[RewardProcess] = []
         self._idle: list[RewardProcess] = []
@@ -160,7 +161,3 @@ class RewardPool:
         for process in self._processes:
             process.kill(Outcome(status="error", error="was cancelled."))
         await asyncio.gather(*tasks, return_exceptions=True)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -5,7 +5,6 @@ pickled keywords calls it. The reply is `(number, Outcome)`.
 """
 
 import asyncio
-import ctypes
 import inspect
 import math
 import os
@@ -13,17 +12,16 @@ import pickle
 import signal
 import socket
 import struct
-import sys
 import threading
 import traceback
 from typing import Any
 
 from hybridrl.errors import InputError
+from hybridrl.processes import die_with_parent
 from hybridrl.rewards.part import Code, Function
 from hybridrl.rewards.score import Outcome
 
 HEADER = struct.Struct("!Q")
-_PR_SET_PDEATHSIG = 1
 
 
 def frame(body: bytes) -> bytes:
@@ -36,9 +34,8 @@ def timed_out(timeout_s: float) -> Outcome:
 
 
 def serve(descriptor: int, parent: int, timeout_s: float) -> None:
-    if sys.platform == "linux":
-        # Unlike a watching thread, this also ends a process that is stuck inside C code.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Unlike a watching thread, this also ends a process that is stuck inside C code.
+    die_with_parent()
     if os.getppid() != parent:
         return
     # A handler rather than SIG_IGN, which the programs that a reward starts would inherit.

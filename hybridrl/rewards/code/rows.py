@@ -1,12 +1,10 @@
 """Finds a row's tests, in the layouts of HumanEval, MBPP, open-instruct, verl, APPS and TACO."""
 
-import ast
-import json
 import reprlib
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
+from hybridrl.cells import parse_cell
 from hybridrl.errors import InputError
 from hybridrl.rewards.code.pairs import Pair, read_pairs
 from hybridrl.rewards.code.unit_tests import UnitTests, read_unit_tests
@@ -45,10 +43,6 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _decoded(value: Any) -> Any:
-    """Lists and mappings often come as text: JSON, or a Python literal."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError):
-            return json.loads(value)
-        with suppress(ValueError, SyntaxError):
-            return ast.literal_eval(value.strip())
-    return value
+    """Only a list or a mapping, since other text is Python to be run."""
+    is_structured = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+    return parse_cell(value) if is_structured else value

@@ -1,15 +1,14 @@
 """Reads a row's instructions, in either spelling, and refuses what cannot be checked."""
 
-import ast
 import difflib
 import functools
-import json
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from hybridrl.cells import parse_cell
 from hybridrl.errors import InputError
 from hybridrl.rewards.ifeval import google, open_instruct
 
@@ -25,7 +24,7 @@ def read_instructions(answer: Any, ids: Any, kwargs: Any) -> list[Callable[[str]
 
 
 def _named(described: Any) -> Iterator[tuple[Any, Any]]:
-    described = _decoded(described)
+    described = parse_cell(described)
     if isinstance(described, list | tuple):
         for part in described:
             yield from _named(part)
@@ -42,7 +41,7 @@ def _named(described: Any) -> Iterator[tuple[Any, Any]]:
                 f"ifeval: the row has {len(names)} instructions but {len(arguments)} entries in "
                 "kwargs. Give one for each, {} where it takes no arguments."
             )
-        yield from zip(names, map(_decoded, arguments), strict=True)
+        yield from zip(names, map(parse_cell, arguments), strict=True)
     else:
         raise InputError(
             "ifeval needs the columns instruction_id_list and kwargs, or an answer that holds "
@@ -51,20 +50,8 @@ def _named(described: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _as_list(value: Any) -> list[Any]:
-    value = _decoded(value)
+    value = parse_cell(value)
     return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _decoded(value: Any) -> Any:
-    """CSV cells hold JSON, and open-instruct's lists are Python literals."""
-    if not isinstance(value, str):
-        return value
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(value.strip())
-        except (ValueError, SyntaxError):
-            continue
-    return value
 
 
 def _bind(name: Any, arguments: Any) -> Callable[[str], bool]:
