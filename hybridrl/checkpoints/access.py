@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 import fsspec
 
-from hybridrl.checkpoints.mirror import RECIPE, url_of_run
+from hybridrl import run_files
+from hybridrl.checkpoints.mirror import url_of_run
 from hybridrl.checkpoints.place import Place, StorageError
 from hybridrl.checkpoints.store import CheckpointStore
 from hybridrl.controller.session import on_every_node
@@ -37,13 +38,13 @@ def check_unused(store: CheckpointStore) -> None:
             "that, or use another folder."
         )
     for each in (here, store):
-        if (each.root / "model").exists():
+        if (each.root / run_files.MODEL).exists():
             raise InputError(
                 f"{each.key}: {each.root} has a model/ but no checkpoint to resume from, and a new "
                 "run would overwrite it. Use another folder."
             )
-    theirs = store.url and not (store.root / RECIPE).exists()
-    if theirs and {"checkpoints", "evals"} & set(store.root.names()):
+    theirs = store.url and not (store.root / run_files.RECIPE).exists()
+    if theirs and {run_files.CHECKPOINTS, run_files.EVALS} & set(store.root.names()):
         raise InputError(f"checkpoint.url: {store.url} holds another program's files. Use another.")
 
 

@@ -5,6 +5,7 @@ import logging
 from fnmatch import fnmatch
 from pathlib import Path
 
+from hybridrl import run_files
 from hybridrl.checkpoints.place import Place
 from hybridrl.checkpoints.store import CheckpointStore
 from hybridrl.config.loading import read_yaml
@@ -12,18 +13,18 @@ from hybridrl.errors import InputError
 
 log = logging.getLogger(__name__)
 
-RECIPE = "recipe.yaml"
 _LOGS = (
-    *(RECIPE, "metrics.jsonl", "report.html", "tracker_id"),
-    "evals/000000/*.jsonl",  # Later evaluations are paired with these responses.
-    "evals/*/summary.json",
+    *(run_files.RECIPE, run_files.PLAN, run_files.METRICS, run_files.REPORT, run_files.TRACKER_ID),
+    f"{run_files.EVALS}/*/{run_files.SUMMARY}",
+    # Later evaluations are paired with these responses.
+    f"{run_files.EVALS}/{run_files.step_name(0)}/*.jsonl",
 )
 
 
 def url_of_run(run_dir: Path) -> str | None:
     """Where the run that last used this folder kept its checkpoints, if not in it."""
     with contextlib.suppress(InputError, KeyError, TypeError):
-        return read_yaml(run_dir / RECIPE)["checkpoint"]["url"]
+        return read_yaml(run_dir / run_files.RECIPE)["checkpoint"]["url"]
     return None
 
 
@@ -47,7 +48,7 @@ class Mirror:
     def upload_model(self) -> None:
         """Its config goes first and comes last, so that a part of a model cannot be loaded."""
         if self._active:
-            here, there = self._here / "model", self._there / "model"
+            here, there = self._here / run_files.MODEL, self._there / run_files.MODEL
             (there / "config.json").remove()
             there.remove()
             files = [path for path in here.rglob("*") if path.is_file()]
@@ -60,10 +61,10 @@ class Mirror:
         if not self._active:
             return
         names = self._there.names()
-        for name in filter(str.isdecimal, (self._there / "evals").names()):
-            folder = self._there / "evals" / name
+        for name in filter(str.isdecimal, (self._there / run_files.EVALS).names()):
+            folder = self._there / run_files.EVALS / name
             if step and int(name) <= step:
-                names += [f"evals/{name}/{each}" for each in folder.names()]
+                names += [f"{run_files.EVALS}/{name}/{each}" for each in folder.names()]
             else:
                 folder.remove()
         for name in names if step else ():

@@ -16,6 +16,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hybridrl import run_files
 from hybridrl.checkpoints.place import Place
 from hybridrl.errors import InputError, RunError
 
@@ -83,10 +84,10 @@ class CheckpointStore:
         self.run_dir, self.url = Path(run_dir), url
         self.key = "checkpoint.url" if url else "run.dir"
         self.root = Place(url or str(run_dir))
-        self.folder = self.root / "checkpoints"
+        self.folder = self.root / run_files.CHECKPOINTS
 
     def path(self, step: int) -> Place:
-        return self.folder / f"{step:06d}"
+        return self.folder / run_files.step_name(step)
 
     def partial(self, step: int) -> Place:
         return Place(f"{self.path(step)}.partial") if self.root.on_disk else self.path(step)

@@ -1,8 +1,10 @@
 import argparse
 from pathlib import Path
 
+from hybridrl import run_files
 from hybridrl.errors import InputError
-from hybridrl.running.stored import export_checkpoint, find_checkpoint, folder_for_results
+from hybridrl.running.exporting import export_checkpoint
+from hybridrl.running.stored import find_checkpoint, folder_for_results
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +21,8 @@ def run(arguments: argparse.Namespace) -> None:
     target = arguments.output
     if target and target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"--output: {target} exists and is not empty. Name a new folder.")
-    name = f"{manifest.step:06d}" + "-adapter" * arguments.adapter
-    target = (target or folder_for_results(arguments.run_dir) / "exports" / name).resolve()
+    name = run_files.step_name(manifest.step) + "-adapter" * arguments.adapter
+    target = (target or folder_for_results(arguments.run_dir) / run_files.EXPORTS / name).resolve()
     export_checkpoint(checkpoint, manifest, target, arguments.adapter, arguments.settings)
     if arguments.push:
         from hybridrl.models.files import push

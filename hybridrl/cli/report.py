@@ -1,6 +1,7 @@
 import argparse
 from pathlib import Path
 
+from hybridrl import run_files
 from hybridrl.errors import InputError
 from hybridrl.monitoring.report import write_report
 
@@ -19,7 +20,7 @@ def run(arguments: argparse.Namespace) -> None:
             "run.dir, or download the report.html that the run keeps at its URL."
         )
     first, *others = folders = [Path(each) for each in arguments.run_dirs]
-    target = arguments.output or first / ("comparison.html" if others else "report.html")
+    target = arguments.output or first / ("comparison.html" if others else run_files.REPORT)
     try:
         write_report(folders, target)
     except OSError as error:

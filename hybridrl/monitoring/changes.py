@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from hybridrl import run_files
 from hybridrl.monitoring.json_lines import json_rows
 from hybridrl.monitoring.statistics import Change, paired_change
 
@@ -30,7 +31,7 @@ def changes_since_start(run: Path, name: str, step: int) -> dict[str, Change]:
 
     Learning the format moves `answered`. It does not move `accuracy_if_answered`.
     """
-    files = [responses_file(run / "evals" / f"{each:06d}", name) for each in (0, step)]
+    files = [responses_file(run_files.evaluation(run, each), name) for each in (0, step)]
     if not all(file.exists() for file in files):
         return {}
     before, after = (_outcomes(file, file.stat().st_mtime_ns) for file in files)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import yaml
 
+from hybridrl import run_files
 from hybridrl.errors import InputError
 from hybridrl.monitoring.json_lines import json_rows
 
@@ -27,14 +28,15 @@ class History:
     def read(cls, folder: Path) -> Self:
         """From a run's folder, which may be being written."""
         try:
-            recipe = yaml.safe_load((folder / "recipe.yaml").read_bytes())
+            recipe = yaml.safe_load((folder / run_files.RECIPE).read_bytes())
         except (OSError, yaml.YAMLError):
             recipe = None
         if not isinstance(recipe, dict):
             raise InputError(f"{folder} has no readable recipe.yaml. Name a run's folder.")
-        history = cls(recipe, next(json_rows(folder / "plan.json"), {}))
+        history = cls(recipe, next(json_rows(folder / run_files.PLAN), {}))
         steps: dict[int, dict[str, Any]] = defaultdict(dict)
-        for path in (folder / "metrics.jsonl", *folder.glob("evals/*/summary.json")):
+        summaries = (folder / run_files.EVALS).glob(f"*/{run_files.SUMMARY}")
+        for path in (folder / run_files.METRICS, *summaries):
             for row in json_rows(path):
                 if isinstance(row.get("step"), int):
                     steps[row["step"]] |= row

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from hybridrl import run_files
 from hybridrl.batch import Batch, Trajectory
 from hybridrl.errors import InputError
 from hybridrl.monitoring.json_lines import json_line
@@ -16,7 +17,7 @@ _FIELDS = tuple(Trajectory.__dataclass_fields__)
 
 
 def file_of(folder: Path, step: int) -> Path:
-    return folder / f"{step:06d}.jsonl"
+    return folder / f"{run_files.step_name(step)}.jsonl"
 
 
 def lines_of(batch: Batch) -> Iterator[str]:

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from hybridrl import run_files
 from hybridrl.config.recipe import Recipe
 from hybridrl.errors import InputError
 
@@ -121,7 +122,7 @@ def check_installed(names: Sequence[str]) -> None:
 class Trackers:
     def __init__(self, recipe: Recipe, folder: Path, finished: int) -> None:
         """After `finished` steps, they go on with the tracked run that had those."""
-        names, file = recipe.tracking.trackers, folder / "tracker_id"
+        names, file = recipe.tracking.trackers, folder / run_files.TRACKER_ID
         if names and not (finished and file.exists()):
             file.write_text(uuid.uuid4().hex[:21])
         self._failed = threading.Event()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from hybridrl import run_files
 from hybridrl.batch import Batch
 from hybridrl.monitoring.changes import responses_file
 from hybridrl.monitoring.json_lines import json_line
@@ -12,17 +13,14 @@ from hybridrl.monitoring.rollout_log import lines_of
 from hybridrl.monitoring.statistics import summarise
 from hybridrl.rollouts.group import Draws, Group
 from hybridrl.rollouts.sampler import Sampler
-from hybridrl.running.folder import write_whole
 from hybridrl.running.preparation import Prepared
 from hybridrl.sampling import Distribution
 
 log = logging.getLogger(__name__)
 
-SUMMARY = "summary.json"
-
 
 def folder_of(prepared: Prepared, step: int) -> Path:
-    return Path(str(prepared.recipe.run.dir), "evals", f"{step:06d}")
+    return run_files.evaluation(Path(str(prepared.recipe.run.dir)), step)
 
 
 def is_owed(prepared: Prepared, step: int) -> bool:
@@ -30,7 +28,7 @@ def is_owed(prepared: Prepared, step: int) -> bool:
     every = prepared.recipe.eval.every
     due = step in (0, prepared.steps) or (every is not None and step % every == 0)
     possible = bool(prepared.prompts.eval) and not prepared.recipe.rollout.replay
-    return due and possible and not (folder_of(prepared, step) / SUMMARY).exists()
+    return due and possible and not (folder_of(prepared, step) / run_files.SUMMARY).exists()
 
 
 def evaluate(prepared: Prepared, sampler: Sampler, step: int, folder: Path) -> dict[str, Any]:
@@ -61,12 +59,12 @@ def evaluate(prepared: Prepared, sampler: Sampler, step: int, folder: Path) -> d
             f"length {found['length']:.0f}"
         )
     sampler.release()
-    _write(folder / SUMMARY, [json_line({"step": step, **metrics})])
+    _write(folder / run_files.SUMMARY, [json_line({"step": step, **metrics})])
     return metrics
 
 
 def _write(path: Path, lines: Iterable[str]) -> None:
     try:
-        write_whole(path, lines)
+        run_files.write_whole(path, lines)
     except OSError as error:  # A full disk does not end a run.
         log.warning(f"{path} could not be written: {error.strerror}.")

@@ -3,11 +3,12 @@
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from hybridrl import run_files
 from hybridrl.batch import Batch
 from hybridrl.checkpoints.store import flush_to_disk
 from hybridrl.config.recipe import RunSettings
@@ -18,20 +19,11 @@ from hybridrl.monitoring.rollout_log import file_of, lines_of
 log = logging.getLogger(__name__)
 
 
-def write_whole(path: Path, lines: Iterable[str]) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("w") as file:
-        file.writelines(lines)
-    partial.replace(path)
-
-
 class RunFolder:
     def __init__(self, path: Path, settings: RunSettings, step: int) -> None:
         """Whatever was logged after `step` is dropped, since those steps will be run again."""
         self.path, self._settings = path, settings
-        self._metrics, self._rollouts = path / "metrics.jsonl", path / "rollouts"
+        self._metrics, self._rollouts = path / run_files.METRICS, path / run_files.ROLLOUTS
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._unwritten: list[str] = []
@@ -72,7 +64,7 @@ class RunFolder:
         self._unwritten.clear()
 
     def _write_rollouts(self, path: Path, batch: Batch) -> None:
-        write_whole(path, lines_of(batch))
+        run_files.write_whole(path, lines_of(batch))
         self._sizes[path] = path.stat().st_size
         while (
             len(self._sizes) > 1 and sum(self._sizes.values()) > self._settings.log_rollouts_limit
@@ -91,8 +83,8 @@ class RunFolder:
     def _rewind(self, step: int) -> None:
         lines = self._metrics.read_text().splitlines(True) if self._metrics.exists() else []
         kept = [line for line in lines if line.endswith("\n") and _step_of(line) <= step]
-        write_whole(self._metrics, kept)
-        for path in (*self._rollouts.glob("*.jsonl*"), *self.path.glob("evals/*")):
+        run_files.write_whole(self._metrics, kept)
+        for path in (*self._rollouts.glob("*.jsonl*"), *self.path.glob(f"{run_files.EVALS}/*")):
             number = path.name.partition(".")[0]
             if number.isdigit() and (int(number) > step or path.suffix == ".partial"):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import huggingface_hub
 
+from hybridrl import run_files
 from hybridrl.config.tracking import TrackingSettings
 from hybridrl.errors import InputError
 from hybridrl.processes import die_with_parent
@@ -60,12 +61,12 @@ def pushing_checkpoints(
 
 def _push(folder: Path, step: int, repository: str, ended: threading.Event) -> None:
     """In a process of its own, so that the driver never holds weights."""
-    export = folder / "exports" / "pushing"
+    export = folder / run_files.EXPORTS / "pushing"
     shutil.rmtree(export, ignore_errors=True)
     command = [sys.executable, "-m", "hybridrl", "export", str(folder), f"--step={step}"]
     command += [f"--output={export}", f"--push={repository}"]
-    (folder / "logs").mkdir(exist_ok=True)
-    with (folder / "logs" / "push.log").open("a") as file:
+    (folder / run_files.LOGS).mkdir(exist_ok=True)
+    with (folder / run_files.LOGS / "push.log").open("a") as file:
         process = subprocess.Popen(command, stdout=file, stderr=file, preexec_fn=die_with_parent)
     while process.poll() is None and not ended.wait(0.2):
         pass

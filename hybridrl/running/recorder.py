@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from hybridrl import run_files
 from hybridrl.batch import Batch
 from hybridrl.controller.group import WorkerGroup
 from hybridrl.controller.pool import ResourcePool
@@ -18,7 +19,7 @@ from hybridrl.monitoring.report import LiveReport
 from hybridrl.monitoring.stopwatch import Stopwatch
 from hybridrl.monitoring.trackers import Trackers
 from hybridrl.running import evaluation
-from hybridrl.running.folder import RunFolder, write_whole
+from hybridrl.running.folder import RunFolder
 from hybridrl.running.preparation import Prepared
 
 
@@ -40,13 +41,13 @@ class Recorder:
         self._folder = RunFolder(folder, recipe.run, finished)
         hosts = policy.broadcast(layer_clock.start_clock).result() if len(policy) > 1 else []
         plan = {**prepared.plan.to_json(), "steps": prepared.steps, "policy_hosts": hosts}
-        write_whole(folder / "plan.json", [json_line(plan)])
+        run_files.write_whole(folder / run_files.PLAN, [json_line(plan)])
         self._history = History.read(folder)
         self._alarms = Alarms(self._history)
         self._report = LiveReport(folder)
         self._trackers = Trackers(recipe, folder, finished)
         if not finished:  # Restarted workers track anew, and do not evaluate step 0 again.
-            for summary in json_rows(evaluation.folder_of(prepared, 0) / evaluation.SUMMARY):
+            for summary in json_rows(evaluation.folder_of(prepared, 0) / run_files.SUMMARY):
                 self._trackers.log(summary)
 
     def begin(self, step: int) -> None:
@@ -71,7 +72,7 @@ class Recorder:
         if step in self._profiled:
             recordings = self._pool._everywhere(trace.stop_recording)
             named = [("driver", trace.stop_recording()), *recordings.result()]
-            trace.add_to_trace(self._dir / "trace.json.gz", named)
+            trace.add_to_trace(self._dir / run_files.TRACE, named)
         return metrics
 
     def write(self, metrics: dict[str, Any], batch: Batch) -> None:

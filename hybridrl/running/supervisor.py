@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from hybridrl import run_files
 from hybridrl.checkpoints.access import check_unused
 from hybridrl.checkpoints.export import export
 from hybridrl.checkpoints.mirror import Mirror
@@ -30,7 +31,6 @@ from hybridrl.planning.retreat import with_less_memory
 from hybridrl.running.assembly import algorithm_of, worker_of
 from hybridrl.running.cluster import pool_for
 from hybridrl.running.evaluation import is_owed
-from hybridrl.running.folder import write_whole
 from hybridrl.running.models import for_export
 from hybridrl.running.preparation import Prepared
 from hybridrl.running.pushing import check_token, pushing_checkpoints
@@ -49,7 +49,7 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
     for role in prepared.sources:
         worker_of(recipe, role)
     saved = _starting_point(prepared, store)
-    write_whole(folder / "recipe.yaml", [to_yaml(recipe)])
+    run_files.write_whole(folder / run_files.RECIPE, [to_yaml(recipe)])
     mirror = Mirror(store)
     mirror.upload_logs()
     log.info(prepared.plan.summary())
@@ -74,7 +74,7 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
             if recipe.cluster.debug or restarts > recipe.cluster.max_restarts:
                 raise RunError(
                     f"{error}\nGiving up after {restarts - 1} restarts (cluster.max_restarts). The "
-                    f"workers' logs are in {folder / 'logs'}. The same command resumes."
+                    f"workers' logs are in {folder / run_files.LOGS}. The same command resumes."
                 ) from None
             log.warning(str(error))
             if isinstance(error, DeviceMemoryError):
@@ -88,11 +88,11 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
             )
     if store.steps():
         mirror.upload_logs()
-        _export(prepared, store, folder / "model")
+        _export(prepared, store, folder / run_files.MODEL)
         mirror.upload_model()
         log.info(closing_summary(folder))
         if repository := recipe.tracking.push_to:
-            push(folder / "model", repository)
+            push(folder / run_files.MODEL, repository)
             log.info(f"The model is on the hub, in {repository}.")
 
 
@@ -103,7 +103,7 @@ def _starting_point(prepared: Prepared, store: CheckpointStore) -> Manifest | No
         check_resume(newest, prepared.recipe, prepared.fingerprints)
     else:
         check_unused(store)
-        shutil.rmtree(store.run_dir / "evals", ignore_errors=True)
+        shutil.rmtree(store.run_dir / run_files.EVALS, ignore_errors=True)
     store.claim()
     saved = store.latest() if newest else None
     if saved:
@@ -149,8 +149,8 @@ def _attempt(
     recipe = prepared.recipe
     folder, display = Path(str(recipe.run.dir)), Display(live=not recipe.cluster.debug)
     if recipe.cluster.debug:
-        divert_vllm_log(folder / "logs")
-    with pool_for(prepared, choices, folder / "logs", stop, restarting) as pool:
+        divert_vllm_log(folder / run_files.LOGS)
+    with pool_for(prepared, choices, folder / run_files.LOGS, stop, restarting) as pool:
         log.info("Starting the workers.")
         with display.loading(pool._weights_read):
             run = Run(prepared, choices, pool, saved, display, stop)

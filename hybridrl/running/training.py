@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hybridrl import run_files
 from hybridrl.config.recipe import Recipe
 from hybridrl.data import store_rows
 from hybridrl.data.templates import read_chat_template
@@ -16,10 +17,10 @@ from hybridrl.errors import InputError
 from hybridrl.loop import loop as built_in_loop
 from hybridrl.monitoring.messages import show_messages
 from hybridrl.monitoring.trackers import check_installed
-from hybridrl.running.launch import check_inputs, launched
 from hybridrl.running.lock import locked
 from hybridrl.running.resuming import default_run_dir
 from hybridrl.running.signals import stop_on_signals
+from hybridrl.running.starting import check_inputs, launched
 
 if TYPE_CHECKING:
     from hybridrl.running.run import Run
@@ -59,7 +60,7 @@ def train(recipe: Recipe, loop: Callable[["Run"], None] = built_in_loop) -> Path
 
 def _resolved(recipe: Recipe, folder: Path) -> Recipe:
     """One that can be written down, and run again from any folder."""
-    stored = recipe.model_copy(update={"data": store_rows(recipe.data, folder / "data")})
+    stored = recipe.model_copy(update={"data": store_rows(recipe.data, folder / run_files.DATA)})
     fixed = {"run.dir": str(folder.resolve())}
     if recipe.data.chat_template not in (None, "plain"):
         fixed["data.chat_template"] = str(read_chat_template(recipe.data.chat_template))

@@ -92,6 +92,7 @@ def test_a_run_resumes_in_an_empty_folder_and_is_exported_and_evaluated_from_its
     run = train(tiny_model(), tmp_path, settings, at_url)
     assert (run / "tracker_id").read_text() == "the same tracked run"
 
+    assert json.loads(Place(f"{url}/plan.json").read())["steps"] == 3
     assert metrics(run)[:2] == before  # With their times, so these steps were not run again.
     assert [m["grad_norm"] for m in metrics(run)] == [m["grad_norm"] for m in metrics(unbroken)]
     for step in range(4):

@@ -14,7 +14,7 @@ from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.config.algorithm import AlgorithmSettings
 from hybridrl.monitoring.rollout_log import read_rollouts
 from hybridrl.running import assembly
-from hybridrl.running.stored import evaluate_stored
+from hybridrl.running.manual_evaluation import evaluate_stored
 from tests import reference, tiny
 from tests.rollouts.test_schedules import check_versions_and_gradient, lags_of
 from tests.running.test_float64 import SGD

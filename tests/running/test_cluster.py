@@ -8,8 +8,9 @@ import pytest
 
 from hybridrl import Recipe
 from hybridrl.controller.placement import Share
-from hybridrl.running.cluster import Folder, shares_of
-from hybridrl.running.stored import _for_evaluation
+from hybridrl.running.cluster import shares_of
+from hybridrl.running.manual_evaluation import _for_evaluation
+from hybridrl.running.shipping import Folder
 from tests.launching import hub
 
 TRAIN, ROLLOUT = "train.tensor_parallel", "rollout.tensor_parallel"

@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from hybridrl import run_files
 from hybridrl.monitoring.report.contents import contents_of
 
 log = logging.getLogger(__name__)
@@ -47,12 +48,7 @@ def write_report(folders: Sequence[Path], target: Path) -> None:
         script=script,
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    partial = target.with_name(f"{target.name}.{threading.get_native_id()}.partial")
-    try:
-        partial.write_text(page, "utf-8")
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    run_files.write_whole(target, [page])
 
 
 class LiveReport:
@@ -86,7 +82,7 @@ class LiveReport:
 
     def _write(self) -> None:
         try:
-            write_report([self._folder], self._folder / "report.html")
+            write_report([self._folder], self._folder / run_files.REPORT)
         except Exception as error:  # No report is worth a run.
             if not self._warned:
                 log.warning(f"report.html could not be written: {error!r}.")

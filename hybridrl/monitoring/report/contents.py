@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hybridrl import run_files
 from hybridrl.monitoring.changes import changes_since_start
 from hybridrl.monitoring.diagnoses import findings
 from hybridrl.monitoring.display import shortened
@@ -24,7 +25,9 @@ _STEPS, _GROUPS, _RESPONSES, _MESSAGES, _CHARACTERS = 10, 6, 16, 24, 3000
 
 def contents_of(folder: Path) -> dict[str, Any]:
     history = History.read(folder)
-    files = [path for path in folder.glob("rollouts/*.jsonl") if path.stem.isdecimal()]
+    files = [
+        path for path in (folder / run_files.ROLLOUTS).glob("*.jsonl") if path.stem.isdecimal()
+    ]
     files.sort(key=lambda path: int(path.stem))
     described = {
         "name": history.setting("tracking.name") or folder.resolve().name,

@@ -1,0 +1,32 @@
+"""`hybridrl export`: a stored checkpoint as a Hugging Face folder."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from hybridrl.checkpoints.place import Place
+from hybridrl.checkpoints.store import Manifest
+from hybridrl.config.recipe import Recipe
+from hybridrl.errors import InputError
+
+
+def export_checkpoint(
+    checkpoint: Place,
+    manifest: Manifest,
+    target: Path,
+    adapter: bool,
+    overrides: Iterable[str] = (),
+) -> None:
+    from hybridrl.checkpoints.export import export
+    from hybridrl.running import models
+
+    recipe = Recipe.load(manifest.recipe, overrides)
+    source = models.policy_source(recipe.model, weights=True)
+    if models.fingerprint(source) != manifest.fingerprints["model"]:
+        raise InputError(
+            f"model.path: {recipe.model.path} is not the model that this run started from. "
+            "Add model.path=... to say where that one is now."
+        )
+    folder = models.tokenizer_folder(recipe.model, source)
+    tokenizer = models.load_tokenizer(folder, recipe.model.trust_remote_code)
+    tokenizer = models.for_export(tokenizer, recipe.data.chat_template)
+    export(checkpoint, source, tokenizer, target, recipe.model.path if adapter else None)

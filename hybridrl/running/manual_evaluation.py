@@ -1,0 +1,95 @@
+"""`hybridrl eval`: evaluating what a run has stored, or any other model."""
+
+import contextlib
+import dataclasses
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from hybridrl import run_files
+from hybridrl.checkpoints.mirror import url_of_run
+from hybridrl.checkpoints.store import MANIFEST
+from hybridrl.config import loading
+from hybridrl.config.recipe import Recipe
+from hybridrl.errors import InputError
+from hybridrl.monitoring.messages import divert_vllm_log
+from hybridrl.running.exporting import export_checkpoint
+from hybridrl.running.starting import check_inputs, launched
+from hybridrl.running.stored import find_checkpoint, folder_for_results
+
+
+def evaluate_stored(
+    target: str | None, step: str | None, overrides: list[str], output: Path | None
+) -> dict[str, Any]:
+    """`target` is a run, a checkpoint, a recipe or a model. A run brings its recipe along."""
+    path = Path(target or "").expanduser()
+    with contextlib.ExitStack() as stack:
+        layers: list[Any] = [{"model.path": target}] if target else []
+        number, exported = 0, {}
+        if target and path.is_file():
+            layers = [path]
+        elif target and _is_a_run(target, path):
+            checkpoint, manifest = find_checkpoint(target, step)
+            layers, number = [manifest.recipe], manifest.step
+            _check_evaluable(Recipe.load(*layers, overrides))
+            model = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
+            export_checkpoint(checkpoint, manifest, model, False, overrides)
+            exported = {"model": {"path": str(model), "revision": None}}
+            evaluations = folder_for_results(target) / run_files.MANUAL_EVALS
+            output = output or evaluations / run_files.step_name(number)
+        recipe = _for_evaluation(Recipe.load(*layers, overrides, exported))
+        _check_evaluable(recipe)
+        output = output or Path("runs", run_files.MANUAL_EVALS, Path(str(recipe.model.path)).name)
+        return _evaluate(recipe, number, output)
+
+
+def _is_a_run(target: str, path: Path) -> bool:
+    marked = any((path / mark).exists() for mark in (run_files.CHECKPOINTS, MANIFEST))
+    return "://" in target or marked or bool(url_of_run(path))
+
+
+def _check_evaluable(recipe: Recipe) -> None:
+    if not (recipe.data.eval or recipe.data.eval_fraction):
+        raise InputError("There is nothing to evaluate on. Add data.eval=FILE, or a hub data set.")
+
+
+def _for_evaluation(recipe: Recipe) -> Recipe:
+    """Without what only training needs, so that the plan leaves the memory to the engine."""
+    values = recipe.model_dump()
+    kept = "model", "data", "reward", "scoring", "environment", "rollout", "eval"
+    values = {name: values[name] for name in kept}
+    # A frozen model costs what one with the smallest adapter does, which the plan knows about.
+    values["model"] |= {"lora_rank": 1, "lora_alpha": None, "lora_targets": ()}
+    values["rollout"] |= {"replay": None, "group_size": max(2, recipe.eval.samples)}
+    values["rollout"] |= {"devices": 0, "max_staleness": 0}
+    if (most := recipe.rollout.max_concurrent) != "auto":
+        values["rollout"]["max_concurrent"] = max(most, values["rollout"]["group_size"])
+    if not recipe.data.eval_fraction:
+        values["data"]["train"] = None
+    placed = "policy", *(["generator"] if values["rollout"]["devices"] else [])
+    pins = {role: nodes for role, nodes in recipe.cluster.role_nodes.items() if role in placed}
+    cluster = recipe.cluster.model_copy(update={"role_nodes": pins})
+    values |= {"cluster": cluster, "run": {"seed": recipe.run.seed}}
+    return loading.validate(Recipe, values)
+
+
+def _evaluate(recipe: Recipe, step: int, output: Path) -> dict[str, Any]:
+    check_inputs(recipe)
+    with launched(recipe) as prepared:
+        from hybridrl.monitoring.display import Display
+        from hybridrl.monitoring.stopwatch import Stopwatch
+        from hybridrl.running.assembly import Assembly
+        from hybridrl.running.cluster import pool_for
+        from hybridrl.running.evaluation import evaluate
+
+        choices, cluster = prepared.plan.choices, recipe.cluster
+        policy = dataclasses.replace(prepared.sources["policy"], lora=None)
+        if cluster.debug:
+            divert_vllm_log(output / run_files.LOGS)
+        with pool_for(prepared, choices, output / run_files.LOGS) as pool:
+            assembly = Assembly(prepared, choices, pool)
+            assembly.start_generation()
+            sender = assembly.frozen_policy(policy)
+            sampler = assembly.sampler(sender, Display(), Stopwatch(), threading.Event())
+            return {**evaluate(prepared, sampler, step, output), "responses": str(output)}
