@@ -72,6 +72,16 @@ def test_bad_input_ends_before_any_worker_starts(recipe, settings, message, caps
     assert printed.out == "" and "Traceback" not in printed.err
 
 
+@pytest.mark.parametrize("command", ["plan", "train"])
+@pytest.mark.parametrize(
+    "key",
+    ["reward", "algorithm.loss", "algorithm.advantage", "roles.policy.worker", "environment.name"],
+)
+def test_a_bad_name_is_refused_before_the_weights_are_needed(command, key, recipe, capsys):
+    assert main([command, recipe, "model.path=hollow", f"{key}=absent.py:name"]) == 2
+    assert f"{key}: the file absent.py does not exist" in capsys.readouterr().err
+
+
 def test_a_critic_with_another_vocabulary_is_refused(tiny_model, tmp_path):
     other = tiny_model(words=(*tiny.WORDS[:4], *reversed(tiny.WORDS[4:])))
     with pytest.raises(hybridrl.InputError, match="28 of the policy's 32 tokens have another id"):

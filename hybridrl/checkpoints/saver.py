@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -40,6 +40,9 @@ class Saver:
         self.saved_step = max(store.steps(), default=0)
         best = store.best(settings.best)
         self._best = best[0] if best else -float("inf")
+
+    def check(self, names: Iterable[str]) -> None:
+        Pending.all([self._groups[name].broadcast(shards.check_state) for name in names]).result()
 
     def load(self, step: int) -> None:
         folder = self._store.path(step)

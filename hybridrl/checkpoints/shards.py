@@ -7,11 +7,13 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.utils._pytree import tree_leaves
 
+from hybridrl import plugins
 from hybridrl.checkpoints.place import Place, StorageError
 from hybridrl.checkpoints.streams import Reader, Writer
 from hybridrl.controller.worker import Worker
@@ -42,6 +44,12 @@ def start_saving(worker: Worker, folder: Place) -> bool:
     _saves[worker] = saving, writer
     worker.rest()
     return True
+
+
+def check_state(worker: Worker) -> None:
+    """Raises what a save would, before there is anything to lose."""
+    _storable(worker.state())
+    worker.rest()
 
 
 def saving_state(worker: Worker) -> SavingState:
@@ -79,11 +87,25 @@ def missing_files(folder: Place) -> set[str]:
 
 def _storable(state: dict[str, Any]) -> dict[str, Any]:
     """Entries without tensors are stored whole, since they may have grown since the start."""
+    return {name: _entry(name, value) for name, value in state.items()}
 
-    def has_tensors(value: Any) -> bool:
-        return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(value))
 
-    return {name: x if has_tensors(x) else pickle.dumps(x) for name, x in state.items()}
+def _entry(name: str, value: Any) -> Any:
+    leaves = tree_leaves(value)
+    if not any(isinstance(leaf, torch.Tensor) for leaf in leaves):
+        try:
+            return cloudpickle.dumps(value)  # It takes the classes of a user's file along.
+        except Exception as error:  # An object may raise anything when it is pickled.
+            raise RunError(
+                f"The worker's state '{name}' cannot be saved: {error}. Leave that out of `state`."
+            ) from None
+    # PyTorch saves what lies beside tensors with plain pickle.
+    if own := [type(leaf) for leaf in leaves if not plugins.is_importable(type(leaf))]:
+        raise RunError(
+            f"The worker's state '{name}' holds a {own[0].__name__} beside tensors, which could "
+            "not be loaded again. Give it an entry of its own."
+        )
+    return value
 
 
 def tensor_reader(folder: Place) -> Callable[[str], torch.Tensor | None]:

@@ -12,7 +12,7 @@ import uuid
 import zlib
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class Manifest:
     step: int
     prompts_consumed: int
     recipe: dict[str, Any]
+    """With the values that empty keys stood for, such as the preset's."""
     fingerprints: dict[str, str]
     """Of the initial models and of the data, by the recipe key that names them."""
     metrics: dict[str, Any]
@@ -50,6 +51,14 @@ class Manifest:
     """A user's loop's own."""
     prompts_owed: list[int] = field(default_factory=list)
     """Those of the consumed prompts that were still in flight. A resumed run starts with them."""
+    loop: str | None = None
+    """The name of a user's loop."""
+    code: dict[str, str] = field(default_factory=dict)
+    """For each of the user's functions and classes, as `file.py:name`, a hash of its file."""
+    model_commit: str | None = None
+    """Of an initial model from the hub."""
+    versions: dict[str, str] = field(default_factory=dict)
+    """Of the packages that wrote it."""
     files: dict[str, list[int]] = field(default_factory=dict)
     """Each file's size and CRC-32."""
     format_version: int = FORMAT_VERSION
@@ -65,7 +74,8 @@ def read_manifest(checkpoint: Place) -> Manifest:
             )
         if values.pop("crc32") != _crc_of(values):
             raise ValueError("its checksum is wrong")
-        return Manifest(**values)
+        # A later release may add fields without a new format version.
+        return Manifest(**{x.name: values[x.name] for x in fields(Manifest) if x.name in values})
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpoint(f"{checkpoint} is damaged: {MANIFEST}: {error}.") from None
 

@@ -62,6 +62,15 @@ class ModelSettings(Section):
     lora_targets: Annotated[tuple[str, ...], OneOrMany] = ()
     """Names of the linear layers to adapt, such as `q_proj`. By default all but the head."""
 
+    @property
+    def alpha(self) -> float:
+        return self.lora_alpha or 2.0 * self.lora_rank
+
+    def required_path(self) -> str:
+        if not self.path:
+            raise InputError("model.path is not set. Give a hub name or a folder.")
+        return self.path
+
 
 class RolloutSettings(Section):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
@@ -270,6 +279,14 @@ class Recipe(Section):
     def _makes_sense(self) -> Self:
         if problems := list(conflicts(self)):
             raise InputError("\n".join(problems))
+        return self
+
+
+class StoredRecipe(Recipe):
+    """One that a run has stored. A rule that is newer than that run must not lock it away."""
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
         return self
 
 

@@ -20,6 +20,7 @@ from hybridrl.data.row import Row, column_name, is_blank, make_row
 from hybridrl.data.templates import read_chat_template
 from hybridrl.errors import InputError
 from hybridrl.prompt import Prompt
+from hybridrl.run_files import write_whole
 
 log = logging.getLogger("hybridrl")
 
@@ -85,7 +86,7 @@ def _rows_of(source: Source, role: str, expected_columns: list[str]) -> Iterator
     splits = (source.split,) if source.split else _DEFAULT_SPLITS[role]
     if source.path is None:
         # Through JSON, so that these rows are exactly those that `store_rows` keeps.
-        yield from _numbered(map(DECODER.decode, _json_lines(source.rows, role)), f"data.{role}")
+        yield from _numbered(map(DECODER.decode, json_lines(source.rows, role)), f"data.{role}")
     elif _is_hub_name(source.path):
         yield from _numbered(hub.open_hub(source.path, source.config, splits), source.path)
     elif not (path := _local_path(source.path, role)).is_dir():
@@ -149,16 +150,12 @@ def _store(source: Source, folder: Path, role: str) -> Source:
         return source
     # The file's name gives the source the default name that it had before.
     path = folder.absolute() / f"{_default_name(source)}.jsonl"
-    partial = path.with_suffix(".partial")
-    folder.mkdir(parents=True, exist_ok=True)
-    with partial.open("w") as file:
-        file.writelines(line + "\n" for line in _json_lines(source.rows, role))
-    partial.replace(path)
+    write_whole(path, (line + "\n" for line in json_lines(source.rows, role)))
     update = {"rows": None, "path": str(path), "split": None, "config": None}
     return source.model_copy(update=update)
 
 
-def _json_lines(rows: Iterable[Any], role: str) -> Iterator[str]:
+def json_lines(rows: Iterable[Any], role: str) -> Iterator[str]:
     for number, row in enumerate(rows, 1):
         try:
             yield json.dumps(row, default=_as_json)

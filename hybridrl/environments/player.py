@@ -46,7 +46,7 @@ class Player:
         stop_tokens: Collection[int],
     ) -> None:
         self._settings = settings
-        self._kind, self._tools = _code_of(settings)
+        self._kind, self._tools = code_of(settings)
         self.chat = Chat(tokenizer, data, [x.schema for x in self._tools.values()], stop_tokens)
         if (module := type(tokenizer).__module__).startswith("transformers_modules."):
             # A model's own code, which another process cannot import by that name.
@@ -78,7 +78,7 @@ class Player:
         code = None
         with contextlib.suppress(ImportError, AttributeError):
             code = pickle.loads(packed) if packed else None
-        self._kind, self._tools = code or _code_of(self._settings)
+        self._kind, self._tools = code or code_of(self._settings)
 
     async def play(
         self,
@@ -175,7 +175,7 @@ def _noting_timeouts(transcript: Transcript) -> Iterator[None]:
         transcript.timeout = transcript.timeout or str(error)
 
 
-def _code_of(settings: EnvironmentSettings) -> tuple[type[Environment], dict[str, Tool]]:
+def code_of(settings: EnvironmentSettings) -> tuple[type[Environment], dict[str, Tool]]:
     named = settings.name or Environment
     kind = plugins.resolve(named, "environment.name") if isinstance(named, str) else named
     if not (isinstance(kind, type) and issubclass(kind, Environment)):

@@ -28,6 +28,13 @@ def locate(path: str, key: str, revision: str | None = None, weights: bool = Fal
     return str(folder.resolve())
 
 
+def hub_commit(folder: str | Path) -> str | None:
+    """Of a folder in the hub's cache."""
+    path = Path(folder)
+    cached = path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--")
+    return path.name if cached else None
+
+
 def weight_files(folder: str | Path) -> list[Path]:
     index = Path(folder, _INDEX)
     if not index.exists():

@@ -1,10 +1,10 @@
 """What is said when a run has ended."""
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
+from hybridrl import run_files
 from hybridrl.monitoring.changes import changes_since_start
 from hybridrl.monitoring.diagnoses import findings
 from hybridrl.monitoring.history import History
@@ -23,16 +23,8 @@ def closing_summary(folder: Path) -> str:
     lines = [f"Done: {history.step} steps in {duration(seconds)}.", *_results(folder, history)]
     for each in findings(history):
         lines.append(f"  {each.title}, from step {each.first_step} to {each.last_step}.")
-    run, recipe = shlex.quote(str(folder)), shlex.quote(str(folder / "recipe.yaml"))
-    data = "" if history.eval_sets else " data.eval=FILE"
-    lines += [
-        f"The trained model is in {folder / 'model'}, and the report in {folder / 'report.html'}.",
-        f"To evaluate it:   hybridrl eval {run}{data}",
-    ]
-    length = f"train.steps={2 * history.step}"
-    if epochs := history.setting("train.epochs"):
-        length = f"train.epochs={2 * epochs:g}"
-    return "\n".join([*lines, f"To train further: hybridrl train {recipe} {length}"])
+    model, report = folder / run_files.MODEL, folder / run_files.REPORT
+    return "\n".join([*lines, f"The trained model is in {model}, and the report in {report}."])
 
 
 def _results(folder: Path, history: History) -> Iterator[str]:

@@ -30,6 +30,11 @@ class Job:
     prompt_tokens: int
     extra_bytes: Mapping[str, int]
     notes: tuple[str, ...]
+    frozen: bool
+    """Nothing is trained: the policy only hands its weights to the engine."""
+
+    def trains(self, role: str) -> bool:
+        return role in TRAINED_ROLES and not self.frozen
 
     @property
     def on_gpu(self) -> bool:
@@ -96,6 +101,7 @@ def job_for(
     extra_bytes: Mapping[str, int],
     present: Hardware,
     data_loaded: bool,
+    frozen: bool,
 ) -> Job:
     hardware, hypothetical = hardware_for(recipe.cluster, present)
     devices = checks.policy_devices(recipe, hardware.count)
@@ -115,4 +121,5 @@ def job_for(
         prompt_tokens=prompt,
         extra_bytes=extra_bytes,
         notes=tuple(notes),
+        frozen=frozen,
     )

@@ -24,7 +24,7 @@ _PROCESS_BYTES = 384 * MIB
 
 def plan_with(job: Job, choices: Choices) -> Plan:
     placements = tuple(_placements(job, choices))
-    trained = [trainer_memory(job, role) for role in job.shapes if role in TRAINED_ROLES]
+    trained = [trainer_memory(job, role) for role in job.shapes if job.trains(role)]
     checkpoint = sum(FLOAT32 * m.trained_parameters * (3 if m.adamw else 1) for m in trained)
     saving, policy = job.recipe.checkpoint, job.shapes["policy"]
     generators = sum(len(each.devices) for each in placements if "generator" in each.roles)
@@ -132,7 +132,7 @@ def _phases(
             usages = map(memories[role].scoring, hardest_microbatches(job, role, *limits))
             phases[f"{role} scores"] = resident(role).plus(max(usages, key=sum))
     for role in TRAINED_ROLES:
-        if role in roles:
+        if role in roles and job.trains(role):
             memory, batches = memories[role], hardest_microbatches(job, role, *limits)
             backward = [memory.backward(each, choices.recomputed_layers) for each in batches]
             phases[f"{role} backward"] = resident(role).plus(max(backward, key=sum))

@@ -24,13 +24,14 @@ def make_plan(
     hardware: Hardware | None = None,
     *,
     data_loaded: bool = False,
+    frozen: bool = False,
 ) -> Plan:
     """Raises InputError for settings that cannot work. A run too large is a plan that does not fit.
 
     `sources` has the policy and each role of `roles_of`, and only their configs are read.
     `longest_prompt` is `data.max_prompt_tokens` when no data is loaded, and `data_loaded` tells a
     real prompt of just that length from the limit. `extra_bytes` is what each of the user's own
-    roles keeps on every policy device.
+    roles keeps on every policy device. `frozen` plans an evaluation, which trains nothing.
     """
     present = hardware or local_hardware()
     shape = functools.cache(shape_of)
@@ -41,7 +42,7 @@ def make_plan(
         if rank := changes.get("model.lora_rank"):
             shapes["policy"] = shape(replace(sources["policy"], lora=Lora(rank, 2 * rank)))
         prompt = changes.get("data.max_prompt_tokens", longest_prompt)
-        return job_for(changed, shapes, prompt, extra_bytes, present, data_loaded)
+        return job_for(changed, shapes, prompt, extra_bytes, present, data_loaded, frozen)
 
     def fits(changes: Changes) -> bool:
         try:

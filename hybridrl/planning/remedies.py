@@ -61,7 +61,7 @@ def remedies(job: Job, fits: Callable[[Changes], bool]) -> list[Changes]:
     # A layout's memory does not fall steadily with its size, so each size is tried.
     layouts = (next((c for c in each if fits({**freed, **c})), None) for each in _layouts(job))
     found = [*map(trimmed, filter(None, layouts)), *search({})]
-    if not job.recipe.model.lora_rank:
+    if not (job.recipe.model.lora_rank or job.frozen):
         lora = {"model.lora_rank": _LORA_RANK}
         if fits({**freed, **lora}):
             found.append(trimmed(lora))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hybridrl.layout import MICROBATCHES_PER_STAGE, Layout
-from hybridrl.planning.job import TRAINED_ROLES, Job
+from hybridrl.planning.job import Job
 from hybridrl.planning.shape import Shape
 from hybridrl.planning.units import ceil_div
 from hybridrl.planning.usage import Usage
@@ -220,7 +220,7 @@ def trainer_memory(job: Job, role: str, stage: int | None = None) -> TrainerMemo
         stage=stage or 0,
         ranks=1 if stage is None else job.ranks_of(role) // (layout.replicas * layout.pipeline),
         itemsize=job.itemsize,
-        trainable=role in TRAINED_ROLES,
+        trainable=job.trains(role),
         adamw=job.recipe.train.optimizer == "adamw",
         kernel=_kernel(job),
     )

@@ -8,7 +8,6 @@ import torch
 from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.algorithms.schedule import Schedule
 from hybridrl.config.conflicts import roles_of
-from hybridrl.config.recipe import Recipe
 from hybridrl.controller.pending import Pending
 from hybridrl.controller.pool import ResourcePool
 from hybridrl.generation.engine import EngineSettings
@@ -23,41 +22,24 @@ from hybridrl.rollouts.group import Draws
 from hybridrl.rollouts.replicas import Replicas
 from hybridrl.rollouts.sampler import Sampler
 from hybridrl.rollouts.scheduler import Limits, Scheduler
-from hybridrl.running.preparation import Prepared, subclass_of
+from hybridrl.running.named import worker_of
+from hybridrl.running.preparation import Prepared
 from hybridrl.sampling import Distribution
 from hybridrl.training.trainer import Optimization
 from hybridrl.transcript import Transcript
 from hybridrl.workers.context import Context
-from hybridrl.workers.critic import CriticGroup, CriticWorker
+from hybridrl.workers.critic import CriticGroup
 from hybridrl.workers.generator import GeneratorGroup, GeneratorWorker
 from hybridrl.workers.model import TrainedWorker
-from hybridrl.workers.policy import PolicyGroup, PolicyWorker, SendingGroup, SendingWorker
-from hybridrl.workers.reference import BaseWeightsReference, ReferenceGroup, ReferenceWorker
+from hybridrl.workers.policy import PolicyGroup, SendingGroup, SendingWorker
+from hybridrl.workers.reference import BaseWeightsReference, ReferenceGroup
 from hybridrl.workers.relay import RelayGroup, RelayWorker
-from hybridrl.workers.reward_model import RewardModelGroup, RewardModelWorker
+from hybridrl.workers.reward_model import RewardModelGroup
 from hybridrl.workers.rewards import RewardsGroup, RewardsWorker
 from hybridrl.workers.role import Role
 
 # How long a generator works before it reports. A weight update waits for the call under way.
 _CALL_S, _INTERRUPTIBLE_CALL_S = 0.25, 0.1
-
-_WORKERS = {
-    "policy": PolicyWorker,
-    "reference": ReferenceWorker,
-    "critic": CriticWorker,
-    "reward_model": RewardModelWorker,
-}
-
-
-def algorithm_of(recipe: Recipe) -> Algorithm:
-    train = recipe.train
-    sizes = recipe.rollout.max_new_tokens, train.updates_per_step, train.passes_per_step
-    return Algorithm(recipe.algorithm, *sizes, recipe.run.savings_off)
-
-
-def worker_of(recipe: Recipe, role: str) -> Any:
-    named = recipe.roles[role].worker if role in recipe.roles else _WORKERS[role]
-    return subclass_of(_WORKERS[role], named, f"roles.{role}.worker")
 
 
 class Assembly:

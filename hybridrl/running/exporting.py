@@ -1,11 +1,12 @@
 """`hybridrl export`: a stored checkpoint as a Hugging Face folder."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from hybridrl.checkpoints.place import Place
 from hybridrl.checkpoints.store import Manifest
-from hybridrl.config.recipe import Recipe
+from hybridrl.config.recipe import StoredRecipe
 from hybridrl.errors import InputError
 
 
@@ -14,17 +15,21 @@ def export_checkpoint(
     manifest: Manifest,
     target: Path,
     adapter: bool,
-    overrides: Iterable[str] = (),
+    overrides: Iterable[str] | Mapping[str, Any],
 ) -> None:
     from hybridrl.checkpoints.export import export
     from hybridrl.running import models
 
-    recipe = Recipe.load(manifest.recipe, overrides)
+    stored = manifest.recipe
+    needed = {"model": stored["model"], "data.chat_template": stored["data"]["chat_template"]}
+    recipe = StoredRecipe.load(needed, overrides)
     source = models.policy_source(recipe.model, weights=True)
     if models.fingerprint(source) != manifest.fingerprints["model"]:
+        commit = manifest.model_commit
         raise InputError(
             f"model.path: {recipe.model.path} is not the model that this run started from. "
-            "Add model.path=... to say where that one is now."
+            f"Add {f'model.revision={commit}, or ' if commit else ''}model.path=... to say where "
+            "that one is now."
         )
     folder = models.tokenizer_folder(recipe.model, source)
     tokenizer = models.load_tokenizer(folder, recipe.model.trust_remote_code)

@@ -18,13 +18,10 @@ from hybridrl.models.skeleton import Lora, ModelSource
 
 
 def policy_source(model: ModelSettings, weights: bool) -> ModelSource:
-    if not model.path:
-        raise InputError("model.path is not set. Give a hub name or a folder.")
     lora = None
     if model.lora_rank:
-        alpha = model.lora_alpha or 2.0 * model.lora_rank
-        lora = Lora(model.lora_rank, alpha, model.lora_targets or "all-linear")
-    folder = locate(model.path, "model.path", model.revision, weights)
+        lora = Lora(model.lora_rank, model.alpha, model.lora_targets or "all-linear")
+    folder = locate(model.required_path(), "model.path", model.revision, weights)
     return _readable(ModelSource(folder, model.trust_remote_code, lora=lora), "model.path")
 
 

@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hybridrl import plugins
 from hybridrl.batch import Trajectory
-from hybridrl.config import loading
-from hybridrl.config.conflicts import BUILT_IN_ROLES
 from hybridrl.config.recipe import Recipe
 from hybridrl.config.reward import AUTO, RewardSettings
 from hybridrl.controller.variables import allocator_settings
@@ -25,6 +22,7 @@ from hybridrl.prompt import Prompt
 from hybridrl.rewards import Scorer
 from hybridrl.rewards.shaping import no_verifier
 from hybridrl.running import models
+from hybridrl.running.named import check_names, own_roles
 from hybridrl.workers.role import Role
 
 if TYPE_CHECKING:
@@ -52,8 +50,9 @@ class Prepared:
     fingerprints: dict[str, str]
 
 
-def prepare(recipe: Recipe, hardware: Hardware | None = None) -> Prepared:
+def prepare(recipe: Recipe, hardware: Hardware | None, frozen: bool) -> Prepared:
     """Weights are fetched last, so that bad input costs no download."""
+    check_names(recipe)
     sources = models.sources_of(recipe, weights=False)
     folder = models.tokenizer_folder(recipe.model, sources["policy"])
     tokenizer = models.load_tokenizer(folder, recipe.model.trust_remote_code)
@@ -71,8 +70,15 @@ def prepare(recipe: Recipe, hardware: Hardware | None = None) -> Prepared:
     examples = prompts.train.examples() if prompts.train else []
     examples += {(prompt.source, prompt.reward): prompt for prompt in reversed(evaluated)}.values()
     unanswered = (prompt.answer is None for prompt, _ in prompts.rows_in_use())
-    if "reward_model" in sources and rewards == AUTO and all(unanswered):
-        rewards = (RewardSettings(name=no_verifier),)
+    if recipe.reward_model.path and rewards == AUTO and all(unanswered):
+        if not all(prompt.reward for prompt in evaluated):
+            raise InputError(
+                "Evaluation scores with `reward` alone, and this recipe has only a reward model. "
+                "Set `reward`, or one for each source in data.eval"
+                + ("." if frozen else ", or remove data.eval and data.eval_fraction.")
+            )
+        if "reward_model" in sources:
+            rewards = (RewardSettings(name=no_verifier),)
     scorer = Scorer(rewards, {prompt.reward for prompt in examples})
     prompts.check_each(scorer.check)
     lengths = [len(prompt.tokens) for prompt in evaluated]
@@ -84,7 +90,7 @@ def prepare(recipe: Recipe, hardware: Hardware | None = None) -> Prepared:
     if recipe.rollout.replay:
         lengths.append(_check_replay(Path(recipe.rollout.replay), steps, sources["policy"]))
     _check_best_metric(recipe, prompts)
-    plan = _plan(recipe, sources, max(lengths), hardware)
+    plan = _plan(recipe, sources, max(lengths), hardware, frozen)
     _check_runnable(plan)
     sources = models.sources_of(recipe, weights=True)
     fingerprints = {
@@ -113,6 +119,7 @@ def prepare(recipe: Recipe, hardware: Hardware | None = None) -> Prepared:
 
 
 def plan_without_data(recipe: Recipe) -> Plan:
+    check_names(recipe)
     return _plan(recipe, models.sources_of(recipe, weights=False), None)
 
 
@@ -121,36 +128,24 @@ def _plan(
     sources: dict[str, ModelSource],
     longest_prompt: int | None,
     hardware: Hardware | None = None,
+    frozen: bool = False,
 ) -> Plan:
     def with_extra(extra: dict[str, int]) -> Plan:
         longest = longest_prompt or recipe.data.max_prompt_tokens
         return make_plan(
-            recipe, sources, longest, extra, hardware, data_loaded=bool(longest_prompt)
+            recipe,
+            sources,
+            longest,
+            extra,
+            hardware,
+            data_loaded=bool(longest_prompt),
+            frozen=frozen,
         )
 
     plan = with_extra({})
     devices = plan.choices.policy_devices
     extra = {name: kind.memory_bytes(s, devices) for name, (kind, s) in own_roles(recipe).items()}
     return with_extra(extra) if extra else plan
-
-
-def own_roles(recipe: Recipe) -> dict[str, tuple[type[Role[Any]], "BaseModel"]]:
-    roles = {}
-    for name, role in recipe.roles.items():
-        if name not in BUILT_IN_ROLES:
-            kind = subclass_of(Role, role.group, f"roles.{name}.group")
-            roles[name] = (
-                kind,
-                loading.validate(kind.Settings, role.settings, f"roles.{name}.settings."),
-            )
-    return roles
-
-
-def subclass_of(base: type, named: Any, key: str) -> Any:
-    kind = plugins.resolve(named, key) if isinstance(named, str) else named
-    if not (isinstance(kind, type) and issubclass(kind, base)):
-        raise InputError(f"{key}: {named} must be a subclass of hybridrl.{base.__name__}.")
-    return kind
 
 
 def _check_runnable(plan: Plan) -> None:

@@ -5,6 +5,7 @@ import json
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ from hybridrl.planning import Choices
 from hybridrl.rollouts.backlog import Position
 from hybridrl.rollouts.rollouts import Replay, Rollouts
 from hybridrl.running import evaluation
-from hybridrl.running.assembly import Assembly, algorithm_of
+from hybridrl.running.assembly import Assembly
+from hybridrl.running.named import algorithm_of
 from hybridrl.running.preparation import Prepared
 from hybridrl.running.recorder import Recorder
 from hybridrl.workers.policy import PolicyGroup
@@ -47,13 +49,14 @@ class Run:
         prepared: Prepared,
         choices: Choices,
         pool: ResourcePool,
+        first: Manifest,
         saved: Manifest | None,
         display: Display,
         stop: threading.Event,
     ) -> None:
         self.recipe = recipe = prepared.recipe
         self.algorithm = algorithm_of(recipe)
-        self._prepared, self._choices = prepared, choices
+        self._prepared, self._choices, self._first = prepared, choices, first
         self._display, self._stop, self._stopwatch = display, stop, Stopwatch()
         self._finished = saved.step if saved else 0
         self._position = (
@@ -81,6 +84,8 @@ class Run:
         self._saver = Saver(self._store, recipe.checkpoint, groups, recipe.cluster.timeout_s)
         if saved:
             self._saver.load(saved.step)
+        else:
+            self._saver.check(name for name in groups if name in recipe.roles)
         self._recorder = Recorder(
             prepared, pool, self.policy, display, self._stopwatch, self._finished
         )
@@ -133,11 +138,15 @@ class Run:
         return {**metrics, "time/evaluate": time.perf_counter() - start}
 
     def _save(self) -> None:
-        recipe, fingerprints = self.recipe.model_dump(mode="json"), self._prepared.fingerprints
         metrics, state = json.loads(json_line(self._metrics)), self._state_when_finished
         consumed, owed = self._position
-        manifest = Manifest(
-            self._finished, consumed, recipe, fingerprints, metrics, state, prompts_owed=list(owed)
+        manifest = replace(
+            self._first,
+            step=self._finished,
+            prompts_consumed=consumed,
+            prompts_owed=list(owed),
+            metrics=metrics,
+            state=state,
         )
         self._saver.save(manifest, self._recorder.flusher())
 

@@ -12,7 +12,7 @@ import huggingface_hub
 
 from hybridrl.controller.pool import ResourcePool
 from hybridrl.errors import InputError
-from hybridrl.models.files import files_in_use
+from hybridrl.models.files import files_in_use, hub_commit
 from hybridrl.models.skeleton import ModelSource
 from hybridrl.running.models import fingerprint
 from hybridrl.running.preparation import Prepared
@@ -37,7 +37,7 @@ class Folder:
     def fault(self, token: str | None) -> str | None:
         """Why this node has no such folder, after fetching what came from the hub."""
         cached = self.path.parent.parent
-        if self.path.parent.name == "snapshots" and cached.name.startswith("models--"):
+        if hub_commit(self.path):
             try:
                 with ThreadPoolExecutor(8) as threads:
                     list(threads.map(partial(self._fetch, cached, token), self._lacking()))

@@ -12,7 +12,6 @@ from hybridrl.config.recipe import Recipe
 from hybridrl.controller.placement import nodes_with
 from hybridrl.controller.session import LAUNCHED, on_every_node, ray_session
 from hybridrl.data import check_files
-from hybridrl.errors import InputError
 
 if TYPE_CHECKING:
     from hybridrl.planning import Hardware
@@ -20,16 +19,15 @@ if TYPE_CHECKING:
 
 
 def check_inputs(recipe: Recipe) -> None:
-    if not recipe.model.path:
-        raise InputError("model.path is not set. Give a hub name or a folder.")
+    recipe.model.required_path()
     check_files(recipe.data)
     if recipe.checkpoint.url:
         check_url(recipe.checkpoint.url)
 
 
 @contextlib.contextmanager
-def launched(recipe: Recipe) -> Iterator["Prepared"]:
-    """The recipe, checked and planned, with Ray up."""
+def started(recipe: Recipe, frozen: bool = False) -> Iterator["Prepared"]:
+    """The recipe, checked and planned, with Ray up. `frozen` is for an evaluation."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     with contextlib.ExitStack() as stack:
         if not recipe.cluster.debug:
@@ -46,7 +44,7 @@ def launched(recipe: Recipe) -> Iterator["Prepared"]:
         from hybridrl.running.preparation import prepare
 
         joined = not recipe.cluster.debug and (recipe.cluster.address or LAUNCHED in os.environ)
-        yield prepare(recipe, _cluster_hardware() if joined else None)
+        yield prepare(recipe, _cluster_hardware() if joined else None, frozen)
 
 
 def _cluster_hardware() -> "Hardware":

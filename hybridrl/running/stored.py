@@ -34,6 +34,8 @@ def folder_for_results(target: str) -> Path:
 
 def _find_checkpoint(path: Place, step: str | None) -> tuple[Place, Manifest]:
     if (path / MANIFEST).exists():
+        if step is not None:
+            raise InputError(f"--step {step}: {path} is one checkpoint. Name the run's folder.")
         return path, verified(path)
     store = CheckpointStore(path.url)
     if not (steps := store.steps()):

@@ -28,13 +28,13 @@ from hybridrl.monitoring.messages import divert_vllm_log
 from hybridrl.monitoring.summary import closing_summary
 from hybridrl.planning import Choices, Plan
 from hybridrl.planning.retreat import with_less_memory
-from hybridrl.running.assembly import algorithm_of, worker_of
 from hybridrl.running.cluster import pool_for
 from hybridrl.running.evaluation import is_owed
 from hybridrl.running.models import for_export
+from hybridrl.running.next_commands import next_commands
 from hybridrl.running.preparation import Prepared
 from hybridrl.running.pushing import check_token, pushing_checkpoints
-from hybridrl.running.resuming import check_resume
+from hybridrl.running.resuming import check_resume, first_manifest
 from hybridrl.running.run import Run
 
 log = logging.getLogger(__name__)
@@ -45,10 +45,8 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
     folder = Path(str(recipe.run.dir))
     store = CheckpointStore(folder, recipe.checkpoint.url)
     check_token(recipe.tracking)
-    algorithm_of(recipe)  # These refuse bad names before any worker starts.
-    for role in prepared.sources:
-        worker_of(recipe, role)
-    saved = _starting_point(prepared, store)
+    first = first_manifest(prepared, loop)
+    saved = _starting_point(prepared, store, first)
     run_files.write_whole(folder / run_files.RECIPE, [to_yaml(recipe)])
     mirror = Mirror(store)
     mirror.upload_logs()
@@ -59,7 +57,7 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
         store.clear_after(saved.step if saved else 0)
         try:
             with pushing_checkpoints(recipe.tracking, folder, store.steps):
-                _attempt(prepared, choices, saved, loop, stop, restarts > 0)
+                _attempt(prepared, choices, first, saved, loop, stop, restarts > 0)
             break
         except (StopRequested, WorkerLostError) as error:
             # A scheduler such as Slurm signals the workers too.
@@ -90,17 +88,18 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
         mirror.upload_logs()
         _export(prepared, store, folder / run_files.MODEL)
         mirror.upload_model()
-        log.info(closing_summary(folder))
+        commands = next_commands(recipe, store.steps()[-1], loop)
+        log.info("\n".join([closing_summary(folder), *commands]))
         if repository := recipe.tracking.push_to:
             push(folder / run_files.MODEL, repository)
             log.info(f"The model is on the hub, in {repository}.")
 
 
-def _starting_point(prepared: Prepared, store: CheckpointStore) -> Manifest | None:
+def _starting_point(prepared: Prepared, store: CheckpointStore, first: Manifest) -> Manifest | None:
     # A wrong command must not take the URL from a live run. But verifying takes minutes, in which
     # that run must no longer save and prune, so the claim comes between the two.
     if newest := store.latest(read_manifest):
-        check_resume(newest, prepared.recipe, prepared.fingerprints)
+        check_resume(newest, first)
     else:
         check_unused(store)
         shutil.rmtree(store.run_dir / run_files.EVALS, ignore_errors=True)
@@ -141,6 +140,7 @@ def _check_disk(plan: Plan, store: CheckpointStore) -> None:
 def _attempt(
     prepared: Prepared,
     choices: Choices,
+    first: Manifest,
     saved: Manifest | None,
     loop: Callable[[Run], None],
     stop: threading.Event,
@@ -153,7 +153,7 @@ def _attempt(
     with pool_for(prepared, choices, folder / run_files.LOGS, stop, restarting) as pool:
         log.info("Starting the workers.")
         with display.loading(pool._weights_read):
-            run = Run(prepared, choices, pool, saved, display, stop)
+            run = Run(prepared, choices, pool, first, saved, display, stop)
         failed = True
         try:
             loop(run)

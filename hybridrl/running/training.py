@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hybridrl import run_files
+from hybridrl import plugins, run_files
 from hybridrl.config.recipe import Recipe
 from hybridrl.data import store_rows
 from hybridrl.data.templates import read_chat_template
@@ -20,7 +20,7 @@ from hybridrl.monitoring.trackers import check_installed
 from hybridrl.running.lock import locked
 from hybridrl.running.resuming import default_run_dir
 from hybridrl.running.signals import stop_on_signals
-from hybridrl.running.starting import check_inputs, launched
+from hybridrl.running.starting import check_inputs, started
 
 if TYPE_CHECKING:
     from hybridrl.running.run import Run
@@ -33,19 +33,20 @@ def train(recipe: Recipe, loop: Callable[["Run"], None] = built_in_loop) -> Path
 
     Raises InputError if the recipe or the data is at fault, and RunError for a failure later on.
     """
+    plugins.refuse_while_loading()
     show_messages()
     check_inputs(recipe)
     check_installed(recipe.tracking.trackers)
     if not (recipe.data.train or recipe.rollout.replay):
         raise InputError("data.train is not set. Give a file, a folder or a hub data set.")
-    folder = Path(recipe.run.dir).expanduser() if recipe.run.dir else default_run_dir(recipe)
+    folder = Path(recipe.run.dir).expanduser() if recipe.run.dir else default_run_dir(recipe, loop)
     if recipe.rollout.replay and Path(recipe.rollout.replay).resolve().parent == folder.resolve():
         raise InputError("rollout.replay would be overwritten by its own run. Set another run.dir.")
     log.info("Loading the libraries, the data and the model's files.")
     new = not folder.exists()
     with locked(folder), contextlib.ExitStack() as stack:
         try:
-            prepared = stack.enter_context(launched(_resolved(recipe, folder)))
+            prepared = stack.enter_context(started(_resolved(recipe, folder)))
         except InputError:
             if new:  # It holds only the lock, and copies of rows that the caller still has.
                 shutil.rmtree(folder, ignore_errors=True)

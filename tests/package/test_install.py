@@ -92,3 +92,5 @@ def test_an_install_trains_outside_the_checkout(source, engine, sources, tiny_mo
     assert [line["step"] for line in metrics(run)] == [1, 2] and (run / "report.html").exists()
     initial, trained = weights(tiny_model()), weights(run / "model")
     assert not any(initial[name].equal(trained[name]) for name in initial)
+    summary = call(home / "bin/hybridrl", "eval", "run", "data.eval=toy.jsonl", cwd=tmp_path)
+    assert json.loads(summary)["eval/toy/prompts"] == 12

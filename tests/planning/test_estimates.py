@@ -134,3 +134,15 @@ def test_vllm_finishes_a_longest_sequence_in_the_smallest_cache(tiny_model):
     recipe = Recipe.load(f"{STEP} {settings} rollout.engine=vllm".split())
     choices = make_plan(recipe, {"policy": ModelSource(folder)}, 16, {}, LAPTOP).choices
     assert start(_longest_response, folder, choices)() == [48]
+
+
+def test_a_frozen_policy_holds_its_weights_and_nothing_of_training(tiny_model):
+    recipe, sources = (
+        Recipe.load({"rollout.engine": "transformers"}),
+        {"policy": ModelSource(tiny_model())},
+    )
+    plan = make_plan(recipe, sources, 16, {}, LAPTOP, frozen=True)
+    (placement,) = plan.placements
+    assert list(placement.phases) == ["reshard", "generate"] and plan.checkpoint_bytes == 0
+    usage = placement.phases["generate"]
+    assert (usage.weights, usage.optimizer) == (plan.export_bytes, 0)

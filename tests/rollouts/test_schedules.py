@@ -111,7 +111,7 @@ def test_a_resume_neither_loses_nor_repeats_a_prompt(tiny_model, tmp_path, token
         hybridrl.train(recipe, stopping)
     saved = json.loads((tmp_path / "run/checkpoints/000003/checkpoint.json").read_text())
     assert saved["prompts_consumed"] - 12 == len(saved["prompts_owed"]) > 0
-    run = hybridrl.train(recipe)
+    run = hybridrl.train(recipe, stopping)
     trained = [each["prompt"][-1]["content"] for n in range(1, 7) for each in rollouts(run, n)[::4]]
     assert sorted(trained) == [row["prompt"] for row in rows]
 

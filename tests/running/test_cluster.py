@@ -45,7 +45,8 @@ def test_each_role_asks_for_its_own_groups_and_nodes():
 
 
 def test_an_evaluation_drops_the_nodes_of_roles_that_it_does_not_start():
-    assert "critic" not in _for_evaluation(Recipe.load(PINNED)).cluster.role_nodes
+    recipe = _for_evaluation(Recipe.load(PINNED, {"data.eval": "test.jsonl"}), {})
+    assert recipe.cluster.role_nodes == {}
 
 
 def test_a_node_with_other_weights_or_none_is_at_fault(tiny_model, tmp_path):

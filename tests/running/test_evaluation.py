@@ -1,9 +1,10 @@
 import json
 import math
+import sys
 
 import pytest
 
-from hybridrl import Trajectory
+from hybridrl import InputError, Trajectory
 from hybridrl.cli import main
 from hybridrl.monitoring.statistics import interval, pass_at, summarise
 from tests import tiny
@@ -16,7 +17,9 @@ SETS = [
 ]
 
 
-def test_evaluation_is_on_schedule_and_leaves_training_alone(tiny_model, tmp_path, capsys):
+def test_evaluation_is_on_schedule_and_leaves_training_alone(
+    tiny_model, tmp_path, capsys, monkeypatch
+):
     settings = {"data.eval": SETS, "eval": {"every": 2, "samples": 4, "max_new_tokens": 20}}
     run = train(tiny_model(), tmp_path, settings, {"train.steps": 3})
     assert_identical(run, train(tiny_model(), tmp_path / "plain", {"train.steps": 3}))
@@ -26,7 +29,8 @@ def test_evaluation_is_on_schedule_and_leaves_training_alone(tiny_model, tmp_pat
     assert len(responses) == 12 and max(sum(each["loss_mask"]) for each in responses) > 12
     assert last["eval/far/accuracy"] == pytest.approx(sum(r["correct"] for r in responses) / 12)
 
-    # The command gives the same for a checkpoint, and for a model.
+    # The command gives the same for a checkpoint, and for a model. It needs no extra.
+    monkeypatch.setitem(sys.modules, "peft", None)
     for target, extra, expected in (
         (run, [], last),
         (
@@ -39,6 +43,19 @@ def test_evaluation_is_on_schedule_and_leaves_training_alone(tiny_model, tmp_pat
         assert main(["eval", str(target), *extra]) == 0
         printed = json.loads(capsys.readouterr().out)
         assert printed["eval/near/accuracy"] == expected["eval/near/accuracy"]
+    assert len(lines(run / "manual_evals/000003/far.jsonl")) == 12
+
+
+def test_a_reward_model_alone_cannot_evaluate(tiny_model, tmp_path, capsys):
+    rows = [{"prompt": letter} for letter in "abcd"]
+    scorer = tiny_model(head="SequenceClassification", num_labels=1)
+    settings = {"reward": "auto", "reward_model.path": scorer, "data.train": rows, "train.steps": 1}
+    with pytest.raises(InputError, match="`reward` alone, and this recipe has only a reward model"):
+        train(tiny_model(), tmp_path, settings, {"data.eval": rows})
+    own = {"rows": rows, "reward": "format"}
+    run = train(tiny_model(), tmp_path, settings, {"data.eval": [own]})
+    assert main(["eval", str(run), "data.eval=[{prompt: a}]"]) == 2
+    assert "only a reward model" in capsys.readouterr().err
 
 
 def test_a_mix_of_gsm8k_math_and_ifeval_trains_and_reports_each(tiny_model, tmp_path):
