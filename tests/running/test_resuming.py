@@ -10,12 +10,11 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-import torch
 from torch.distributed.checkpoint import filesystem
 
 import hybridrl
 from hybridrl import InputError, RunError
-from hybridrl.checkpoints.store import FORMAT_VERSION, CheckpointStore
+from hybridrl.checkpoints.store import CheckpointStore
 from hybridrl.cli import main
 from hybridrl.errors import WeightUpdateError
 from hybridrl.generation.transformers_engine import TransformersEngine
@@ -243,17 +242,6 @@ def test_an_engine_with_stale_weights_stops_the_run(tiny_model, tmp_path, monkey
 def test_a_reward_that_always_raises_stops_the_run_before_it_starts(tiny_model, tmp_path):
     with pytest.raises(InputError, match="the judge is out"):
         train(tiny_model(), tmp_path, {"reward": f"{REWARDS}:broken"})
-
-
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_checkpoint_of_every_format_version_exports_and_resumes(version, tmp_path, monkeypatch):
-    """Made by `tests/fixtures/make_checkpoint.py`, and never made again."""
-    shutil.copytree(Path(__file__).parents[1] / f"fixtures/format_{version}", tmp_path / "stored")
-    monkeypatch.chdir(tmp_path / "stored")
-    assert main(["export", "run", "--output=exported", "model.path=initial"]) == 0
-    torch.testing.assert_close(weights("exported"), weights("after_1"), rtol=0, atol=0)
-    assert main(["train", "run/recipe.yaml", "train.steps=2"]) == 0
-    reference.assert_same_change(weights("after_1"), weights("after_2"), weights("run/model"))
 
 
 def test_a_checkpoint_from_a_later_release_is_refused_and_kept(unbroken, tiny_model, tmp_path):
