@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 import hybridrl
-from tests.manual.pages import blocks
+from tests.manual.pages import CAPITALS, printed
 from tests.manual.shell import SMALL
 from tests.runs import REWARDS, ROOT
 
@@ -21,7 +21,7 @@ MODELS = [
 RECIPE = f"""
 model: {{path: {MODELS[1]}}}
 data: {{train: problems.csv, eval: exam.jsonl}}
-reward: mine.py:score
+reward: rewards.py:check
 """
 # Three rows each, and every response is right.
 SUMS = [{"question": f"1 + {n}", "answer": f"It is {n + 1}.\n#### {n + 1}"} for n in range(3)]
@@ -32,7 +32,7 @@ ROWS = {
     "openai/gsm8k/main/test.jsonl": SUMS,
     "exam.jsonl": SUMS,
     "math500/test.jsonl": BOXED,
-    "tasks.jsonl": [{"task": f"1 + {n}", "meta": {"gold": n + 1}} for n in range(3)],
+    "tasks.jsonl": [{"task": task, "meta": {"gold": gold}} for task, gold in CAPITALS],
     "responses.jsonl": [{"response": "\\boxed{0.5}", "answer": "\\frac12"}] * 3,
     "ifeval/gpt4_responses.jsonl": [
         {"response": "Yes.", "instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}
@@ -50,11 +50,12 @@ ROWS = {
 }
 TEXTS = {
     "recipe.yaml": RECIPE,
-    "problems.csv": "question,answer\n1 + 0,1\n1 + 1,2\n1 + 2,3\n",
+    "problems.csv": printed("csv", "own-task.md"),
+    "mine.py": printed("python", "own-task.md"),
+    "mine.yaml": printed("yaml", "own-task.md"),
     "responses.csv": "output,answer\n" + "#### 3,3\n" * 3,
-    "mine.py": REWARDS.read_text() + "\nscore = varied\n",
     "rewards.py": REWARDS.read_text() + "\ncheck = varied\n",
-    "judge.py": "\n".join(block.text for block in blocks("python", page="rewards.md")),
+    "judge.py": printed("python", "rewards.md"),
 }
 
 

@@ -31,6 +31,13 @@ def blocks(*languages, page=None):
     return [x for x in BLOCKS if x.language in languages and page in (None, x.page)]
 
 
+def printed(language, page):
+    return "\n".join(block.text for block in blocks(language, page=page))
+
+
+CAPITALS = [tuple(line.split(",")) for line in printed("csv", "own-task.md").splitlines()[1:]]
+
+
 def each_block(*languages):
     return pytest.mark.parametrize("block", blocks(*languages), ids=lambda block: block.page)
 

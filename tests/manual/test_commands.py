@@ -12,7 +12,7 @@ import pytest
 
 from hybridrl import Recipe
 from hybridrl.cli import main
-from tests.manual.pages import blocks, each_block
+from tests.manual.pages import CAPITALS, blocks, each_block
 from tests.manual.shell import QUICK, SMALL, output_of, run_script
 from tests.package.test_public import PROJECT
 from tests.runs import ROOT, metrics, weights
@@ -20,12 +20,19 @@ from tests.runs import ROOT, metrics, weights
 SHELLS = "sh", "bash"
 
 
+def runs():
+    return [file.parent for file in Path().glob("runs/*/metrics.jsonl")]
+
+
 def trains(words):
-    before = set(Path().glob("runs/*"))
-    output_of(*words, *SMALL)
-    (run,) = set(Path().glob("runs/*")) - before
-    (line,) = metrics(run)
-    assert line["tokens/sampled"] > 0 and weights(run / "model") and (run / "report.html").exists()
+    """One step, of a new run or of the one that it resumes."""
+    before = {run: metrics(run) for run in runs()}
+    earlier = next((before[run] for run in before if f"run.dir={run}" in words), [])
+    output_of(*words, *SMALL, f"train.steps={len(earlier) + 1}")
+    (run,) = [run for run in runs() if metrics(run) != before.get(run)]
+    *kept, line = metrics(run)
+    assert kept == earlier and line["tokens/sampled"] > 0
+    assert weights(run / "model") and (run / "report.html").exists()
 
 
 def evaluates(words):
@@ -49,7 +56,7 @@ def plans(words):
 def shows_rows(words):
     rows = map(json.loads, output_of(*words).splitlines())
     found = [(row["prompt"][-1]["content"], row["answer"]) for row in rows]
-    assert found == [("1 + 0", "1"), ("1 + 1", "2"), ("1 + 2", "3")]
+    assert found == CAPITALS
 
 
 def scores(words):
