@@ -35,7 +35,10 @@ def _results(folder: Path, history: History) -> Iterator[str]:
     for name in history.eval_sets:
         step = history.steps(f"eval/{name}/accuracy")[-1]
         for share, change in changes_since_start(folder, name, step).items():
+            label = _SHARES[share]
+            if not (0 <= change.before <= 1 and 0 <= change.after <= 1):
+                label = label.replace("accuracy", "score")
             yield (
-                f"  {name}, {_SHARES[share]}: {change.before:.3f} -> {change.after:.3f} (paired "
+                f"  {name}, {label}: {change.before:.3f} -> {change.after:.3f} (paired "
                 f"95%: {change.low:+.3f} to {change.high:+.3f}, on {change.prompts} prompts)"
             )

@@ -122,11 +122,11 @@ def test_runs_are_compared_even_if_one_is_old_and_one_has_no_step(opened, tmp_pa
     settings = ["train.lr=3e-6", "reward={name: own.py:f, args: {limit: .inf}}"]
     runs = [run_folder(tmp_path / "a", healthy_steps(50), settings)]
     write(tmp_path / "a/rollouts/000001 (copy).jsonl", [])
-    runs += [run_folder(tmp_path / "empty", []), ROOT / "tests/fixtures/format_1/run"]
+    runs += [run_folder(tmp_path / "empty", []), ROOT / "tests/fixtures/format_1/grpo"]
     assert main(["report", *map(str, runs)]) == 0
     assert capsys.readouterr().out == f"{tmp_path}/a/comparison.html\n"
     page = opened(tmp_path / "a/comparison.html")
-    assert page.locator("h1").all_inner_texts() == ["a", "empty", "run"]
+    assert page.locator("h1").all_inner_texts() == ["a", "empty", "grpo"]
     assert page.locator("#curves figure").first.locator(".keys span").count() == 2
     assert "train.lr\t0.000003\t0.000001\t0.01" in page.inner_text(".recipe")
     assert "train.weight_decay" not in page.inner_text(".recipe")

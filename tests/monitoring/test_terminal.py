@@ -69,6 +69,7 @@ def test_only_a_share_is_shown_as_an_accuracy(value, said, tiny_model, tmp_path,
     }
     train(tiny_model(), tmp_path, settings, {"rollout.max_new_tokens": 1, "train.steps": 1})
     assert f"after step 0: {said}" in caplog.text
+    assert f", {said.split()[0]}: {value:.3f} -> {value:.3f} (paired" in caplog.text
 
 
 def test_plain_lines_give_the_time_left(monkeypatch, caplog):
