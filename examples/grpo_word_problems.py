@@ -14,21 +14,30 @@ import hybridrl
 SETTINGS = {
     "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "data.system_prompt": "Solve each problem step by step.",
-    "reward": ["gsm8k", {"name": "final_answer", "weight": 0.1}],
+    "reward": "gsm8k",
     "rollout": {"prompts_per_step": 6, "group_size": 8, "max_new_tokens": 80, "temperature": 0.7},
-    "train": {"steps": 150, "lr": 1e-5, "lr_schedule": "linear"},
+    "train": {"steps": 100, "lr": 1e-5, "lr_schedule": "linear"},
     "eval.every": 50,
     "run.dir": "runs/word-problems",
 }
 
-# Every prompt starts with this exchange, so the model knows the format before it is trained.
-SOLVED = [
-    {
-        "role": "user",
-        "content": "Tom has 30 toys. Tom loses 10. Then Tom finds 1 more. "
-        "How many toys does Tom have now?",
-    },
-    {"role": "assistant", "content": "30 - 10 = 20. 20 + 1 = 21. The answer is 21."},
+# Every prompt starts with these, so the model knows the format before it is trained. Their signs
+# vary, and each follows its verb: with one bare sum, the model learns to copy that sum's signs.
+SOLVED = {
+    "Mia has 25 hats. Mia sells 3. Then Mia gives away 10. Then Mia buys 11 more. "
+    "How many hats does Mia have now?": (
+        "Mia has 25. Mia sells 3: 25 - 3 = 22. Then Mia gives away 10: 22 - 10 = 12. "
+        "Then Mia buys 11 more: 12 + 11 = 23. The answer is 23."
+    ),
+    "Tom has 30 toys. Tom finds 10 more. Then Tom loses 1. How many toys does Tom have now?": (
+        "Tom has 30. Tom finds 10 more: 30 + 10 = 40. Then Tom loses 1: 40 - 1 = 39. "
+        "The answer is 39."
+    ),
+}
+SHOWN = [
+    {"role": role, "content": text}
+    for exchange in SOLVED.items()
+    for role, text in zip(("user", "assistant"), exchange, strict=True)
 ]
 
 
@@ -36,7 +45,7 @@ def train_and_test(operations: int) -> tuple[list[Any], list[Any]]:
     """Split by arithmetic, so that no test problem is a training problem with other names."""
     train, test = [], {}
     for problem in word_problems(2000, operations):
-        prompt = [*SOLVED, {"role": "user", "content": problem["question"]}]
+        prompt = [*SHOWN, {"role": "user", "content": problem["question"]}]
         row = {"prompt": prompt, "answer": problem["answer"], "arithmetic": problem["arithmetic"]}
         if zlib.crc32(problem["arithmetic"].encode()) % 5:
             train.append(row)

@@ -18,7 +18,7 @@ def trained(script, *overrides):
     """The only step's metrics, and its prompts as one text."""
     output_of("python", f"examples/{script}", *overrides, *SMALL, f"run.dir={RUN}")
     (line,) = metrics(RUN)
-    assert weights(RUN / "model") and "reward/parts/final_answer" in line
+    assert weights(RUN / "model") and "reward/parts/gsm8k" in line
     return line, json.dumps([each["prompt"] for each in rollouts(RUN, 1)])
 
 
