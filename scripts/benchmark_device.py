@@ -172,9 +172,9 @@ def time_training(folder: str, options: argparse.Namespace) -> None:
 
         return timed(step, options.repeats)
 
-    def time_with(name: str, **changes: Any) -> Timing:
-        changed = dataclasses.replace(getattr(model, name), **changes)
-        with mock.patch.object(model, name, changed):
+    def time_with(owner: object, name: str, **changes: Any) -> Timing:
+        changed = dataclasses.replace(getattr(owner, name), **changes)
+        with mock.patch.object(owner, name, changed):
             return time_step(rows)
 
     base = time_step(rows)
@@ -182,8 +182,9 @@ def time_training(folder: str, options: argparse.Namespace) -> None:
     if plain:
         report(f"padded transformers, {plain[1]} rows", plain[0], rows, base)
     if "savings" in options.parts:
-        report("share_prompts off", time_with("execution", share_prompts=False), rows, base)
-        report("chunk_head off", time_with("head", tokens_per_chunk=MICROBATCH_TOKENS), rows, base)
+        report("share_prompts off", time_with(model, "execution", share_prompts=False), rows, base)
+        unchunked = time_with(model._forward, "_head", tokens_per_chunk=MICROBATCH_TOKENS)
+        report("chunk_head off", unchunked, rows, base)
         report("reuse_logprobs off", time_step(rows, lambda: model.score(rows)), rows, base)
         half = rows[: options.groups // 2 * GROUP_SIZE]
         report("skip_groups drops half the groups", time_step(half), rows, base)
