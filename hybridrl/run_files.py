@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 RECIPE = "recipe.yaml"
+GIVEN_RECIPE = "recipe.given.yaml"
 METRICS = "metrics.jsonl"
 PLAN = "plan.json"
 REPORT = "report.html"
@@ -26,6 +27,10 @@ SUMMARY = "summary.json"
 
 def step_name(step: int) -> str:
     return f"{step:06d}"
+
+
+def is_step_name(name: str) -> bool:
+    return name.isdecimal() and name == step_name(int(name))
 
 
 def evaluation(run: Path, step: int) -> Path:

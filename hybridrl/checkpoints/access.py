@@ -43,6 +43,13 @@ def check_unused(store: CheckpointStore) -> None:
                 f"{each.key}: {each.root} has a model/ but no checkpoint to resume from, and a new "
                 "run would overwrite it. Use another folder."
             )
+    metrics = store.run_dir / run_files.METRICS
+    ours = (store.run_dir / run_files.PLAN).exists()
+    if not ours and metrics.exists() and metrics.stat().st_size:
+        raise InputError(
+            f"run.dir: {metrics} is another program's, and a new run would overwrite it. "
+            "Use another folder."
+        )
     theirs = store.url and not (store.root / run_files.RECIPE).exists()
     if theirs and {run_files.CHECKPOINTS, run_files.EVALS} & set(store.root.names()):
         raise InputError(f"checkpoint.url: {store.url} holds another program's files. Use another.")

@@ -11,12 +11,23 @@ from typing import Any
 from hybridrl import run_files
 from hybridrl.batch import Batch
 from hybridrl.checkpoints.store import flush_to_disk
-from hybridrl.config.recipe import RunSettings
+from hybridrl.config.loading import to_yaml
+from hybridrl.config.recipe import Recipe, RunSettings
 from hybridrl.errors import RunError
 from hybridrl.monitoring.json_lines import json_line
 from hybridrl.monitoring.rollout_log import file_of, lines_of
 
 log = logging.getLogger(__name__)
+
+
+def write_recipe(folder: Path, recipe: Recipe) -> None:
+    """A `recipe.yaml` that was there before any run began is the user's, and is kept."""
+    path, given, text = folder / run_files.RECIPE, folder / run_files.GIVEN_RECIPE, to_yaml(recipe)
+    first = not ((folder / run_files.PLAN).exists() or given.exists())
+    if first and path.exists() and path.read_bytes() != text.encode():
+        shutil.copyfile(path, given)
+        log.info(f"{path} now holds the resolved recipe. What it held is in {given}.")
+    run_files.write_whole(path, [text])
 
 
 class RunFolder:
@@ -28,7 +39,8 @@ class RunFolder:
         self._writing: Future[None] | None = None
         self._unwritten: list[str] = []
         self._rewind(step)
-        self._sizes = {each: each.stat().st_size for each in sorted(self._rollouts.glob("*.jsonl"))}
+        logged = (x for x in self._rollouts.glob("*.jsonl") if run_files.is_step_name(x.stem))
+        self._sizes = {each: each.stat().st_size for each in sorted(logged)}
 
     def log_step(self, metrics: dict[str, Any], batch: Batch) -> None:
         if self._writing:
@@ -86,7 +98,7 @@ class RunFolder:
         run_files.write_whole(self._metrics, kept)
         for path in (*self._rollouts.glob("*.jsonl*"), *self.path.glob(f"{run_files.EVALS}/*")):
             number = path.name.partition(".")[0]
-            if number.isdigit() and (int(number) > step or path.suffix == ".partial"):
+            if run_files.is_step_name(number) and (int(number) > step or path.suffix == ".partial"):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 

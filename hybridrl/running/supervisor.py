@@ -12,7 +12,6 @@ from hybridrl.checkpoints.access import check_unused
 from hybridrl.checkpoints.export import export
 from hybridrl.checkpoints.mirror import Mirror
 from hybridrl.checkpoints.store import CheckpointStore, Manifest, read_manifest
-from hybridrl.config.loading import to_yaml
 from hybridrl.errors import (
     DeviceMemoryError,
     InputError,
@@ -30,6 +29,7 @@ from hybridrl.planning import Choices, Plan
 from hybridrl.planning.retreat import with_less_memory
 from hybridrl.running.cluster import pool_for
 from hybridrl.running.evaluation import is_owed
+from hybridrl.running.folder import write_recipe
 from hybridrl.running.models import for_export
 from hybridrl.running.next_commands import next_commands
 from hybridrl.running.preparation import Prepared
@@ -47,7 +47,7 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
     check_token(recipe.tracking)
     first = first_manifest(prepared, loop)
     saved = _starting_point(prepared, store, first)
-    run_files.write_whole(folder / run_files.RECIPE, [to_yaml(recipe)])
+    write_recipe(folder, recipe)
     mirror = Mirror(store)
     mirror.upload_logs()
     log.info(prepared.plan.summary())
@@ -102,7 +102,8 @@ def _starting_point(prepared: Prepared, store: CheckpointStore, first: Manifest)
         check_resume(newest, first)
     else:
         check_unused(store)
-        shutil.rmtree(store.run_dir / run_files.EVALS, ignore_errors=True)
+        # Later ones go when the logs are rewound.
+        shutil.rmtree(run_files.evaluation(store.run_dir, 0), ignore_errors=True)
     store.claim()
     saved = store.latest() if newest else None
     if saved:

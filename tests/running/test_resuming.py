@@ -173,6 +173,21 @@ def test_another_model_data_or_recipe_is_refused(unbroken, tiny_model, tmp_path)
     assert_identical(tmp_path / "run", unbroken)
 
 
+def test_a_run_in_a_users_own_folder_destroys_nothing(tiny_model, tmp_path):
+    folder = tmp_path / "run"
+    theirs = ["evals/exam.jsonl", "evals/2024/exam.jsonl", "rollouts/mine.jsonl", "recipe.yaml"]
+    for name in (*theirs, "metrics.jsonl"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("# mine\n")
+    with pytest.raises(InputError, match=r"metrics\.jsonl is another program's"):
+        train(tiny_model(), tmp_path)
+    (folder / "metrics.jsonl").rename(folder / "moved")
+    for steps in (1, 2):
+        train(tiny_model(), tmp_path, {"train.steps": steps, "run.log_rollouts_limit": 1})
+    for name in (*theirs[:-1], "recipe.given.yaml", "moved"):
+        assert (folder / name).read_text() == "# mine\n"
+
+
 def test_a_template_file_that_prints_the_date_resumes_on_another_day_and_from_elsewhere(
     tiny_model, tmp_path, monkeypatch
 ):
