@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2] / "shared" / "data"
+BESIDE = Path(__file__).resolve().parents[2] / "shared" / "data"
+ROOT = Path(os.environ.get("HYBRIDRL_TEST_DATA", BESIDE))
 
 
 def shared_file(name):

@@ -96,6 +96,11 @@ def test_every_extra_is_explained():
     assert set(PROJECT["optional-dependencies"]) <= set(explained)
 
 
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", prose(ROOT / "README.md")))
+    assert linked == {page.name for page in ROOT.glob("docs/*.md")}
+
+
 def anchors(page):
     """As GitHub makes them."""
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import inspect
+import json
 import tomllib
 import typing
 from pathlib import Path
@@ -83,8 +84,15 @@ def commands():
         yield from (f"command {name} {flag}" for flag in parser._option_string_actions)
 
 
+def defaults():
+    """A recipe that leaves a key out relies on them, and so does the default folder's name."""
+    for section, values in hybridrl.Recipe().model_dump(mode="json").items():
+        if isinstance(values, dict):
+            yield from (f"default {section}.{k}={json.dumps(v)}" for k, v in values.items())
+
+
 def surface():
-    found = {f"key {key}" for key in all_keys(hybridrl.Recipe)}
+    found = {*defaults(), *(f"key {key}" for key in all_keys(hybridrl.Recipe))}
     found |= {f"extra {x}" for x in PROJECT["optional-dependencies"].keys() - EXTRAS_FOR_DEVELOPERS}
     return found | {*names(), *choices(hybridrl.Recipe, ""), *rewards(), *commands()}
 

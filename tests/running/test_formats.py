@@ -42,6 +42,7 @@ def test_a_stored_run_is_exported_evaluated_reported_and_resumed(
     before = metrics(run)
     assert main(["train", f"{name}/recipe.yaml", "train.steps=2"]) == 0
     assert metrics(run)[:-1] == before and "paired 95%" in caplog.text
+    assert before[-1].keys() <= metrics(run)[-1].keys(), "checkpoint.best may name any of these"
     assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
     reference.assert_same_change(first, second, weights(run / "model"))
 
