@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from hybridrl.config.section import Named, Section
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+GROUP_ADVANTAGES = ("group_std", "group_mean", "leave_one_out")
 
 _GRPO: dict[str, Any] = {
     "advantage": "group_std",

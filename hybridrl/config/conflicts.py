@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from hybridrl.config.algorithm import GROUP_ADVANTAGES
+from hybridrl.config.roles import BUILT_IN_ROLES, roles_of
 from hybridrl.layout import Layout
 
 if TYPE_CHECKING:
     from hybridrl.config.recipe import Recipe
-
-BUILT_IN_ROLES = ("policy", "reference", "critic", "reward_model")
-_GROUP_ADVANTAGES = ("group_std", "group_mean", "leave_one_out")
 
 # Each vLLM argument that would break resharding or sampling, with the key to use in its place.
 _RESERVED_VLLM_ARGS = {
@@ -39,21 +38,6 @@ _RESERVED_VLLM_ARGS = {
 }
 
 
-def roles_of(recipe: "Recipe") -> dict[str, int]:
-    """The built-in roles beside the policy that hold a model, with their devices of their own."""
-    roles = {}
-    # Under LoRA the policy's frozen weights are the reference.
-    if recipe.algorithm.kl_coef > 0 and not recipe.model.lora_rank:
-        roles["reference"] = recipe.reference.devices
-    advantage = recipe.algorithm.with_preset().advantage
-    own_advantage = advantage not in (*_GROUP_ADVANTAGES, "returns")
-    if advantage == "gae" or (recipe.algorithm.name == "ppo" and own_advantage):
-        roles["critic"] = recipe.critic.devices
-    if recipe.reward_model.path and recipe.reward_model.weight:
-        roles["reward_model"] = recipe.reward_model.devices
-    return roles
-
-
 def conflicts(recipe: "Recipe") -> Iterator[str]:
     yield from _algorithm(recipe)
     yield from _rollout(recipe)
@@ -79,7 +63,7 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
 
 def _algorithm(recipe: "Recipe") -> Iterator[str]:
     algorithm, rollout = recipe.algorithm.with_preset(), recipe.rollout
-    compares = algorithm.advantage in _GROUP_ADVANTAGES or (algorithm.sampling_rounds or 1) > 1
+    compares = algorithm.advantage in GROUP_ADVANTAGES or (algorithm.sampling_rounds or 1) > 1
     if rollout.group_size == 1 and compares:
         yield (
             f"rollout.group_size=1 leaves {algorithm.name} nothing to compare a response with. "
@@ -101,7 +85,7 @@ def _algorithm(recipe: "Recipe") -> Iterator[str]:
             "algorithm.kl_in=reward takes the sampler's probabilities, which rollout.top_p and "
             "rollout.top_k change. Remove them, or use algorithm.kl_in=loss with k3."
         )
-    if algorithm.gamma < 1 and algorithm.advantage in _GROUP_ADVANTAGES:
+    if algorithm.gamma < 1 and algorithm.advantage in GROUP_ADVANTAGES:
         yield f"algorithm.gamma has no effect on the advantage {algorithm.advantage}. Remove it."
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
-from hybridrl.config.algorithm import AlgorithmSettings
+from hybridrl.config.algorithm import GROUP_ADVANTAGES, AlgorithmSettings
 from hybridrl.monitoring.history import History
 
 GAP_LIMITS = {"float32": 1e-2, "float16": 0.1, "bfloat16": 0.25}
@@ -227,7 +227,7 @@ def _rewards_are_flat(history: History) -> bool:
     if equal < 0.95 or "reward/token_rewards" in history.columns:
         return False
     settings = AlgorithmSettings.model_construct(**history.recipe.get("algorithm", {}))
-    by_group = settings.with_preset().advantage in ("group_std", "group_mean", "leave_one_out")
+    by_group = settings.with_preset().advantage in GROUP_ADVANTAGES
     return by_group or not any(history.recent("reward/std", _STEPS))
 
 

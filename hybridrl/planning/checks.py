@@ -5,9 +5,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from hybridrl.config.conflicts import roles_of
 from hybridrl.config.data import DataSettings
 from hybridrl.config.recipe import Recipe, RolloutSettings
+from hybridrl.config.roles import roles_of
 from hybridrl.errors import InputError
 from hybridrl.planning.hardware import DEVICES_ON_A_NODE, Hardware, spans_nodes
 from hybridrl.planning.shape import Shape

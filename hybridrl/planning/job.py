@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Literal
 
-from hybridrl.config.conflicts import roles_of
 from hybridrl.config.recipe import Recipe
+from hybridrl.config.roles import roles_of
 from hybridrl.layout import Layout
 from hybridrl.planning import checks
 from hybridrl.planning.hardware import Hardware, hardware_for

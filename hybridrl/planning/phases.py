@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 
-from hybridrl.config.conflicts import roles_of
+from hybridrl.config.roles import roles_of
 from hybridrl.planning import engine_memory
 from hybridrl.planning.job import TRAINED_ROLES, Job
 from hybridrl.planning.plan import Choices, Plan

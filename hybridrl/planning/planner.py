@@ -4,8 +4,9 @@ import functools
 from collections.abc import Mapping
 from dataclasses import replace
 
-from hybridrl.config.conflicts import conflicts, roles_of
+from hybridrl.config.conflicts import conflicts
 from hybridrl.config.recipe import Recipe
+from hybridrl.config.roles import roles_of
 from hybridrl.errors import InputError
 from hybridrl.models.skeleton import Lora, ModelSource
 from hybridrl.planning.choosing import best_plan, can_fit

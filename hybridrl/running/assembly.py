@@ -7,7 +7,7 @@ import torch
 
 from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.algorithms.schedule import Schedule
-from hybridrl.config.conflicts import roles_of
+from hybridrl.config.roles import roles_of
 from hybridrl.controller.pending import Pending
 from hybridrl.controller.pool import ResourcePool
 from hybridrl.generation.engine import EngineSettings

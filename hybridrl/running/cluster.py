@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from hybridrl.config.conflicts import roles_of
 from hybridrl.config.recipe import Recipe
+from hybridrl.config.roles import roles_of
 from hybridrl.controller.placement import Share
 from hybridrl.controller.pool import ResourcePool
 from hybridrl.errors import InputError

@@ -9,8 +9,8 @@ from typing import Any
 
 import transformers
 
-from hybridrl.config.conflicts import roles_of
 from hybridrl.config.recipe import ModelSettings, Recipe
+from hybridrl.config.roles import roles_of
 from hybridrl.data.templates import read_chat_template
 from hybridrl.errors import InputError, first_line
 from hybridrl.models.files import lazy_weights, locate, weight_files

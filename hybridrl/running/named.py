@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 from hybridrl import plugins
 from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.config import loading
-from hybridrl.config.conflicts import BUILT_IN_ROLES
 from hybridrl.config.recipe import Recipe
+from hybridrl.config.roles import BUILT_IN_ROLES
 from hybridrl.environments.player import code_of
 from hybridrl.errors import InputError
 from hybridrl.rewards import Scorer

@@ -2,8 +2,8 @@ import functools
 
 import pytest
 
-from hybridrl.config.conflicts import roles_of
 from hybridrl.config.recipe import Recipe
+from hybridrl.config.roles import roles_of
 from hybridrl.models.skeleton import Lora, ModelSource
 from hybridrl.planning import checks, make_plan, planner
 from tests.planning import shapes
