@@ -15,7 +15,12 @@ _SEQUENCES_FOR_EVALUATION = 32
 
 
 def engine_weights(job: Job) -> int:
-    return ceil_div(job.shapes["policy"].parameters * job.itemsize, _parts(job))
+    shape = job.shapes["policy"]
+    held = shape.parameters
+    if job.engine == "vllm" and not job.on_gpu and job.itemsize == FLOAT32:
+        # Each matrix but the embedding and the experts is held again, packed for the CPU.
+        held += shape.layers * (shape.block - shape.expert_block) + shape.head
+    return ceil_div(held * job.itemsize, _parts(job))
 
 
 def most_sequences(job: Job) -> int:

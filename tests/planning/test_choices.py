@@ -37,6 +37,19 @@ def test_ten_times_the_prompts_barely_raises_the_trainers_peak(plan_of):
     assert many.peak_bytes_per_device < 1.15 * few.peak_bytes_per_device
 
 
+@pytest.mark.parametrize(
+    ("settings", "on", "copies"),
+    [
+        ("", LAPTOP, 2),
+        ("rollout.engine=transformers", LAPTOP, 1),
+        ("model.dtype=float32", L4, 1),
+    ],
+)
+def test_vllm_on_a_cpu_holds_a_packed_copy_of_the_weights(plan_of, settings, on, copies):
+    usage = plan_of(SMOL, f"{STEP} {settings}", 100, on=on).placements[0].phases["generate"]
+    assert usage.engine == pytest.approx(copies * 4 * 134_515_008, rel=1e-3)
+
+
 def test_a_small_host_gets_leaner_choices_but_no_offload(plan_of):
     plan = plan_of(SMOL, STEP, 1000, on=replace(LAPTOP, host_bytes=int(6.5 * GIB)))
     assert plan.fits
