@@ -132,6 +132,18 @@ def test_runs_are_compared_even_if_one_is_old_and_one_has_no_step(opened, tmp_pa
     assert "train.weight_decay" not in page.inner_text(".recipe")
 
 
+@pytest.mark.parametrize("staleness", [0, 0.5])
+def test_what_has_nothing_to_show_is_passed_over(opened, tmp_path, staleness):
+    run = run_folder(tmp_path, [row | {"staleness/mean": staleness} for row in healthy_steps(3)])
+    shared = {"prompt": [], "source": "s", "response": "r", "reward": 1, "loss_mask": [1]}
+    rows = [shared | {"group": group, "advantage": group % 2} for group in range(3)]
+    write(run / "rollouts/000003.jsonl", rows)
+    assert main(["report", str(run)]) == 0
+    page = opened(run / "report.html")
+    assert ("Staleness" in page.inner_text("#curves")) == bool(staleness)
+    assert "advantage +1" in page.inner_text("article")
+
+
 def test_what_is_no_run_is_refused(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 2
     assert "Name a run's folder" in capsys.readouterr().err

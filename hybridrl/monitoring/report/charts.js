@@ -110,6 +110,7 @@ function draw(holder, size, lines, format, zero, showValues) {
     const top = format === percent ? Math.min(1.02, high + room) : high + room;
     return [from >= 0 ? Math.max(0, from - room) : from - room, top];
   };
+  const label = (tick) => (format === percent && tick > 1 ? "" : format(tick));
   const options = {
     ...size,
     series,
@@ -123,7 +124,7 @@ function draw(holder, size, lines, format, zero, showValues) {
     },
     axes: [
       { ...axis, size: 24, incrs: wholeSteps },
-      { ...axis, ...inGiB, size: 58, values: (_, ticks) => ticks.map(format) },
+      { ...axis, ...inGiB, size: 58, values: (_, ticks) => ticks.map(label) },
     ],
     hooks: { setCursor: [(plot) => showValues(plot.data[0][plot.cursor.idx])] },
   };

@@ -102,7 +102,9 @@ const CURVES = [
 
 function curves() {
   const hint = "A faint line has every step, and the solid one its moving mean. Drag to zoom.";
-  return section("curves", "Training", el("p.note", hint), grid(CURVES.map((each) => curve(...each))));
+  const stale = runs.some((run) => column(run, "staleness/mean").values.some(Boolean));
+  const shown = CURVES.filter(([, name]) => stale || name !== "staleness/mean");
+  return section("curves", "Training", el("p.note", hint), grid(shown.map((each) => curve(...each))));
 }
 
 function interval({ low, high }, format) {
@@ -238,6 +240,7 @@ function groups() {
   ofStep.onchange = () => {
     const rewardOf = (group) => mean(group.responses.map((each) => each.reward).filter((r) => r != null));
     offer(ofGroup, chosen().map((g, i) => [i, `group ${g.number}, ${g.source}, reward ${number(rewardOf(g))}`]));
+    ofGroup.selectedIndex = Math.max(0, chosen().findIndex((g) => g.responses.some((each) => each.advantage)));
     ofGroup.onchange();
   };
   ofRun.onchange = () => {
