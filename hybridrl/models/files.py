@@ -1,5 +1,6 @@
 """Finding a model's files on disk or on the hub, and reading its weights lazily."""
 
+import functools
 import json
 import time
 from collections.abc import Iterator
@@ -66,7 +67,8 @@ def lazy_weights(folder: str | Path) -> Iterator[tuple[str, Any]]:
 
 
 def _download(name: str, key: str, revision: str | None, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
     from huggingface_hub.utils import tqdm
 
     class Delayed(tqdm):
@@ -80,16 +82,23 @@ def _download(name: str, key: str, revision: str | None, weights: bool) -> Path:
             return time.monotonic() > self.shown_from and super().display(*args, **kwargs)
 
     patterns = _SMALL_FILES + (["model*.safetensors"] if weights else [])
+    fetch = functools.partial(
+        snapshot_download,
+        name,
+        allow_patterns=patterns,
+        ignore_patterns=["*/*"],
+        tqdm_class=Delayed,
+    )
     try:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*"],
-                tqdm_class=Delayed,
-            )
-        )
+        try:
+            return Path(fetch(revision=revision))
+        except LocalEntryNotFoundError as error:
+            answer = error.__cause__
+            if not (isinstance(answer, HfHubHTTPError) and answer.response.status_code == 404):
+                raise
+        # A mirror's index can name a commit that it lacks. A file names the commit that it has.
+        config = hf_hub_download(name, "config.json", revision=revision, tqdm_class=Delayed)
+        return Path(fetch(revision=Path(config).parent.name))
     except Exception as error:  # The hub's client raises many unrelated kinds.
         cause = first_line(error)
         raise InputError(

@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import json
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,15 +19,28 @@ def cached(model, cache):
 
 
 @contextlib.contextmanager
-def server(folder, address="127.0.0.1"):
-    """Yields the endpoint."""
+def server(folder, address="127.0.0.1", indexed=COMMIT):
+    """Yields the endpoint. `indexed` is the commit that its index gives for the main branch."""
+    files = [
+        {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": "0" * 40}
+        for file in Path(folder).iterdir()
+    ]
+    contents = {
+        "/api/models/team/tiny/revision/main": {"id": "team/tiny", "sha": indexed},
+        f"/api/models/team/tiny/tree/{COMMIT}": files,
+    }
+
+    def content_at(path):
+        if path in contents:
+            return json.dumps(contents[path]).encode()
+        file = Path(folder, re.sub(f"^/team/tiny/resolve/({COMMIT}|main)/", "", path).lstrip("/"))
+        return file.read_bytes() if file.is_file() else b""
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            file = Path(folder, self.path.removeprefix(f"/team/tiny/resolve/{COMMIT}/").lstrip("/"))
-            allowed = self.headers["Authorization"] == f"Bearer {TOKEN}" and file.is_file()
-            content = file.read_bytes() if allowed else b""
-            self.send_response(200 if allowed else 401)
+            allowed = self.headers["Authorization"] == f"Bearer {TOKEN}"
+            content = content_at(self.path.partition("?")[0]) if allowed else b""
+            self.send_response(200 if content else 404 if allowed else 401)
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
             self.send_header("Content-Length", str(len(content)))
