@@ -25,7 +25,11 @@ def speed_up(model: Any, sampler: Any) -> None:
     for layer in model.modules():
         if isinstance(layer, LinearBase | ParallelLMHead) and layer.weight.dtype == torch.float32:
             packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_BATCH)
-            layer.cpu_linear = functools.partial(_packed_linear, packed)
+            if hasattr(layer, "packed_weight"):
+                layer.packed_weight.copy_(packed)  # New ones fragment the heap by gigabytes.
+            else:
+                layer.packed_weight = packed
+            layer.cpu_linear = functools.partial(_packed_linear, layer.packed_weight)
 
 
 def _packed_linear(packed: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

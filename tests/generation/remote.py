@@ -33,6 +33,9 @@ def _serve(connection, name, settings):
                 result = [found[request.id] for request in call[1]]
             elif call[0] == "poison":  # What a GPU's sleep does to the weights.
                 result = [p.data.fill_(torch.nan).numel() for p in _model_of(engine).parameters()]
+            elif call[0] == "packed_addresses":
+                layers = [m for m in _model_of(engine).modules() if hasattr(m, "packed_weight")]
+                result = [torch.ops.mkldnn.data_ptr(layer.packed_weight) for layer in layers]
             else:
                 result = getattr(engine, call[0])(*call[1:])
         except Exception as error:

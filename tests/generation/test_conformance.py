@@ -116,6 +116,13 @@ def test_an_update_replaces_the_weights_and_all_that_was_cached(engine, tiny_mod
     assert_logprobs_of(other, engine.generate(requests(2)))
 
 
+@pytest.mark.parametrize("started", [pytest.param("vllm", marks=needs_vllm)], indirect=True)
+def test_an_update_reuses_the_memory_of_the_packed_weights(engine, folder):
+    before = engine.packed_addresses()
+    engine.load(folder)
+    assert before and engine.packed_addresses() == before
+
+
 def test_nothing_depends_on_memory_that_sleep_gives_up(engine, folder):
     before = engine.generate(requests(3))
     engine.add(requests(2, seed=5))
