@@ -1,6 +1,8 @@
 """Text for a terminal."""
 
+import json
 import re
+import sys
 
 # Control characters but for tab and newline, those that reorder text, and lone surrogates.
 _NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -9,6 +11,14 @@ _NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\u
 def printable(text: str) -> str:
     """With whatever would steer a terminal spelt out, as in `\\x1b`."""
     return _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def print_json(value: object) -> None:
+    """As one line. Only what cannot be seen is escaped, if the output takes UTF-8."""
+    text = json.dumps(value, default=str, ensure_ascii=sys.stdout.encoding != "utf-8")
+    if not text.isprintable():
+        text = "".join(x if x.isprintable() else json.dumps(x)[1:-1] for x in text)
+    print(text, flush=True)
 
 
 def duration(seconds: float) -> str:

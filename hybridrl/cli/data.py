@@ -1,12 +1,12 @@
 """`hybridrl data`: each row of a data set as it is understood, one JSON line a row."""
 
 import argparse
-import json
 
 from hybridrl.config.data import DataSettings
 from hybridrl.config.loading import merge, parse_overrides, validate
 from hybridrl.data import check_files, understand_sources
 from hybridrl.errors import InputError
+from hybridrl.terminal import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,4 +31,4 @@ def run(arguments: argparse.Namespace) -> None:
             shown = {"prompt": prompt.messages, "answer": prompt.answer}
             if prompt.reward:
                 shown["reward"] = prompt.reward
-            print(json.dumps(shown, default=str))
+            print_json(shown)

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import json
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from hybridrl.data.messages import to_messages
 from hybridrl.errors import InputError
 from hybridrl.prompt import Prompt
 from hybridrl.rewards import RewardPool, Score, Scorer
-from hybridrl.terminal import printable
+from hybridrl.terminal import print_json, printable
 
 _ROWS_AHEAD = 256
 
@@ -53,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     with RewardPool(scorer, settings.scoring) as pool:
         ahead = max(_ROWS_AHEAD, 2 * settings.scoring.max_concurrent)
         for score in _in_order(_submit(arguments.file, settings, scorer, pool), ahead):
-            print(json.dumps(dataclasses.asdict(score)), flush=True)
+            print_json(dataclasses.asdict(score))
             if score.error and not statuses[score.status]:
                 print(printable(score.error), file=sys.stderr)
             statuses[score.status] += 1

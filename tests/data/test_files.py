@@ -1,4 +1,5 @@
 import gzip
+import io
 import json
 
 import pytest
@@ -81,3 +82,15 @@ def test_the_command_prints_rows_as_understood(tmp_path, capsys):
     assert main(["data", str(path), "data.columns={prompt: task, answer: Gold}"]) == 0
     shown = json.loads(capsys.readouterr().out)
     assert shown == {"prompt": [{"role": "user", "content": "a"}], "answer": "007"}
+
+
+@pytest.mark.parametrize(("encoding", "word"), [("utf-8", "北京"), ("ascii", r"\u5317\u4eac")])
+def test_the_command_escapes_only_what_cannot_be_shown(tmp_path, monkeypatch, encoding, word):
+    unseen = "\x9b\u202e\xa0\U000e0041"
+    path = tmp_path / "a.jsonl"
+    path.write_text(json.dumps({"question": f"北京{unseen}?", "answer": "b"}))
+    output = io.BytesIO()
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(output, encoding))
+    assert main(["data", str(path)]) == 0
+    assert word + r"\u009b\u202e\u00a0\udb40\udc41?" in output.getvalue().decode()
+    assert json.loads(output.getvalue())["prompt"][0]["content"] == f"北京{unseen}?"
