@@ -177,7 +177,8 @@ def _comparable(manifest: Manifest) -> dict[str, Any]:
     """A user's code is known by its file's name, wherever that file is now."""
     # Through the types, so that a key that is newer than the checkpoint has its default.
     recipe = StoredRecipe.load(manifest.recipe)
-    values = _spelled_out(recipe) | {"the loop": manifest.loop or "the built-in one"}
+    values = _spelled_out(recipe)
+    values["the loop"] = manifest.loop or "the built-in one"
     # The data's fingerprint covers the rows, and not what is made of them.
     values["data"]["train rewards"] = [each.reward for each in recipe.data.train or ()]
     values["data"]["train columns"] = [each.columns for each in recipe.data.train or ()]
