@@ -37,7 +37,7 @@ def test_a_stored_run_is_exported_evaluated_reported_and_resumed(
 
     assert main(["report", name]) == 0 and (run / "report.html").exists()
     contents = contents_of(run)
-    assert list(contents["rollouts"]) == [1] and "eval/letters/accuracy" in json.dumps(contents)
+    assert list(contents["rollouts"]) == ["1"] and "eval/letters/accuracy" in json.dumps(contents)
 
     before = metrics(run)
     assert main(["train", f"{name}/recipe.yaml", "train.steps=2"]) == 0
