@@ -20,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.file.endswith((".yaml", ".yml")):
+        raise InputError(
+            f"{arguments.file} is a recipe. Name its data file, and then any keys, as in "
+            "`hybridrl data problems.csv data.columns.prompt=task`."
+        )
     values = merge({"data.train.path": arguments.file}, parse_overrides(arguments.overrides))
     section = values.pop("data")
     if values:

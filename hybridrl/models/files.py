@@ -2,6 +2,8 @@
 
 import functools
 import json
+import logging
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,6 +12,9 @@ from typing import Any
 
 from hybridrl.errors import InputError, RunError, first_line
 
+log = logging.getLogger(__name__)
+
+_BAR_AFTER_S = 2.0
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _INDEX = "model.safetensors.index.json"
 
@@ -71,15 +76,19 @@ def _download(name: str, key: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
     from huggingface_hub.utils import tqdm
 
+    announce = functools.cache(lambda: log.info(f"Downloading {name}."))
+
     class Delayed(tqdm):
-        """No bars for what is already in the cache."""
+        """No bars for what is already in the cache, and one plain line off a terminal."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            self.shown_from = time.monotonic() + 2
+            self.shown_from = time.monotonic() + _BAR_AFTER_S
             super().__init__(*args, **{**kwargs, "leave": False})
 
         def display(self, *args: Any, **kwargs: Any) -> Any:
-            return time.monotonic() > self.shown_from and super().display(*args, **kwargs)
+            if time.monotonic() < self.shown_from:
+                return False
+            return super().display(*args, **kwargs) if sys.stderr.isatty() else announce()
 
     patterns = _SMALL_FILES + (["model*.safetensors"] if weights else [])
     fetch = functools.partial(

@@ -126,9 +126,7 @@ class Display:
     def step(self, metrics: Mapping[str, Any], steps: int) -> None:
         parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
         for label, name, form in _STEP_LINE:
-            value = metrics.get(name)
-            # A user's own reward need not be a share of right answers.
-            if value is not None and ("%" not in form or 0 <= value <= 1):
+            if (value := metrics.get(name)) is not None:
                 parts.append(f"{label} {form.format(value)}")
         seconds, ends = metrics["time/step"], self._step_ends
         parts += [f"{seconds:.1f} s", f"{metrics['tokens/sampled'] / seconds:.0f} tokens/s"]

@@ -81,8 +81,8 @@ class Part:
                 columns = ", ".join(x for x in offered if x != "opens_reasoning")
                 raise InputError(
                     f"The reward {self.name} needs '{name}', which this row lacks (it has: "
-                    f"{columns}). Fill it in, remove the row, or give '{name}' a default in the "
-                    "function or a value in the reward's args."
+                    f"{columns}). Fill it in, remove the row, set data.columns.{name}=NAME, or "
+                    f"give '{name}' a default in the function or a value in the reward's args."
                 )
 
     @staticmethod

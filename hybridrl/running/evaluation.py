@@ -8,7 +8,7 @@ from typing import Any
 from hybridrl import run_files
 from hybridrl.batch import Batch
 from hybridrl.monitoring.changes import responses_file
-from hybridrl.monitoring.json_lines import json_line
+from hybridrl.monitoring.json_lines import json_line, json_rows
 from hybridrl.monitoring.rollout_log import lines_of
 from hybridrl.monitoring.statistics import summarise
 from hybridrl.rollouts.group import Draws, Group
@@ -59,8 +59,18 @@ def evaluate(prepared: Prepared, sampler: Sampler, step: int, folder: Path) -> d
             f"length {found['length']:.0f}"
         )
     sampler.release()
-    _write(folder / run_files.SUMMARY, [json_line({"step": step, **metrics})])
+    path = folder / run_files.SUMMARY
+    kept = _of_other_sets(path, step, prepared.prompts.eval)
+    _write(path, [json_line({"step": step, **kept, **metrics})])
     return metrics
+
+
+def _of_other_sets(summary: Path, step: int, names: Iterable[str]) -> dict[str, Any]:
+    """The figures of sets that were evaluated into the same folder before."""
+    earlier = next(json_rows(summary), {})
+    replaced = tuple(f"eval/{name}/" for name in names)
+    kept = {key: value for key, value in earlier.items() if not key.startswith(replaced)}
+    return kept if earlier.get("step") == step else {}
 
 
 def _write(path: Path, lines: Iterable[str]) -> None:

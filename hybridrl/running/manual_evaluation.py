@@ -85,8 +85,10 @@ def _evaluate(recipe: Recipe, step: int, output: Path) -> dict[str, Any]:
         if cluster.debug:
             divert_vllm_log(output / run_files.LOGS)
         with pool_for(prepared, choices, output / run_files.LOGS) as pool:
-            assembly = Assembly(prepared, choices, pool)
-            assembly.start_generation()
-            sender = assembly.frozen_policy(prepared.sources["policy"])
-            sampler = assembly.sampler(sender, Display(), Stopwatch(), threading.Event())
+            display = Display(live=not cluster.debug)
+            with display.loading(pool._weights_read):
+                assembly = Assembly(prepared, choices, pool)
+                assembly.start_generation()
+                sender = assembly.frozen_policy(prepared.sources["policy"])
+            sampler = assembly.sampler(sender, display, Stopwatch(), threading.Event())
             return {**evaluate(prepared, sampler, step, output), "responses": str(output)}

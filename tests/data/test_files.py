@@ -82,6 +82,8 @@ def test_the_command_prints_rows_as_understood(tmp_path, capsys):
     assert main(["data", str(path), "data.columns={prompt: task, answer: Gold}"]) == 0
     shown = json.loads(capsys.readouterr().out)
     assert shown == {"prompt": [{"role": "user", "content": "a"}], "answer": "007"}
+    assert main(["data", str(path.rename(tmp_path / "a.yaml"))]) == 2
+    assert "a.yaml is a recipe" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("encoding", "word"), [("utf-8", "北京"), ("ascii", r"\u5317\u4eac")])

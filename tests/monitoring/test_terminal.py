@@ -59,7 +59,8 @@ def test_what_a_worker_prints_stays_text(capsys):
 
 
 @pytest.mark.parametrize(
-    ("value", "said"), [(3.5, "score 3.5 (95%: 3.5"), (1, "accuracy 100.0% (")]
+    ("value", "said"),
+    [(3.5, "score 3.5 (95%: 3.5"), (1, "accuracy 100.0% ("), (0.25, "accuracy 25.0% (")],
 )
 def test_only_a_share_is_shown_as_an_accuracy(value, said, tiny_model, tmp_path, caplog):
     rows = [{"prompt": letter, "value": value} for letter in "ab"]
@@ -69,6 +70,7 @@ def test_only_a_share_is_shown_as_an_accuracy(value, said, tiny_model, tmp_path,
     }
     train(tiny_model(), tmp_path, settings, {"rollout.max_new_tokens": 1, "train.steps": 1})
     assert f"after step 0: {said}" in caplog.text
+    assert re.findall(r"  correct (\d+)%", caplog.text) == (["100"] if value == 1 else [])
     assert f", {said.split()[0]}: {value:.3f} -> {value:.3f} (paired" in caplog.text
 
 

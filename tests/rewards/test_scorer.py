@@ -71,7 +71,7 @@ def test_a_bad_reward_is_refused_with_its_cause(reward, message):
 def test_a_row_that_lacks_what_a_reward_needs_is_refused():
     scorer = scorer_of(lambda response, level, hint=None: 0)
     scorer.check(Prompt(MESSAGES, columns={"level": 1}))
-    with pytest.raises(InputError, match=r"needs 'level'.*levl"):
+    with pytest.raises(InputError, match=r"needs 'level'.*levl.*data.columns.level=NAME"):
         scorer.check(Prompt(MESSAGES, columns={"levl": 1}))
     with pytest.raises(InputError, match="needs 'answer'"):
         scorer_of("gsm8k").check(Prompt(MESSAGES))

@@ -45,6 +45,12 @@ def test_evaluation_is_on_schedule_and_leaves_training_alone(
         assert printed["eval/near/accuracy"] == expected["eval/near/accuracy"]
     assert len(lines(run / "manual_evals/000003/far.jsonl")) == 12
 
+    # Another evaluation replaces the figures of its own sets, and keeps the others.
+    assert main(["eval", str(run), f"data.eval={json.dumps(SETS[:1])}", "eval.samples=1"]) == 0
+    (summary,) = lines(run / "manual_evals/000003/summary.json")
+    assert summary["eval/far/pass@4"] == last["eval/far/pass@4"]
+    assert "eval/near/accuracy" in summary and "eval/near/pass@4" not in summary
+
 
 def test_a_reward_model_alone_cannot_evaluate(tiny_model, tmp_path, capsys):
     rows = [{"prompt": letter} for letter in "abcd"]
