@@ -44,7 +44,11 @@ def test_a_stored_run_is_exported_evaluated_reported_and_resumed(
     assert metrics(run)[:-1] == before and "paired 95%" in caplog.text
     assert before[-1].keys() <= metrics(run)[-1].keys(), "checkpoint.best may name any of these"
     assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
-    reference.assert_same_change(first, second, weights(run / "model"))
+    resumed = weights(run / "model")
+    trained = {key: value for key, value in first.items() if not value.equal(second[key])}
+    assert trained and (name == "lora" or trained.keys() == first.keys())
+    assert all(resumed[key].equal(first[key]) for key in first.keys() - trained.keys())
+    reference.assert_same_change(trained, second, resumed)
 
 
 def test_no_stored_run_names_a_path_of_the_machine_that_made_it():
