@@ -2,6 +2,7 @@
 
 The published wheel holds CUDA kernels only. This installs its Python code, and compiles the AVX2
 kernels of the matching source release beside it. It needs g++ and takes a few minutes.
+Any arguments are for a `pip install` of other packages, which runs while the kernels compile.
 """
 
 import os
@@ -123,13 +124,20 @@ def install_python_code(source: Path) -> None:
     mend_python_code()
 
 
+def install_others() -> None:
+    if sys.argv[1:]:
+        pip("install", *sys.argv[1:])
+
+
 def main() -> None:
     if LIBRARY.exists() and (PACKAGE.parent / f"vllm-{VERSION}.dist-info").exists():
+        install_others()
         return
     print(f"Building vLLM {VERSION} for this CPU. This happens once.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as beside:
         source = fetch_source(Path(folder))
         compiling = beside.submit(compile_kernels, source)
+        install_others()
         install_python_code(source)
         partial = LIBRARY.with_suffix(".partial")
         shutil.copy(compiling.result(), partial)

@@ -60,6 +60,7 @@ def setup(tmp_path):
 def test_it_installs_the_machines_vllm_once(setup, lacks, installed):
     status, messages, calls = setup(*lacks)
     assert status == 0 and installed in calls and "Debian" not in messages
+    assert "--editable .[dev" in calls
     assert setup(*lacks) == (0, "", "")
 
 

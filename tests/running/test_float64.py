@@ -38,6 +38,7 @@ def check_layout(model, folder, devices, microbatch, **rollout):
 
 
 @needs_vllm
+@pytest.mark.slow
 def test_four_trainers_reshard_into_vllm_at_tensor_parallel_two(tiny_model, tmp_path):
     model = tiny_model("qwen2", hidden_size=128)  # vLLM derives this family's head size.
     check_layout(model, tmp_path, 4, 30, engine="vllm", tensor_parallel=2)
