@@ -26,7 +26,6 @@ from tests.runs import (
 )
 
 DEDICATED = {"cluster.devices": 2, "rollout.devices": 1}
-SLOW_VLLM = pytest.param("vllm", marks=[needs_vllm, pytest.mark.slow])
 
 
 @pytest.fixture
@@ -116,7 +115,8 @@ def test_a_resume_neither_loses_nor_repeats_a_prompt(tiny_model, tmp_path, token
     assert sorted(trained) == [row["prompt"] for row in rows]
 
 
-@pytest.mark.parametrize("engine", ["transformers", SLOW_VLLM])
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=needs_vllm)])
 def test_a_dedicated_generator_teaches_the_toy_task_through_its_own_death(
     engine, tiny_model, tmp_path
 ):
