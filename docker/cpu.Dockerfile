@@ -18,7 +18,7 @@ COPY pyproject.toml LICENSE ./
 COPY docker/constraints.txt docker/
 COPY scripts/setup scripts/install_vllm_cpu.py scripts/
 RUN mkdir hybridrl && touch hybridrl/__init__.py README.md \
-    && PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/hybridrl/docker/constraints.txt scripts/setup \
+    && PIP_NO_CACHE_DIR=1 scripts/setup \
     && .venv/bin/pip show --quiet vllm
 COPY . .
 

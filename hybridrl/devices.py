@@ -9,11 +9,11 @@ from hybridrl.errors import RunError
 
 
 def check_driver() -> None:
-    """For a process that nvidia-smi has promised a GPU."""
+    """Raise if PyTorch cannot use the GPU that nvidia-smi has promised this process."""
     if not torch.cuda.is_available():
         raise RunError(
             f"PyTorch is built for CUDA {torch.version.cuda} and cannot use this driver. "
-            "Upgrade the NVIDIA driver, or install a PyTorch for an older CUDA."
+            "Upgrade the NVIDIA driver: vLLM is built for CUDA 13, which needs driver 580 or later."
         )
 
 

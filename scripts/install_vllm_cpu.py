@@ -3,6 +3,7 @@
 The published wheel holds CUDA kernels only. This installs its Python code, and compiles the AVX2
 kernels of the matching source release beside it. It needs g++ and takes a few minutes.
 Any arguments are for a `pip install` of other packages, which runs while the kernels compile.
+Whatever it installs is held to the releases in docker/constraints.txt.
 """
 
 import os
@@ -36,6 +37,7 @@ KERNELS = [
 PACKAGE = Path(sysconfig.get_path("platlib")) / "vllm"
 LIBRARY = PACKAGE / "_C_AVX2.abi3.so"
 TORCH = PACKAGE.with_name("torch")
+CONSTRAINTS = Path(__file__).resolve().parents[1] / "docker/constraints.txt"
 
 
 def pip(*arguments: str) -> None:
@@ -43,8 +45,13 @@ def pip(*arguments: str) -> None:
     subprocess.run([sys.executable, "-m", "pip", "-q", *arguments], check=True, env=environment)
 
 
+def install(*arguments: str) -> None:
+    """Install the pinned releases. pip adds the option to the user's own constraints."""
+    pip("install", "--constraint", str(CONSTRAINTS), *arguments)
+
+
 def fetch_source(folder: Path) -> Path:
-    pip("install", "setuptools>=77.0.3,<81", "setuptools-scm", "setuptools-rust", "wheel")
+    install("setuptools>=77.0.3,<81", "setuptools-scm", "setuptools-rust", "wheel")
     flags = ["--no-deps", "--no-binary=vllm", "--no-build-isolation", f"--dest={folder}"]
     pip("download", *flags, f"vllm=={VERSION}")
     with tarfile.open(folder / f"vllm-{VERSION}.tar.gz") as archive:
@@ -118,15 +125,15 @@ def compile_kernels(source: Path) -> Path:
 
 def install_python_code(source: Path) -> None:
     requirements = str(source / "requirements/common.txt")
-    pip("install", "--no-warn-conflicts", "-r", requirements, "numba==0.65.0")
+    install("--no-warn-conflicts", "-r", requirements, "numba==0.65.0")
     pip("uninstall", "--yes", "triton")  # A dependency brings the GPU build, which vLLM would try.
-    pip("install", "--no-deps", "--force-reinstall", f"vllm=={VERSION}")
+    install("--no-deps", "--force-reinstall", f"vllm=={VERSION}")
     mend_python_code()
 
 
 def install_others() -> None:
     if sys.argv[1:]:
-        pip("install", *sys.argv[1:])
+        install(*sys.argv[1:])
 
 
 def main() -> None:

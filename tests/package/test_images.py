@@ -3,12 +3,19 @@
 import re
 import shutil
 import subprocess
+from importlib import metadata
 
 import pytest
+import torch
 from packaging.requirements import Requirement
+from packaging.version import Version
 
+from hybridrl.devices import check_driver
+from hybridrl.errors import RunError
 from tests.package.test_public import PROJECT
-from tests.runs import ROOT
+from tests.runs import ROOT, needs_vllm
+
+PINS = dict(re.findall(r"(\S+)==(\S+)", (ROOT / "docker/constraints.txt").read_text()))
 
 
 @pytest.mark.parametrize(
@@ -29,6 +36,29 @@ def test_an_images_extras_exist_and_allow_the_pinned_releases(device):
     text = (ROOT / f"docker/{device}.Dockerfile").read_text()
     extras = re.search(r"HYBRIDRL_EXTRAS=(\S+)", text)[1].split(",")
     optional = [each for extra in extras for each in PROJECT["optional-dependencies"][extra]]
-    pins = dict(re.findall(r"(\S+)==(\S+)", (ROOT / "docker/constraints.txt").read_text()))
     for wanted in map(Requirement, [*PROJECT["dependencies"], *optional]):
-        assert wanted.name not in pins or pins[wanted.name] in wanted.specifier, wanted
+        assert wanted.name not in PINS or PINS[wanted.name] in wanted.specifier, wanted
+
+
+def test_this_environment_has_the_images_releases():
+    installed = {name: Version(metadata.version(name)).public for name in PINS}
+    assert installed == PINS, "run scripts/setup"
+
+
+@needs_vllm
+def test_the_pinned_pytorch_is_the_one_that_vllm_is_made_for():
+    assert f"torch=={PINS['torch']}" in metadata.requires("vllm")
+
+
+def test_no_pytorch_after_the_tested_series_is_allowed():
+    (wanted,) = [x for x in map(Requirement, PROJECT["dependencies"]) if x.name == "torch"]
+    tested = Version(PINS["torch"])
+    assert f"{tested.major}.{tested.minor + 1}.0" not in wanted.specifier
+
+
+def test_the_error_and_the_manual_name_the_driver_that_cuda_13_needs(monkeypatch):
+    assert "FROM nvidia/cuda:13." in (ROOT / "docker/cuda.Dockerfile").read_text()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(RunError, match="driver 580 or later"):
+        check_driver()
+    assert "driver 580 or later" in (ROOT / "docs/install.md").read_text()
