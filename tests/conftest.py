@@ -5,12 +5,13 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--rehearse", action="store_true", help="run the GPU tests on the CPU")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("needs --slow")
-    if item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu") and not item.config.getoption("--rehearse"):
         import torch
 
         if not torch.cuda.is_available():

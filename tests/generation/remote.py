@@ -1,5 +1,6 @@
 """An engine in a process of its own, as in a run. vLLM also patches PyTorch where it loads."""
 
+import contextlib
 import multiprocessing
 import pickle
 
@@ -57,7 +58,8 @@ class RemoteEngine:
         return self
 
     def __exit__(self, *_):
-        self._connection.send(("close",))
+        with contextlib.suppress(ConnectionError):  # It has died, and the next line says why.
+            self._connection.send(("close",))
         self._ended()
 
     def __getstate__(self):
