@@ -1,5 +1,7 @@
 """The one family of exceptions."""
 
+import re
+
 
 class HybridRLError(Exception):
     """A failure whose message says all that the user needs. Commands print it with no traceback."""
@@ -39,10 +41,17 @@ class DeviceMemoryError(WorkerLostError):
     """A worker ran out of device memory."""
 
     role = ""
+    resharding = False
+    """Whether weights were on their way to the engines, so that no micro-batch was in memory."""
 
 
 class StopRequested(HybridRLError):
     """SIGTERM or Ctrl-C asked the run to stop."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = re.search("CUDA.*out of memory|can't allocate memory", str(error), re.IGNORECASE)
+    return bool(said) or type(error).__name__ in ("OutOfMemoryError", "MemoryError")
 
 
 def first_line(error: BaseException) -> str:

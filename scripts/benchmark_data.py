@@ -24,9 +24,9 @@ def main() -> None:
             print(json.dumps({"question": f"What is {n} + 7?", "answer": n + 7}), file=file)
         file.flush()
         settings = Recipe.load({"data.train": file.name}).data
-        before_bytes, start = memory_in_use()["host"], time.process_time()
+        before_bytes, start = memory_in_use()["host_bytes"], time.process_time()
         load_prompts(settings, tokenizer, seed=0)
-    added_mib = (memory_in_use()["host_peak"] - before_bytes) / 2**20
+    added_mib = (memory_in_use()["host_peak_bytes"] - before_bytes) / 2**20
     print(f"{time.process_time() - start:.0f} s of CPU time, and {added_mib:.0f} MiB at the peak")
 
 

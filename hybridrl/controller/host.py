@@ -7,7 +7,6 @@ import gc
 import io
 import os
 import pickle
-import re
 import socket
 import sys
 import threading
@@ -24,7 +23,7 @@ import cloudpickle
 from hybridrl.controller.network import name_of
 from hybridrl.controller.rendezvous import Rendezvous
 from hybridrl.controller.worker import Pulse, Worker
-from hybridrl.errors import DeviceMemoryError, HybridRLError, WorkerError
+from hybridrl.errors import DeviceMemoryError, HybridRLError, WorkerError, is_out_of_memory
 from hybridrl.processes import die_with_parent
 
 BEAT_S = 0.5
@@ -175,11 +174,6 @@ class Host:
             internal_kv._internal_kv_put(key, pickle.dumps(beat))
             self._pulse.stop_requested = internal_kv._internal_kv_exists(stop_key)
             time.sleep(BEAT_S)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    said = re.search("CUDA.*out of memory|can't allocate memory", str(error), re.IGNORECASE)
-    return bool(said) or type(error).__name__ in ("OutOfMemoryError", "MemoryError")
 
 
 def _skip(trace: Any, frames: int) -> Any:

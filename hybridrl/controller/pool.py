@@ -257,10 +257,11 @@ class ResourcePool:
     def _variables(self, process: Process, devices: list[Process]) -> dict[str, str]:
         # Roles take turns on a device, so each may use all of that device's share of the cores.
         threads = max(1, process.place.cores // self._devices_on[process.place.address])
-        if self.device_type == "cuda" and process is not devices[0]:
+        trains = process is devices[0]
+        if self.device_type == "cuda" and not trains:
             threads = 1  # Beside a GPU's trainer, more would only spin.
         gpus = [each.place.gpu for each in devices if each.place.gpu]
-        return variables_for(gpus, threads, len(self._devices_on) == 1)
+        return variables_for(gpus, threads, len(self._devices_on) == 1, trains)
 
 
 def _in_order_of_gpus(processes: list[Process]) -> list[Process]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hybridrl.errors import WeightUpdateError, WorkerLostError
+from hybridrl.errors import DeviceMemoryError, WeightUpdateError, WorkerLostError
 
 BUCKETS = 2
 _WORDS_PER_BLOCK = 512
@@ -40,6 +40,17 @@ class Failure(NamedTuple):
     """Sent in place of any message, so that both sides report the same cause."""
 
     cause: str
+    out_of_memory: bool = False
+
+    def error(self, side: str) -> DeviceMemoryError | WeightUpdateError:
+        """Make the error that stands for this failure of the trainer or of the generator."""
+        if not self.out_of_memory:
+            return WeightUpdateError(self.cause)
+        error = DeviceMemoryError(
+            f"The {side} ran out of device memory in a weight update: {self.cause:.300}"
+        )
+        error.role = side
+        return error
 
 
 def hear(connection: Connection, timeout_s: float, peer: str) -> Any:
@@ -50,7 +61,7 @@ def hear(connection: Connection, timeout_s: float, peer: str) -> Any:
     except (EOFError, ConnectionError):
         raise WorkerLostError(f"The {peer} left in the middle of a weight update.") from None
     if isinstance(message, Failure):
-        raise WeightUpdateError(message.cause)
+        raise message.error(peer)
     return message
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hybridrl.devices import uuid_of
-from hybridrl.errors import WeightUpdateError, WorkerLostError
+from hybridrl.errors import DeviceMemoryError, WeightUpdateError, WorkerLostError, is_out_of_memory
 from hybridrl.resharding.protocol import BUCKETS, Endpoint, Failure, as_bytes, checksum, hear
 from hybridrl.resharding.transports import Transport
 
@@ -42,16 +42,24 @@ def receiving(endpoint: Endpoint, device: torch.device) -> Iterator[Iterator[tup
             connection.send("let go")
         except (EOFError, ConnectionError):
             raise WorkerLostError("The trainer left in the middle of a weight update.") from None
+        except DeviceMemoryError:  # The trainer's, which knows.
+            raise
         except Exception as error:
+            failure = Failure(str(error), is_out_of_memory(error))
             with contextlib.suppress(OSError):
-                connection.send(Failure(str(error)))
+                connection.send(failure)
+            if failure.out_of_memory:
+                raise failure.error("generator") from error
             raise
 
 
 def _tensors(
     connection: Connection, transport: Transport, timeout_s: float, device: torch.device
 ) -> Iterator[tuple[str, Tensor]]:
-    buckets = [transport.open(connection, device) for _ in range(BUCKETS)]
+    buckets = [
+        transport.open(connection, hear(connection, timeout_s, "trainer"), device)
+        for _ in range(BUCKETS)
+    ]
     read = 0
     while (pieces := hear(connection, timeout_s, "trainer")) is not None:
         bucket = buckets[read % BUCKETS]

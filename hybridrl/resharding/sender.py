@@ -1,5 +1,6 @@
 """The trainer's side: fill one bucket while the engine reads the other."""
 
+import contextlib
 import itertools
 import secrets
 import socket
@@ -11,8 +12,8 @@ import torch
 from torch import Tensor
 
 from hybridrl.devices import uuid_of
-from hybridrl.errors import WorkerLostError
-from hybridrl.resharding.protocol import BUCKETS, Endpoint, Piece, as_bytes, checksum, hear
+from hybridrl.errors import HybridRLError, WorkerLostError, is_out_of_memory
+from hybridrl.resharding.protocol import BUCKETS, Endpoint, Failure, Piece, as_bytes, checksum, hear
 from hybridrl.resharding.transports import Transport
 
 Filler = Callable[[Sequence[Tensor]], Iterator[list[Piece]]]
@@ -74,6 +75,10 @@ class WeightSender:
                 except ConnectionError:
                     while True:  # Its last message, or the lack of one, says why the engine left.
                         self._hear(connection)
+                except Exception as error:
+                    if not isinstance(error, HybridRLError) and is_out_of_memory(error):
+                        self._report(connection, Failure(str(error), out_of_memory=True))
+                    raise
         finally:
             self._transport.release()
 
@@ -93,6 +98,13 @@ class WeightSender:
 
     def _hear(self, connection: Connection) -> None:
         hear(connection, self.endpoint.timeout_s, "generator")
+
+    def _report(self, connection: Connection, failure: Failure) -> None:
+        """Tell the engine, and stay until it has left, or it would only see a broken pipe."""
+        with contextlib.suppress(HybridRLError, OSError):
+            connection.send(failure)
+            while True:
+                self._hear(connection)
 
     def _stream(self, connection: Connection, fill: Filler) -> None:
         transport, size = self._transport, self._bucket_bytes

@@ -6,11 +6,13 @@ import socket
 import struct
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+from hybridrl.allocator import shareable_memory
 
 _in_this_process: dict[int, Tensor] = {}
 
@@ -21,7 +23,8 @@ class Transport(Protocol):
     def share(self, connection: Connection, size: int, device: torch.device) -> Tensor:
         """Allocate a bucket of `size` bytes, and send the other side what it needs to `open` it."""
 
-    def open(self, connection: Connection, device: torch.device) -> Tensor: ...
+    def open(self, connection: Connection, message: Any, device: torch.device) -> Tensor:
+        """Map the bucket, given the one message that `share` sent."""
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         """May return before the bytes have moved."""
@@ -39,11 +42,12 @@ class SharedMemory:
     def share(self, connection: Connection, size: int, device: torch.device) -> Tensor:
         descriptor = os.memfd_create("hybridrl-bucket")
         os.ftruncate(descriptor, size)
+        connection.send(size)
         send_handle(connection, descriptor, 0)
-        return self._map(descriptor)
+        return self._map(descriptor, size)
 
-    def open(self, connection: Connection, device: torch.device) -> Tensor:
-        return self._map(recv_handle(connection))
+    def open(self, connection: Connection, message: Any, device: torch.device) -> Tensor:
+        return self._map(recv_handle(connection), message)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)
@@ -54,20 +58,21 @@ class SharedMemory:
     def release(self) -> None:
         pass
 
-    def _map(self, descriptor: int) -> Tensor:
+    def _map(self, descriptor: int, size: int) -> Tensor:
         try:
-            return torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
+            return torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
         finally:
             os.close(descriptor)
 
 
 class CudaIpc:
-    """Needs expandable segments off in the sender, which the workers' environment sees to."""
+    """Buckets in the GPU's own memory."""
 
     DEVICE_ARGUMENT = 6
 
     def share(self, connection: Connection, size: int, device: torch.device) -> Tensor:
-        bucket = torch.empty(size, dtype=torch.uint8, device=device)
+        with shareable_memory():
+            bucket = torch.empty(size, dtype=torch.uint8, device=device)
         # CUDA cannot open a handle in the process that made it, as `cluster.debug` would.
         if _peer_pid(connection) == os.getpid():
             _in_this_process[id(bucket)] = bucket
@@ -76,10 +81,10 @@ class CudaIpc:
             connection.send(reduce_tensor(bucket)[1])
         return bucket
 
-    def open(self, connection: Connection, device: torch.device) -> Tensor:
-        if isinstance(received := connection.recv(), int):
-            return _in_this_process.pop(received)
-        handle = list(received)
+    def open(self, connection: Connection, message: Any, device: torch.device) -> Tensor:
+        if isinstance(message, int):
+            return _in_this_process.pop(message)
+        handle = list(message)
         handle[self.DEVICE_ARGUMENT] = device.index  # The same GPU has another index here.
         return rebuild_cuda_tensor(*handle)
 

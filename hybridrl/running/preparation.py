@@ -1,8 +1,6 @@
 """Everything that can be known, and refused, before a worker starts."""
 
-import logging
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from hybridrl.batch import Trajectory
 from hybridrl.config.recipe import Recipe
 from hybridrl.config.reward import AUTO, RewardSettings
-from hybridrl.controller.variables import allocator_settings
 from hybridrl.data import Prompts, load_prompts
 from hybridrl.environments.player import Player
 from hybridrl.errors import InputError
@@ -27,8 +24,6 @@ from hybridrl.workers.role import Role
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -156,12 +151,6 @@ def _check_runnable(plan: Plan) -> None:
         )
     if not plan.fits:
         raise InputError(plan.shortfall())
-    for name, value in allocator_settings(os.environ).items():
-        if value != os.environ[name]:
-            log.warning(
-                f"{name} turns expandable_segments on, which breaks vLLM's sleep and CUDA IPC. "
-                "The workers run with it off."
-            )
 
 
 def _check_best_metric(recipe: Recipe, prompts: Prompts) -> None:

@@ -38,7 +38,7 @@ class TestOnOnePool:
     @classmethod
     def pool(cls):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True,max_split_size_mb:64")
+            patch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64")
             with ResourcePool(3, timeout_s=60) as pool:
                 yield pool
 
@@ -89,9 +89,9 @@ class TestOnOnePool:
             f"[echo rank {rank}] hello" for rank in range(3)
         ]
 
-    def test_workers_run_without_expandable_segments(self, group):
+    def test_trainers_run_with_expandable_segments(self, group):
         (value,) = set(group.broadcast(EchoWorker.variable, "PYTORCH_CUDA_ALLOC_CONF").result())
-        assert value == "expandable_segments:False,max_split_size_mb:64"
+        assert value == "max_split_size_mb:64,expandable_segments:True"
 
     def test_devices_that_are_taken_are_reported_and_not_waited_for(self, pool):
         with pytest.raises(WorkerLostError, match="needs 2 CPUs, and only 0 of the cluster's 3"):

@@ -47,11 +47,7 @@ def job(tiny_model, tmp_path_factory):
         "rollout": {"engine": "vllm", "prompts_per_step": 8, "group_size": 16, "max_new_tokens": 2},
         "train": {"steps": STEPS, "lr": 2e-3},
     }
-    environment = {
-        **audited(folder / "audit"),
-        "HOME": str(home),
-        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-    }
+    environment = {**audited(folder / "audit"), "HOME": str(home)}
     # Some checkpoints with tied weights store the head too, and vLLM then looks at it.
     model = str(shutil.copytree(tiny_model(), folder / "initial"))
     tensors = weights(model)
@@ -115,6 +111,3 @@ class TestTheMainJob:
     def test_nothing_is_left_behind(self, job):
         assert job.home == []
         assert not job.left_in_shared_memory
-
-    def test_an_allocator_setting_that_breaks_sleep_is_explained(self, job):
-        assert job.output.index("expandable_segments") < job.output.index("Starting the workers")
