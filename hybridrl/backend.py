@@ -1,5 +1,6 @@
 """All that differs between a GPU and a CPU device is chosen here, and handed to the rest."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 import torch
@@ -31,7 +32,8 @@ def start_engine(name: str, settings: EngineSettings) -> Engine:
         return VllmEngine(settings)
     from hybridrl.generation.transformers_engine import TransformersEngine
 
-    return TransformersEngine(settings)
+    source = settings.source.for_length(settings.max_tokens)
+    return TransformersEngine(replace(settings, source=source))
 
 
 def _has_flash_attn() -> bool:

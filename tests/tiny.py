@@ -17,6 +17,20 @@ FAMILIES = {
     "mistral": ("Mistral", {"sliding_window": 5}),
     "gemma2": ("Gemma2", {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 2.0}),
     "granite": ("Granite", {"logits_scaling": 4.0}),
+    "phi3_long_rope": (
+        "Phi3",
+        {
+            "hidden_size": 128,
+            "max_position_embeddings": 512,
+            "original_max_position_embeddings": 32,
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "rope_theta": 1e4,
+                "short_factor": [1.0] * 16,
+                "long_factor": [1.0 + index for index in range(16)],
+            },
+        },
+    ),
     "qwen3_moe": (
         "Qwen3Moe",
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},

@@ -16,6 +16,8 @@ from hybridrl.checkpoints.shards import tensor_reader
 from hybridrl.errors import InputError, RunError
 from hybridrl.models.files import lazy_weights, weight_files
 from hybridrl.models.names import from_checkpoint, is_adapter, stored_tensors, to_checkpoint
+from hybridrl.models.rope import pin_rope
+from hybridrl.models.rounding import stochastically_rounded
 from hybridrl.models.skeleton import ModelSource, build_skeleton
 
 FILE_BYTES = 2 * 2**30
@@ -28,9 +30,14 @@ def export(
     tokenizer: Any,
     target: Path,
     adapter_of: str | None = None,
+    computed_in: str = "float32",
+    dtype: str | None = None,
 ) -> None:
-    """`target` is replaced once the new one is whole. `adapter_of` names the base model, and asks
-    for the LoRA adapter alone."""
+    """Write the policy that was trained in the type `computed_in`, and then replace `target`.
+
+    `adapter_of` names the base model, and asks for the LoRA adapter alone. `dtype` asks for the
+    weights that an engine of that type needs, in place of the initial model's type.
+    """
     if adapter_of and not source.lora:
         raise InputError("This run trained every weight, so it has no adapter. Drop --adapter.")
     partial = target.with_name(target.name + ".partial")
@@ -40,7 +47,8 @@ def export(
         if adapter_of:
             _write_adapter(checkpoint, source, partial, adapter_of)
         else:
-            _write_model(checkpoint, source, partial)
+            wanted = getattr(torch, dtype) if dtype else None
+            _write_model(checkpoint, source, partial, getattr(torch, computed_in), wanted)
         ordinary, *_ = tokenizer.save_pretrained(partial)
         for path in partial.glob("*.safetensors"):  # safetensors makes them private.
             shutil.copymode(ordinary, path)
@@ -53,26 +61,46 @@ def export(
     partial.rename(target)
 
 
-def _write_model(checkpoint: Place, source: ModelSource, folder: Path) -> None:
+def _write_model(
+    checkpoint: Place,
+    source: ModelSource,
+    folder: Path,
+    computed_in: torch.dtype,
+    wanted: torch.dtype | None,
+) -> None:
     model = build_skeleton(source, torch.float32)
+    parameters = dict(model.named_parameters())
+    stored = wanted or _stored_dtype(source.folder)
     trained = tensor_reader(checkpoint / "policy")
     initial = from_checkpoint(model, lazy_weights(source.folder))
     passed: dict[str, Any] = {}
 
     def whole(name: str, dtype: torch.dtype) -> torch.Tensor:
-        if (tensor := trained(f"model.{name}")) is not None:
-            return tensor.to(dtype)
-        while name not in passed:  # Frozen weights and buffers are the initial model's.
-            key, value = next(initial)
-            if source.lora or key not in dict(model.named_parameters()):
-                passed[key] = value
-        return passed.pop(name)[...].to(dtype)
+        tensor = trained(f"model.{name}")
+        if is_adapter(name):
+            return tensor
+        if tensor is None:  # Frozen weights and buffers are the initial model's.
+            while name not in passed:
+                key, value = next(initial)
+                if source.lora or key not in parameters:
+                    passed[key] = value
+            tensor = passed.pop(name)[...]
+            if not (wanted and name in parameters):
+                return tensor.to(dtype)
+        # The policy is its weights as the forward pass cast them. A float32 folder keeps every
+        # digit, and whoever loads it in the run's type makes the same cast.
+        if wanted or stored != torch.float32:
+            tensor = tensor.to(computed_in)
+        return stochastically_rounded(tensor.float(), dtype, name)
 
-    dtype = _stored_dtype(source.folder)
-    _write_weights(to_checkpoint(model, whole, dtype), folder)
+    _write_weights(to_checkpoint(model, whole, stored), folder)
     for name in ("config.json", "generation_config.json", "*.py"):
         for path in Path(source.folder).glob(name):
             shutil.copyfile(path, folder / path.name)
+    if source.long_rope:  # Short sequences were trained with the long frequencies too.
+        config = json.loads((folder / "config.json").read_bytes())
+        pin_rope(config, long=True)
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def _stored_dtype(folder: str) -> torch.dtype:

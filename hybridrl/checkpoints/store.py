@@ -57,11 +57,20 @@ class Manifest:
     """For each of the user's functions and classes, as `file.py:name`, a hash of its file."""
     model_commit: str | None = None
     """Of an initial model from the hub."""
+    dtype: str | None = None
+    """The type that the step was computed in."""
+    long_rope: bool | None = None
+    """Whether a LongRoPE model was trained with its long frequencies."""
     versions: dict[str, str] = field(default_factory=dict)
     """Of the packages that wrote it."""
     files: dict[str, list[int]] = field(default_factory=dict)
     """Each file's size and CRC-32."""
     format_version: int = FORMAT_VERSION
+
+    @property
+    def computed_in(self) -> str:
+        """The policy's type. A checkpoint that does not say stands for its float32 weights."""
+        return self.dtype or self.recipe["model"]["dtype"].replace("auto", "float32")
 
 
 def read_manifest(checkpoint: Place) -> Manifest:

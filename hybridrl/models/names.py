@@ -14,6 +14,8 @@ import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from hybridrl.models.rounding import stochastically_rounded
+
 _Parts = list[tuple[str, str, Any]]
 """Tensors to be fused, each with its name and the pattern that the name matched."""
 
@@ -50,7 +52,8 @@ def to_checkpoint(
         layer = model.get_submodule(owner)
         a, b = (whole(f"{owner}.lora_{x}.default.weight", torch.float32) for x in "AB")
         a, b = (b.T, a.T) if layer.fan_in_fan_out else (a, b)
-        return whole(name, torch.float32).addmm(b, a, alpha=layer.scaling["default"]).to(dtype)
+        exact = whole(name, torch.float32).addmm(b, a, alpha=layer.scaling["default"])
+        return stochastically_rounded(exact, dtype, without_adapters(name))
 
     tensors = {name: t for name, t in stored_tensors(model).items() if not is_adapter(name)}
     conversions = get_model_conversion_mapping(model, add_legacy=False)

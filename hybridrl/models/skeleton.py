@@ -1,6 +1,6 @@
 """A model's modules, with parameters that take no memory yet."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.pytorch_utils import Conv1D
 
 from hybridrl.errors import InputError
+from hybridrl.models.rope import needs_long_rope, pin_rope
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,20 @@ class ModelSource:
     head: Literal["tokens", "score"] = "tokens"
     """What the model gives at each position: logits over the vocabulary, or one number."""
     lora: Lora | None = None
+    long_rope: bool | None = None
+    """Which of LongRoPE's two sets of frequencies every position uses. None is as published."""
 
     def config(self) -> Any:
-        return transformers.AutoConfig.from_pretrained(
+        config = transformers.AutoConfig.from_pretrained(
             self.folder, trust_remote_code=self.trust_remote_code
         )
+        if self.long_rope is not None:
+            pin_rope(config.get_text_config().rope_parameters, self.long_rope)
+        return config
+
+    def for_length(self, max_tokens: int) -> "ModelSource":
+        """Fix the rotary frequencies for sequences of up to `max_tokens`, as vLLM does."""
+        return replace(self, long_rope=needs_long_rope(self.config(), max_tokens))
 
 
 def build_skeleton(source: ModelSource, dtype: torch.dtype) -> Any:

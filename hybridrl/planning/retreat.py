@@ -5,9 +5,21 @@ from dataclasses import replace
 from hybridrl.planning.plan import Choices
 from hybridrl.planning.units import MIB
 
+_LEAST_BUCKET_BYTES = 4096
 
-def with_less_memory(choices: Choices, role: str, layers: int) -> tuple[Choices, str]:
-    """For a restart after `role` ran out, and the settings that would have the same effect."""
+
+def with_less_memory(
+    choices: Choices, role: str, layers: int, resharding: bool = False
+) -> tuple[Choices, str]:
+    """Choose anew after `role` ran out, and name the settings that would have the same effect."""
+    if resharding:
+        size = max(1, choices.bucket_bytes // 4 // _LEAST_BUCKET_BYTES) * _LEAST_BUCKET_BYTES
+        choices = replace(choices, bucket_bytes=size)
+        if choices.generator_devices and role != "policy":  # Its cache stays through an update.
+            choices, said = with_less_memory(choices, "generator", layers)
+        else:
+            choices, said = replace(choices, offload="all"), "train.offload=all"
+        return choices, f"rollout.bucket_size={size // 1024}KiB, {said}"
     if role == "generator":  # The trainer has freed its activations by then.
         half = max(choices.least_kv_cache_bytes, choices.kv_cache_bytes // 2)
         fewer = max(1, choices.max_sequences // 2)

@@ -1,6 +1,7 @@
 """`hybridrl export`: a stored checkpoint as a Hugging Face folder."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ def export_checkpoint(
     target: Path,
     adapter: bool,
     overrides: Iterable[str] | Mapping[str, Any],
+    dtype: str | None = None,
 ) -> None:
     from hybridrl.checkpoints.export import export
     from hybridrl.running import models
@@ -34,4 +36,6 @@ def export_checkpoint(
     folder = models.tokenizer_folder(recipe.model, source)
     tokenizer = models.load_tokenizer(folder, recipe.model.trust_remote_code)
     tokenizer = models.for_export(tokenizer, recipe.data.chat_template)
-    export(checkpoint, source, tokenizer, target, recipe.model.path if adapter else None)
+    source = replace(source, long_rope=manifest.long_rope)
+    adapter_of = recipe.model.path if adapter else None
+    export(checkpoint, source, tokenizer, target, adapter_of, manifest.computed_in, dtype)

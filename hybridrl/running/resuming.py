@@ -76,6 +76,7 @@ def default_run_dir(recipe: Recipe, loop: Callable[..., None] = built_in_loop) -
 def first_manifest(prepared: "Prepared", loop: Callable[..., None]) -> Manifest:
     """What every checkpoint of this sitting says of the run, with no step done."""
     recipe, versions = prepared.recipe, {}
+    policy, choices = prepared.sources["policy"], prepared.plan.choices
     for package in ("hybridrl", "torch", "transformers", *["peft"] * bool(recipe.model.lora_rank)):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
@@ -88,7 +89,9 @@ def first_manifest(prepared: "Prepared", loop: Callable[..., None]) -> Manifest:
         state={},
         loop=_name_of_loop(loop),
         code=_hashes_of([*scoring_code(recipe), *training_code(recipe), loop]),
-        model_commit=hub_commit(prepared.sources["policy"].folder),
+        model_commit=hub_commit(policy.folder),
+        dtype=choices.dtype,
+        long_rope=policy.for_length(choices.max_tokens).long_rope,
         versions=versions,
     )
 
@@ -107,6 +110,11 @@ def check_resume(saved: Manifest, new: Manifest) -> None:
     refused += [
         text for key, text in changes.items() if not (_may_change(key) or key in _BY_FINGERPRINT)
     ]
+    if saved.long_rope not in (None, new.long_rope):
+        refused.append(
+            "data.eval or eval.max_new_tokens takes the longest sequence across the model's "
+            "original context, where LongRoPE changes its frequencies"
+        )
     url = now["checkpoint.url"]
     mend = f"start anew with another {'checkpoint.url' if url else 'run.dir'}"
     if refused:

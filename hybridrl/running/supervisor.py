@@ -5,6 +5,7 @@ import logging
 import shutil
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from hybridrl import run_files
@@ -77,7 +78,7 @@ def supervise(prepared: Prepared, loop: Callable[[Run], None], stop: threading.E
             log.warning(str(error))
             if isinstance(error, DeviceMemoryError):
                 layers = prepared.sources["policy"].config().get_text_config().num_hidden_layers
-                choices, settings = with_less_memory(choices, error.role, layers)
+                choices, settings = with_less_memory(choices, error.role, layers, error.resharding)
                 log.warning(f"Going on with {settings}.")
             saved = store.latest()
             log.warning(
@@ -183,4 +184,6 @@ def _attempt(
 
 def _export(prepared: Prepared, store: CheckpointStore, target: Path) -> None:
     tokenizer = for_export(prepared.tokenizer, prepared.recipe.data.chat_template)
-    export(store.path(store.steps()[-1]), prepared.sources["policy"], tokenizer, target)
+    manifest = read_manifest(checkpoint := store.path(store.steps()[-1]))
+    source = replace(prepared.sources["policy"], long_rope=manifest.long_rope)
+    export(checkpoint, source, tokenizer, target, computed_in=manifest.computed_in)
