@@ -106,6 +106,18 @@ class Replica:
         self._due[:0] = self._decoding.values()
         self._decoding = {}
 
+    def probe(self, requests: Sequence[Request]) -> list[Transcript]:
+        """Sample `requests` to their ends at once, ahead of all else and with no environment."""
+        self.interrupt()
+        self._engine.add(requests)
+        transcripts = {request.id: Transcript.of(request.tokens) for request in requests}
+        unfinished = len(transcripts)
+        while unfinished:
+            for each in self._engine.step():
+                transcripts[each.id].add_sampled(each.tokens, each.logprobs, self.version)
+                unfinished -= 1
+        return list(transcripts.values())
+
     def close(self) -> None:
         if self._player:
             with contextlib.suppress(TimeoutError):

@@ -24,7 +24,7 @@ class Alarms:
     def check(self, metrics: Mapping[str, Any]) -> None:
         """Before the step is written down. Raises if it must not be."""
         step, gap, limit = metrics["step"], metrics.get("logprob_gap"), gap_limit(self._history)
-        if too_few_for_a_gap(metrics.get("tokens/current", 0), metrics.get("tokens/trained", 0)):
+        if too_few_for_a_gap(lambda name: metrics.get(name, 0)):
             gap = None
         if gap is not None and limit < float("inf") and not gap <= limit:
             raise WeightUpdateError(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import NormalDist, fmean
 
 from hybridrl.config.algorithm import GROUP_ADVANTAGES, AlgorithmSettings
@@ -24,9 +25,13 @@ def gap_limit(history: History) -> float:
     return math.inf if history.setting("rollout.replay") else GAP_LIMITS.get(dtype, math.inf)
 
 
-def too_few_for_a_gap(current_tokens: float, trained_tokens: float) -> bool:
-    """With staleness the gap may be a mean over a handful of tokens, which proves nothing."""
-    return current_tokens < min(_FEWEST_TOKENS_FOR_A_GAP, trained_tokens)
+def too_few_for_a_gap(tokens: Callable[[str], float]) -> bool:
+    """With staleness the gap may be a mean over a handful of tokens, which proves nothing.
+
+    `tokens` gives one of the step's counts by its metric's name.
+    """
+    enough = min(_FEWEST_TOKENS_FOR_A_GAP, tokens("tokens/trained"))
+    return tokens("tokens/current") < enough and not tokens("tokens/probed")
 
 
 def no_signal(history: History) -> str | None:
@@ -88,16 +93,15 @@ def entropy_collapse(history: History) -> str | None:
 
 
 def drift(history: History) -> str | None:
+    def in_step(step: int, name: str) -> float:
+        return sum(history.between(name, step, step))
+
     limit = gap_limit(history)
     gaps = [
         gap
         for step in range(history.step - _STEPS + 1, history.step + 1)
         for gap in history.between("logprob_gap", step, step)
-        if gap > limit / 5
-        and not too_few_for_a_gap(
-            sum(history.between("tokens/current", step, step)),
-            sum(history.between("tokens/trained", step, step)),
-        )
+        if gap > limit / 5 and not too_few_for_a_gap(partial(in_step, step))
     ]
     if gaps:
         return (

@@ -1,11 +1,14 @@
 """The order in which generators take new weights, and take turns with a trainer on its device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from hybridrl.controller.pending import Pending
+from hybridrl.errors import DeviceMemoryError
+from hybridrl.generation.engine import Request
 from hybridrl.resharding.protocol import Endpoint
 from hybridrl.rollouts.replicas import Replicas
+from hybridrl.transcript import Transcript
 from hybridrl.workers.generator import GeneratorGroup, GeneratorWorker
 from hybridrl.workers.policy import SendingGroup, SendingWorker
 from hybridrl.workers.relay import RelayGroup, RelayWorker
@@ -56,20 +59,34 @@ class Engines:
         self.version = 0
         self._current = False
 
+    def __len__(self) -> int:
+        return len(self._replicas.lanes)
+
     def wake(self, version: int) -> None:
         """The cache comes last, when the buckets are gone and the trainer has made room."""
         call, replicas, route = self._call, self._replicas, self._route
         if self._current and version == self.version and not replicas.lack_weights:
             return
-        pids = replicas.on_each(replicas.settle(), lambda r: call(r, GeneratorWorker.wake_weights))
-        updated = replicas.on_each(
-            pids,
-            lambda r: call(r, GeneratorWorker.update_weights, route.endpoints, version),
-            beside=route.send(pids),
-        )
+        ranks = replicas.settle()
+        try:
+            pids = replicas.on_each(ranks, lambda r: call(r, GeneratorWorker.wake_weights))
+            updated = replicas.on_each(
+                pids,
+                lambda r: call(r, GeneratorWorker.update_weights, route.endpoints, version),
+                beside=route.send(pids),
+            )
+        except DeviceMemoryError as error:
+            error.resharding = True
+            raise
         for rank in replicas.on_each(updated, lambda r: call(r, GeneratorWorker.wake_cache)):
             replicas.lanes[rank].has_weights = True
         self._current, self.version = True, version
+
+    def probe(self, requests: Callable[[int], list[Request]]) -> dict[int, list[Transcript]]:
+        """Have each replica that holds the current weights sample the requests for its rank."""
+        call, replicas = self._call, self._replicas
+        ranks = [r for r in replicas.settle() if self._current and replicas.lanes[r].has_weights]
+        return replicas.on_each(ranks, lambda r: call(r, GeneratorWorker.probe, requests(r)))
 
     def release(self) -> None:
         """The trainer may work. Generators on its devices sleep, and others keep what they have."""

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from hybridrl.controller.pending import Pending
-from hybridrl.errors import WorkerLostError
+from hybridrl.errors import DeviceMemoryError, WorkerLostError
 from hybridrl.generation.replica import Progress, Task
 from hybridrl.transcript import Transcript
 
@@ -127,7 +127,8 @@ class Replicas:
         self.busy_s += progress.busy_s
 
     def _restart(self, lane: Lane, error: WorkerLostError) -> None:
-        if self.restarts == self._max_restarts:
+        # With the same settings, a replica would run out of memory again.
+        if self.restarts == self._max_restarts or isinstance(error, DeviceMemoryError):
             raise error
         self.restarts += 1
         groups = {id(tasks): tasks for tasks in lane.held.values()}.values()

@@ -12,6 +12,7 @@ from hybridrl.monitoring.rollout_log import read_rollouts
 from hybridrl.prompt import Prompt
 from hybridrl.rollouts.backlog import Position
 from hybridrl.rollouts.feed import Feed
+from hybridrl.rollouts.gap_probe import GapProbe
 from hybridrl.rollouts.group import Group
 from hybridrl.rollouts.sampler import Sampler
 
@@ -24,8 +25,8 @@ _NO_SAMPLING = (
 class Rollouts:
     _metrics: dict[str, float]
 
-    def __init__(self, sampler: Sampler, feed: Feed) -> None:
-        self._sampler, self._feed = sampler, feed
+    def __init__(self, sampler: Sampler, feed: Feed, probe: GapProbe | None = None) -> None:
+        self._sampler, self._feed, self._probe = sampler, feed, probe
         self._position = feed.backlog.position
         """As of the last groups or prompts handed out, which is what a checkpoint keeps."""
         self._begin(1)
@@ -36,10 +37,12 @@ class Rollouts:
 
     def next_batch(self) -> Batch:
         """The step's scored groups. Generators on the trainer's devices sleep when it returns."""
-        groups, self._metrics = self._sampler.take(self._feed, self._step)
+        groups, self._metrics = self._sampler.take(self._feed, self._step, self._probe)
         self._position = self._feed.backlog.position
         batch = self._handed_out(groups)
         self._metrics |= staleness_metrics(batch, self._step)
+        if self._probe:
+            self._metrics |= self._probe.compare()
         return batch
 
     def next_prompts(self) -> list[Prompt]:

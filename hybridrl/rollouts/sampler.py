@@ -9,6 +9,7 @@ from hybridrl.monitoring.stopwatch import Stopwatch
 from hybridrl.rewards import ErrorWatch
 from hybridrl.rollouts.engines import Engines
 from hybridrl.rollouts.feed import Feed
+from hybridrl.rollouts.gap_probe import GapProbe
 from hybridrl.rollouts.group import Group
 from hybridrl.rollouts.scheduler import Scheduler, Supply
 
@@ -69,12 +70,16 @@ class Sampler:
         )
         self._check_scores(groups)
 
-    def take(self, feed: Feed, step: int) -> tuple[list[Group], dict[str, float]]:
+    def take(
+        self, feed: Feed, step: int, probe: GapProbe | None = None
+    ) -> tuple[list[Group], dict[str, float]]:
         """The next step's groups, and the schedule's metrics since the last step's."""
         engines, size, version = self._engines, feed.draws.samples, step - 1
         self._scheduler.halt()
         feed.begin(step)
         self.wake_for(feed, version)
+        if probe:
+            probe.sample(engines, step)
 
         def admitted(decoding: int) -> Iterator[Group]:
             about_to_sleep = engines.shares_devices and feed.is_sampled()

@@ -18,6 +18,7 @@ from hybridrl.planning import Choices
 from hybridrl.rollouts.backlog import Backlog, Position
 from hybridrl.rollouts.engines import Colocated, Dedicated, Engines, Route
 from hybridrl.rollouts.feed import Feed
+from hybridrl.rollouts.gap_probe import GapProbe
 from hybridrl.rollouts.group import Draws
 from hybridrl.rollouts.replicas import Replicas
 from hybridrl.rollouts.sampler import Sampler
@@ -142,6 +143,13 @@ class Assembly:
             algorithm.settings.sampling_rounds or 1,
             self._max_concurrent,
         )
+
+    def gap_probe(self, policy: PolicyGroup, draws: Draws) -> GapProbe | None:
+        """Without staleness, every trained token compares engine and trainer already."""
+        if not self._recipe.rollout.max_staleness:
+            return None
+        prompt = self._prepared.examples[0].tokens
+        return GapProbe(policy, prompt, draws, self._choices.dtype, self._recipe.run.seed)
 
     def frozen_policy(self, source: ModelSource) -> SendingGroup:
         return SendingGroup(self._shared, SendingWorker, self.context, source)

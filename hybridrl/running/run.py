@@ -22,6 +22,7 @@ from hybridrl.monitoring.json_lines import json_line
 from hybridrl.monitoring.stopwatch import Stopwatch
 from hybridrl.planning import Choices
 from hybridrl.rollouts.backlog import Position
+from hybridrl.rollouts.gap_probe import joined_metrics
 from hybridrl.rollouts.rollouts import Replay, Rollouts
 from hybridrl.running import evaluation
 from hybridrl.running.assembly import Assembly
@@ -79,7 +80,9 @@ class Run:
             self._sampler, self.rollouts = None, Replay(Path(recipe.rollout.replay))
         else:
             self._sampler = assembly.sampler(self.policy, display, self._stopwatch, stop)
-            self.rollouts = Rollouts(self._sampler, assembly.feed(self.algorithm, self._position))
+            feed = assembly.feed(self.algorithm, self._position)
+            probe = assembly.gap_probe(self.policy, feed.draws)
+            self.rollouts = Rollouts(self._sampler, feed, probe)
         self._store = CheckpointStore(Path(str(recipe.run.dir)), recipe.checkpoint.url)
         self._saver = Saver(self._store, recipe.checkpoint, groups, recipe.cluster.timeout_s)
         if saved:
@@ -120,7 +123,7 @@ class Run:
     def record(self, step: int, batch: Batch, stats: Mapping[str, Any]) -> None:
         """End the step: check it, log it, and evaluate and save if they are due."""
         self._saver.settle(block=False)
-        metrics = self._recorder.measure(step, batch, {**stats, **self.rollouts._metrics})
+        metrics = self._recorder.measure(step, batch, joined_metrics(stats, self.rollouts._metrics))
         self._state_when_finished = json.loads(json.dumps(self.state))
         try:
             metrics |= self._evaluate(step)

@@ -7,10 +7,11 @@ from hybridrl import backend
 from hybridrl.controller.group import WorkerGroup
 from hybridrl.controller.pending import Pending
 from hybridrl.controller.worker import Worker
-from hybridrl.generation.engine import EngineSettings
+from hybridrl.generation.engine import EngineSettings, Request
 from hybridrl.generation.replica import Player, Progress, Replica, Task
 from hybridrl.generation.stop_strings import StopStrings
 from hybridrl.resharding.protocol import Endpoint
+from hybridrl.transcript import Transcript
 
 
 class GeneratorWorker(Worker):
@@ -25,6 +26,9 @@ class GeneratorWorker(Worker):
 
     def advance(self, tasks: Sequence[Task]) -> Progress:
         return self._replica.advance(tasks, self._call_s)
+
+    def probe(self, requests: Sequence[Request]) -> list[Transcript]:
+        return self._replica.probe(requests)
 
     def wake_weights(self) -> int:
         """Returns the process's id, by which a sender can tell that it is still there."""

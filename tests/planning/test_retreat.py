@@ -1,5 +1,9 @@
 """What is given up after running out of memory."""
 
+from dataclasses import replace
+
+import pytest
+
 from hybridrl.planning.retreat import with_less_memory
 
 
@@ -25,3 +29,25 @@ def test_a_trainer_gives_up_its_microbatch_and_then_recomputes(plan_of):
     assert (once.tokens_per_microbatch, once.offload) == (640, "none")
     assert (often.tokens_per_microbatch, often.recomputed_layers, often.offload) == (228, 30, "all")
     assert often.kv_cache_bytes == planned.kv_cache_bytes
+
+
+@pytest.mark.parametrize(
+    ("role", "dedicated", "offload", "cache_share"),
+    [
+        ("policy", 0, "all", 1),
+        ("generator", 0, "all", 1),
+        ("policy", 1, "all", 1),
+        ("generator", 1, "none", 0.5),
+        ("relay", 1, "none", 0.5),
+    ],
+)
+def test_a_weight_update_gives_up_buckets_and_what_else_is_on_that_device(
+    plan_of, role, dedicated, offload, cache_share
+):
+    planned = plan_of("SmolLM2-135M", "rollout.max_new_tokens=128", 100).choices
+    planned = replace(planned, generator_devices=dedicated)
+    after, said = with_less_memory(planned, role, layers=30, resharding=True)
+    assert (after.bucket_bytes, after.offload) == (planned.bucket_bytes // 4, offload)
+    assert after.kv_cache_bytes == planned.kv_cache_bytes * cache_share
+    assert after.tokens_per_microbatch == planned.tokens_per_microbatch
+    assert said.startswith("rollout.bucket_size=4096KiB, ")

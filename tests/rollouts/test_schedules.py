@@ -1,12 +1,15 @@
 """Whole runs with dedicated generators, and with staleness."""
 
+import itertools
 import json
 
 import pytest
 
 import hybridrl
-from hybridrl.errors import StopRequested
+from hybridrl.errors import StopRequested, WeightUpdateError
+from hybridrl.generation.transformers_engine import TransformersEngine
 from hybridrl.loop import loop
+from hybridrl.rollouts.feed import Feed
 from hybridrl.rollouts.scheduler import Limits
 from hybridrl.running import assembly
 from tests import reference
@@ -94,6 +97,47 @@ def test_each_token_has_the_logprob_of_its_version(layout, tiny_model, tmp_path,
     run = train(model, tmp_path, SGD, settings, layout)
     assert check_versions_and_gradient(model, run) > 0
     assert 0 < max(lags_of(run)) == max(line["staleness/max"] for line in metrics(run)) <= 2
+
+
+AT_THE_BOUND = {"rollout": {"max_staleness": 2, "max_concurrent": 48}, "train.steps": 14}
+
+
+@pytest.fixture
+def at_the_bound(monkeypatch):
+    """Generators that are ahead by all that they may be, as fast dedicated ones are."""
+    is_whole = Feed.is_whole
+
+    def is_far_ahead(feed):
+        due = min(3, 15 - feed._step) * feed.backlog.per_step
+        return is_whole(feed) and sum(group.is_whole for group in feed._groups.values()) >= due
+
+    monkeypatch.setattr(Feed, "is_whole", is_far_ahead)
+    monkeypatch.setattr(Feed, "is_sampled", lambda feed: False)
+
+
+def test_a_run_at_its_bound_goes_on_comparing_engine_and_trainer(
+    tiny_model, tmp_path, at_the_bound
+):
+    lines = metrics(train(tiny_model(), tmp_path, AT_THE_BOUND))[1:12]
+    assert {line["tokens/current"] for line in lines} == {0}
+    for start in range(len(lines) - 3):
+        gaps = [line["logprob_gap"] for line in lines[start : start + 4] if "tokens/probed" in line]
+        assert gaps and max(gaps) < 1e-4
+
+
+def test_an_engine_that_goes_wrong_at_the_bound_stops_the_run(
+    tiny_model, tmp_path, at_the_bound, monkeypatch
+):
+    update, updates = TransformersEngine.update_weights, itertools.count(1)
+
+    def spoiling(engine, endpoints):
+        update(engine, endpoints)
+        if next(updates) >= 6:
+            engine._model.model.norm.weight.mul_(1.5)
+
+    monkeypatch.setattr(TransformersEngine, "update_weights", spoiling)
+    with pytest.raises(WeightUpdateError, match=r"In step [6-9], sampler and trainer differ"):
+        train(tiny_model(), tmp_path, AT_THE_BOUND)
 
 
 def test_a_resume_neither_loses_nor_repeats_a_prompt(tiny_model, tmp_path, token_by_token):
