@@ -43,5 +43,5 @@ def drawn(logprobs: Tensor, generators: Sequence[torch.Generator | None]) -> Ten
     """[rows, vocabulary] to [rows]. One number a row, from the host, so its seed alone decides."""
     uniform = torch.cat([torch.rand(1, generator=each, dtype=torch.double) for each in generators])
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.double)
-    levels = uniform.to(logprobs.device)[:, None] * cumulative[:, -1:]
+    levels = uniform.to(logprobs.device, non_blocking=True)[:, None] * cumulative[:, -1:]
     return torch.searchsorted(cumulative, levels, right=True)[:, 0]

@@ -99,7 +99,7 @@ def _spent(job: Job, choices: Choices) -> Choices:
         choices = options[bisect.bisect(options, False, key=lambda c: plan_with(job, c).fits)]
     if job.recipe.rollout.kv_cache == "auto":
         most = engine_memory.useful_cache(job, engine_memory.most_sequences(job))
-        if not job.on_gpu and job.engine == "vllm":
+        if not job.on_gpu:
             most = max(choices.kv_cache_bytes, min(most, _MOST_CPU_CACHE_BYTES))
         if job.on_gpu and job.engine == "vllm" and job.recipe.rollout.devices:
             most = job.hardware.device_bytes  # Nothing else has a use for it.

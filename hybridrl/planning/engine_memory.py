@@ -1,5 +1,7 @@
 """The tensors of the engine on one device, and of moving weights into it."""
 
+from hybridrl.generation.decoders import PREFILL_TOKENS
+from hybridrl.generation.transformers_engine import LOGITS_AT_ONCE
 from hybridrl.planning.job import Job
 from hybridrl.planning.shape import Shape
 from hybridrl.planning.trainer_memory import FLOAT32, forward_bytes
@@ -11,6 +13,8 @@ _VLLM_BATCHED_TOKENS = 2048
 _VLLM_VOCABULARY_MULTIPLE = 64
 _COPIES_OF_LOGITS = 6
 _MOST_SEQUENCES = {"cuda": 256, "cpu": 128}
+_MOST_SEQUENCES_WITHOUT_GRAPHS = 1024
+"""The transformers engine on a GPU, where launching a pass costs the same for any batch."""
 _SEQUENCES_FOR_EVALUATION = 32
 
 
@@ -27,14 +31,14 @@ def most_sequences(job: Job) -> int:
     """The responses that one replica has reason to decode at once."""
     rollout = job.recipe.rollout
     most = _MOST_SEQUENCES[job.hardware.kind]
-    if job.engine == "transformers":
-        return min(most, max(rollout.group_size, job.recipe.eval.samples))
     groups = rollout.prompts_per_step
     if rollout.max_concurrent != "auto":  # Generation may then decode several steps' at once.
         ahead = groups * (1 + rollout.max_staleness)
         groups = min(ahead, rollout.max_concurrent // rollout.group_size)
     in_step = ceil_div(groups, job.engine_replicas) * rollout.group_size
     wanted = max(in_step, _SEQUENCES_FOR_EVALUATION if _evaluates(job) else 1)
+    if job.engine == "transformers":
+        return min(_MOST_SEQUENCES_WITHOUT_GRAPHS if job.on_gpu else most, wanted)
     return rollout.vllm_args.get("max_num_seqs") or min(most, wanted)
 
 
@@ -72,11 +76,11 @@ def useful_cache(job: Job, sequences: int) -> int:
 def generating(job: Job, sequences: int) -> Usage:
     """What decoding adds to the engine's weights and cache."""
     shape = job.shapes["policy"]
-    tokens = job.prompt_tokens * (1 if job.shares_prompts else sequences)
-    if job.engine == "vllm":
-        whole_prompt = 0 if job.on_gpu else job.max_tokens
-        asked = job.recipe.rollout.vllm_args.get("max_num_batched_tokens")
-        tokens = asked or max(_VLLM_BATCHED_TOKENS, whole_prompt)
+    if job.engine == "transformers":
+        return Usage(activations=_transformers_step_bytes(job, sequences))
+    whole_prompt = 0 if job.on_gpu else job.max_tokens
+    asked = job.recipe.rollout.vllm_args.get("max_num_batched_tokens")
+    tokens = asked or max(_VLLM_BATCHED_TOKENS, whole_prompt)
     logits = _COPIES_OF_LOGITS * FLOAT32 * sequences * shape.vocabulary
     return Usage(activations=forward_bytes(shape, tokens, job.itemsize) // _parts(job) + logits)
 
@@ -103,6 +107,19 @@ def receiving(job: Job) -> Usage:
         if shape.vocabulary % _VLLM_VOCABULARY_MULTIPLE:  # Padded embeddings wait for the end.
             held += shape.root
     return Usage(gathered=held * job.itemsize)
+
+
+def _transformers_step_bytes(job: Job, sequences: int) -> int:
+    """Count a pass, the cache of its prompts before it moves into slots, and the logits."""
+    shape = job.shapes["policy"]
+    # A later turn, or a response that an update has interrupted, comes back as a prompt.
+    prefilled = max(job.max_tokens, PREFILL_TOKENS if job.on_gpu else 0)
+    own_cache = prefilled * cache_block_bytes(job) // job.max_tokens
+    logits = sequences * shape.vocabulary
+    at_once = min(logits, max(shape.vocabulary, LOGITS_AT_ONCE[job.hardware.kind]))
+    # Those of new and of older sequences are joined, which makes a second copy.
+    sampling = 2 * job.itemsize * logits + _COPIES_OF_LOGITS * FLOAT32 * at_once
+    return forward_bytes(shape, max(prefilled, sequences), job.itemsize) + own_cache + sampling
 
 
 def _unit(shape: Shape) -> int:

@@ -29,10 +29,8 @@ def test_cpu_microbatch_grows_only_to_hold_a_group(plan_of, prompt, settings, to
 
 
 def test_ten_times_the_prompts_barely_raises_the_trainers_peak(plan_of):
-    few, many = (
-        plan_of(SMOL, f"{STEP} rollout.engine=transformers rollout.prompts_per_step={n}", 100)
-        for n in (4, 40)
-    )
+    settings = f"{STEP} rollout.engine=transformers rollout.kv_cache={8 * 228 * SMOL_TOKEN_BYTES}"
+    few, many = (plan_of(SMOL, f"{settings} rollout.prompts_per_step={n}", 100) for n in (4, 40))
     assert few.choices == many.choices
     assert many.peak_bytes_per_device < 1.15 * few.peak_bytes_per_device
 
@@ -112,11 +110,18 @@ def test_cache_and_longest_sequence_cover_evaluation(plan_of):
     assert choices.kv_cache_bytes == (32 * 16 + 1) * 32 * SMOL_TOKEN_BYTES
 
 
-def test_transformers_engine_decodes_as_much_of_a_group_as_its_cache_holds(plan_of):
+def test_transformers_engine_decodes_as_much_of_a_step_as_its_cache_holds(plan_of):
     settings = f"{STEP} rollout.engine=transformers"
-    assert plan_of(SMOL, settings, 100).choices.max_sequences == 8
+    choices = plan_of(SMOL, settings, 100).choices
+    assert (choices.max_sequences, choices.kv_cache_bytes) == (32, 32 * 228 * SMOL_TOKEN_BYTES)
     three = f"{settings} rollout.kv_cache={3 * 228 * SMOL_TOKEN_BYTES}"
     assert plan_of(SMOL, three, 100).choices.max_sequences == 3
+
+
+def test_transformers_engine_decodes_more_at_once_on_a_gpu_than_on_a_cpu(plan_of):
+    settings = f"{STEP} rollout.engine=transformers rollout.prompts_per_step=256"
+    assert plan_of(SMOL, settings, 100).choices.max_sequences == 128
+    assert plan_of(SMOL, settings, 100, on=L4).choices.max_sequences == 1024
 
 
 def test_head_is_chunked_unless_that_saving_is_off(plan_of):

@@ -99,11 +99,11 @@ def test_weights_and_cache_are_those_of_transformers(tiny_model):
     from transformers import AutoModelForCausalLM
 
     folder = tiny_model("llama")
-    recipe = Recipe.load(f"{STEP} rollout.engine=transformers".split())
+    recipe = Recipe.load(f"{STEP} rollout.engine=transformers rollout.prompts_per_step=3".split())
     plan = make_plan(recipe, {"policy": ModelSource(folder)}, 20, {}, LAPTOP)
 
     model = AutoModelForCausalLM.from_pretrained(folder)
-    cache = model(torch.zeros(4, 68, dtype=torch.long), use_cache=True).past_key_values
+    cache = model(torch.zeros(12, 68, dtype=torch.long), use_cache=True).past_key_values
     generating = plan.placements[0].phases["generate"]
     assert generating.kv_cache == sum(x.keys.nbytes + x.values.nbytes for x in cache.layers)
     assert generating.engine == sum(each.nbytes for each in model.parameters())
