@@ -39,6 +39,7 @@ class WorkerGroup(Generic[W]):
         for rank in range(len(pool)):
             attributes = {"rank": rank, "world_size": len(pool), "device_type": pool.device_type}
             attributes["_layout"] = layout
+            attributes["_collective_timeout_s"] = pool._collective_timeout_s()
             calls.append(self._submit(rank, "create", worker, attributes, args, kwargs))
         self.ready: Pending[Any] = pool._pending(calls, starting=True)
 

@@ -187,11 +187,13 @@ class ResourcePool:
         calls = [process.submit(process.label, name, *args) for process in processes]
         return [call.forgiving_death() if call.process.replaceable else call for call in calls]
 
+    def _collective_timeout_s(self) -> float:
+        """Give a limit later than the driver's own deadline, whose report says more."""
+        return 2 * max(self._watchdog.timeout_s or 0, START_TIMEOUT_S)
+
     def _join(self) -> list[Call]:
         if self._joins is None:
-            where, size = self._rendezvous(), len(self)
-            # Later than the driver's own deadline, whose report says more.
-            timeout_s = 2 * max(self._watchdog.timeout_s or 0, START_TIMEOUT_S)
+            where, size, timeout_s = self._rendezvous(), len(self), self._collective_timeout_s()
             cuda = self.device_type == "cuda"
             self._joins = [
                 process.submit(f"rank {rank}", "join", where, rank, size, cuda, timeout_s)

@@ -36,6 +36,8 @@ class Worker:
     _takes_layout: ClassVar[bool] = False
     """Whether its ranks divide a model as their pool's layout says, and so share rows."""
     _layout = Layout()
+    _collective_timeout_s: float
+    """How long a collective of `torch.distributed` waits for the other ranks."""
 
     @property
     def device(self) -> "torch.device":
