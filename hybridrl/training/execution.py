@@ -21,6 +21,8 @@ class Execution:
     share_prompts: bool = True
     compile: bool = False
     layout: Layout = field(default_factory=Layout)
+    collective_timeout_s: float = 1800.0
+    """How long a collective within one of the layout's groups waits for the other ranks."""
     on_progress: Callable[[], None] = field(default=lambda: None)
     """Called after each unit of work, to tell a long phase from a hang."""
     on_weights_read: Callable[[float], None] = field(default=lambda share: None)

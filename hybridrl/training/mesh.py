@@ -29,7 +29,7 @@ class Mesh:
     ends: Any
     """The first and the last stage, which both hold a tied embedding."""
 
-    def __init__(self, layout: Layout, device: torch.device, world: Any) -> None:
+    def __init__(self, layout: Layout, device: torch.device, timeout_s: float, world: Any) -> None:
         self.layout = layout
         self.stage = 0
         self.reports = dist.get_rank() % (layout.sequence * layout.tensor) == 0
@@ -53,7 +53,7 @@ class Mesh:
         holders = self.root.size() // layout.expert
         self.experts = self.root._unflatten(0, (holders, layout.expert), ("holders", "expert"))
         # A new group has PyTorch's default timeout, whatever the world's is.
-        timeout = world._get_backend(torch.device("cpu")).options._timeout
+        timeout = timedelta(seconds=timeout_s)
         for each in (mesh, self.blocks, self.root, self.tokens, self.experts):
             for group in each.get_all_groups():
                 dist.distributed_c10d._set_pg_timeout(timeout, group)
@@ -73,10 +73,10 @@ class Mesh:
                 self.pipeline, self.ends = stages, ends
 
 
-def mesh_of(layout: Layout, device: torch.device) -> Mesh:
-    """The models of a process share one, since each NCCL communicator takes device memory."""
+def mesh_of(layout: Layout, device: torch.device, timeout_s: float) -> Mesh:
+    """Give the mesh that a process's models share, since each NCCL communicator takes memory."""
     make = Mesh if layout == Layout() else _shared
-    return make(layout, device, dist.group.WORLD)
+    return make(layout, device, timeout_s, dist.group.WORLD)
 
 
 _shared = functools.cache(Mesh)

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 
 from hybridrl.errors import InputError
 from hybridrl.models.names import stored_tensors, to_checkpoint
-from hybridrl.models.plans import rope_follows_length
 from hybridrl.models.skeleton import ModelSource, blocks_of, build_skeleton
 from hybridrl.training import sharding
 from hybridrl.training.execution import Execution
@@ -44,7 +43,7 @@ class Part:
     def __init__(self, source: ModelSource, execution: Execution, trainable: bool) -> None:
         """Its weights have memory, and no values until `load`."""
         self._source, self._execution, self._trainable = source, execution, trainable
-        self.mesh = mesh_of(execution.layout, execution.device)
+        self.mesh = mesh_of(execution.layout, execution.device, execution.collective_timeout_s)
         masters = trainable and source.lora is None
         build = functools.partial(
             build_skeleton, source, torch.float32 if masters else execution.dtype
@@ -119,11 +118,6 @@ class Part:
     def _divide(self) -> None:
         layout, blocks = self._execution.layout, self.blocks()
         config = self.module.config.get_text_config()
-        if layout.sequence > 1 and rope_follows_length(config):
-            raise InputError(
-                f"The rotary frequencies of {self._source.folder} change with the length. "
-                "Set train.sequence_parallel=1."
-            )
         if layout.tensor > 1:
             partial = [
                 f"{path}.{name}"

@@ -19,6 +19,9 @@ from hybridrl.training.packing import Row
 from hybridrl.training.trainer import Objective, Optimization, Trainer
 from hybridrl.workers.context import Context
 
+# The last ids of a large vocabulary are special or unused, so a step seldom brings them.
+_ORDINARY_TOKEN_IDS = 30_000
+
 
 class ModelWorker(Worker):
     """Loads its rank's shard of a model, which runs and is offloaded as the run's plan says.
@@ -52,10 +55,12 @@ class ModelWorker(Worker):
             share_prompts=context.share_prompts,
             compile=context.compile,
             layout=self._layout,
+            collective_timeout_s=self._collective_timeout_s,
             on_progress=self.report_progress,
             on_weights_read=self._pulse.note_weights_read,
         )
         output = Head(context.distribution, choices.tokens_per_head_chunk)
+        model = model.for_length(choices.max_tokens)
         self.model = ShardedModel(model, execution, output, _trainable, context.seed)
         self._make_room()
 
@@ -108,14 +113,24 @@ class TrainedWorker(ModelWorker):
             self._make_room()
 
     def rehearse(self, prompt_tokens: int, new_tokens: int, group_size: int, groups: int) -> None:
-        """Run the largest micro-batch that a step can bring, and change nothing."""
+        """Run the largest micro-batch that a step can bring, and change nothing.
+
+        Token ids are random, since equal ones would all go to the same few experts. The data rank
+        seeds them, because ranks that run one pass together must have the same rows.
+        """
         length, limit = prompt_tokens + new_tokens, self.context.choices.tokens_per_microbatch
         scored = torch.arange(length) >= prompt_tokens
-        rows = [
-            Row(torch.full((length,), group % 2), scored)
-            for group in range(min(groups, limit // length + 1))
-            for _ in range(min(group_size, limit // new_tokens + 1))
-        ]
+        ids = min(self.model.module.config.get_text_config().vocab_size, _ORDINARY_TOKEN_IDS)
+        seed = self._layout.data_rank(self.rank, self.world_size)
+        generator = torch.Generator().manual_seed(seed)
+        stages = self._layout.pipeline  # Rows are spread over at least a micro-batch for each.
+        responses = min(group_size, stages * (limit // new_tokens + 1))
+        rows = []
+        for group in range(min(groups, stages * (limit // length + 1))):
+            tokens = torch.randint(ids, (responses, length), generator=generator)
+            tokens[1:, :prompt_tokens] = tokens[0, :prompt_tokens]
+            tokens[:, 0] = group % ids  # Two groups with equal prompts would be packed as one.
+            rows += [Row(each, scored) for each in tokens]
         self.trainer.rehearse(rows)
         self._make_room()
 

@@ -345,14 +345,20 @@ def reading(folders, _):
 def refusing(folders, scratch):
     with pytest.raises(InputError, match=r"packed sequences.*sequence_parallel=1"):
         make_trainer(folders["scaled"], layout=twos("sequence"))
-    with pytest.raises(InputError, match=r"rotary frequencies.*sequence_parallel=1"):
-        make_trainer(str(scratch / "rope"), layout=twos("sequence"))
+
+
+def long_rope(folders, scratch):
+    """Only one sequence rank has the positions that pass the original context."""
+    source, rows = ModelSource(str(scratch / "rope")).for_length(50), make_rows(((9, (41,)),))
+    scores = ShardedModel(source, Execution(CPU, layout=twos("sequence"))).score(rows)
+    expected = reference.logprobs(reference.load(source.folder), rows[0].tokens, rows[0].scored)
+    torch.testing.assert_close(scores.values.double(), expected, atol=1e-4, rtol=0)
 
 
 def deadlines(*_):
-    mesh = mesh_of(twos("pipeline", "expert"), CPU)
-    groups = dist.group.WORLD, mesh.pipeline, mesh.blocks.get_group(), mesh.experts.get_group(1)
-    assert len({group._get_backend(CPU).options._timeout for group in groups}) == 1
+    mesh = mesh_of(twos("pipeline", "expert"), CPU, timeout_s=123)
+    groups = mesh.pipeline, mesh.blocks.get_group(), mesh.experts.get_group(1)
+    assert {group._get_backend(CPU).options._timeout.seconds for group in groups} == {123}
 
 
 def run_checks(checks, folders, scratch):
@@ -363,13 +369,12 @@ def run_checks(checks, folders, scratch):
 @pytest.mark.parametrize(
     "checks",
     [
-        (resuming, reading, refusing, deadlines),
+        (resuming, reading, refusing, long_rope, deadlines),
         pytest.param((adapters, critic, many_rounds), marks=pytest.mark.slow),
         pytest.param((adapters_beside_experts,), marks=pytest.mark.slow),
     ],
     ids=lambda checks: "-".join(check.__name__ for check in checks),
 )
 def test_the_rest_of_the_trainer_in_other_layouts(checks, folders, tmp_path):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    tiny.save_model(tmp_path / "rope", rope_parameters=rope)
+    tiny.save_model(tmp_path / "rope", "phi3_long_rope")
     on_ranks(4, run_checks, checks, folders, tmp_path)
