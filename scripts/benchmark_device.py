@@ -1,6 +1,6 @@
 """Times a training step and a resharding on one device, beside a plain padded transformers step.
 
-    python scripts/benchmark_device.py [--parts step savings scale resharding] [--compile]
+    python scripts/benchmark_device.py [--parts step peak savings scale resharding] [--compile]
 
 It needs only PyTorch and transformers: the model is random, in a published shape. It uses a
 GPU if there is one. Each time is the median of several, after one to warm up.
@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import json
 import multiprocessing
 import os
 import statistics
@@ -46,17 +47,19 @@ DEVICE, DTYPE = torch.device("cuda:0" if GPU else "cpu"), torch.bfloat16 if GPU 
 MICROBATCH_TOKENS, CHUNK_TOKENS, BUCKET_BYTES = (16384, 1024, 2**28) if GPU else (1280, 64, 2**24)
 GROUP_SIZE = 8
 SHAPES = {
+    "tiny": (1024, 64, 128, 2, 1, True),
     "135M": (49152, 576, 1536, 9, 3, True),
     "0.5B": (151936, 896, 4864, 14, 2, True),
     "7B": (151936, 3584, 18944, 28, 4, False),
 }
-PARTS = ("step", "savings", "scale", "resharding")
+PARTS = ("step", "peak", "savings", "scale", "resharding")
 
 
 class Timing(NamedTuple):
     seconds: float
     peak_bytes: int
     """Of tensors on a GPU."""
+    warm_up_seconds: float
 
 
 def timed(action: Callable[[], object], repeats: int) -> Timing:
@@ -69,7 +72,7 @@ def timed(action: Callable[[], object], repeats: int) -> Timing:
         action()
         synchronize(DEVICE)
         times.append(time.perf_counter() - start)
-    return Timing(statistics.median(times[1:]), take_peak())
+    return Timing(statistics.median(times[1:]), take_peak(), times[0])
 
 
 def take_peak() -> int:
@@ -159,7 +162,39 @@ def sharded(folder: str, compile: bool = False) -> ShardedModel:
     return ShardedModel(ModelSource(folder), execution, Head(tokens_per_chunk=CHUNK_TOKENS), True)
 
 
-def time_training(folder: str, options: argparse.Namespace) -> None:
+def matmul_flops_per_second(repeats: int) -> float:
+    """Measure the device's peak, on products of large random matrices."""
+    size, count = (8192, 20) if GPU else (512, 2)
+    left, right, out = torch.randn(3, size, size, dtype=DTYPE, device=DEVICE)
+    timing = timed(lambda: [torch.mm(left, right, out=out) for _ in range(count)], repeats)
+    return 2 * size**3 * count / timing.seconds
+
+
+def update_flops(config: Any, rows: list[Row]) -> int:
+    """Count the products of an update that computes each group's prompt once, and nothing twice.
+
+    A weight costs 6 for each token, forward and backward. In attention, a query costs 12 times the
+    width for each key that it sees.
+    """
+    width, layers = config.hidden_size, config.num_hidden_layers
+    kv_width = width * config.num_key_value_heads // config.num_attention_heads
+    layer = width * (2 * width + 2 * kv_width + 3 * config.intermediate_size)
+    tokens = keys = scored = 0
+    for index, row in enumerate(rows):
+        new = int(row.scored.sum())
+        places = range(len(row.tokens) - new if index % GROUP_SIZE else 0, len(row.tokens))
+        tokens, keys, scored = tokens + len(places), keys + sum(places) + len(places), scored + new
+    head = 6 * width * config.vocab_size * scored
+    return layers * (6 * layer * tokens + 12 * width * keys) + head
+
+
+def share_of_peak(flops: int, timing: Timing, repeats: int) -> dict[str, float]:
+    speed, peak = flops / timing.seconds / 1e12, matmul_flops_per_second(repeats) / 1e12
+    print(f"{'share of the matmul peak':36}{speed / peak:8.0%}: {speed:.3g} of {peak:.3g} TFLOP/s")
+    return {"update_tflops": speed, "matmul_tflops": peak, "share_of_peak": speed / peak}
+
+
+def time_training(folder: str, options: argparse.Namespace) -> dict[str, float]:
     lengths = options.prompt_tokens, options.new_tokens
     rows = make_rows(options.groups, *lengths)
     plain = time_plain(folder, rows, options) if "step" in options.parts else None
@@ -179,6 +214,9 @@ def time_training(folder: str, options: argparse.Namespace) -> None:
 
     base = time_step(rows)
     report("hybridrl", base, rows, base)
+    figures = base._asdict()
+    if "peak" in options.parts:
+        figures |= share_of_peak(update_flops(model.module.config, rows), base, options.repeats)
     if plain:
         report(f"padded transformers, {plain[1]} rows", plain[0], rows, base)
     if "savings" in options.parts:
@@ -191,6 +229,7 @@ def time_training(folder: str, options: argparse.Namespace) -> None:
     if "scale" in options.parts:
         many = make_rows(10 * options.groups, *lengths)
         report("ten times the prompts", time_step(many), many, base)
+    return figures
 
 
 def receive(connection: Connection) -> None:
@@ -202,7 +241,7 @@ def receive(connection: Connection) -> None:
         connection.send(take_peak())
 
 
-def time_resharding(folder: str, engine: Connection, repeats: int) -> None:
+def time_resharding(folder: str, engine: Connection, repeats: int) -> dict[str, float]:
     model = sharded(folder)
     sender = WeightSender(backend.transport_for(DEVICE), DEVICE, BUCKET_BYTES, 600)
     peaks = []
@@ -212,7 +251,7 @@ def time_resharding(folder: str, engine: Connection, repeats: int) -> None:
         sender.send(model.checkpoint_tensors(DTYPE))
         peaks.append(engine.recv())
 
-    seconds, peak = timed(update, repeats)
+    seconds, peak, _ = timed(update, repeats)
     sizes = [each.numel() * DTYPE.itemsize for each in model.tensors.values()]
     name = f"resharding, {model.module.config.num_hidden_layers} layers"
     line = f"{name:36}{seconds:8.3f} s{sum(sizes) / 2**30 / seconds:7.1f} GiB/s"
@@ -220,7 +259,10 @@ def time_resharding(folder: str, engine: Connection, repeats: int) -> None:
         extra = peak - torch.cuda.memory_allocated() + max(peaks)
         multiple = (extra - 2 * BUCKET_BYTES) / max(sizes)
         line += f"; {extra / 2**20:.0f} MiB more: two buckets and {multiple:.2f} largest tensors"
-    print(line, flush=True)
+    source, target = torch.ones(2, sum(sizes), dtype=torch.uint8, device=DEVICE)
+    copy_seconds = timed(lambda: target.copy_(source), repeats).seconds
+    print(f"{line}; {seconds / copy_seconds:.0f}x a plain copy", flush=True)
+    return {"bytes": sum(sizes), "seconds": seconds, "plain_copy_seconds": copy_seconds}
 
 
 def main() -> None:
@@ -231,6 +273,7 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="0.5B")
     parser.add_argument("--parts", choices=PARTS, nargs="+", default=PARTS)
     parser.add_argument("--compile", action="store_true", help="the layers of both sides")
+    parser.add_argument("--json", type=Path, help="a file for the main figures")
     options = parser.parse_args()
 
     engine, theirs = multiprocessing.Pipe()
@@ -244,13 +287,16 @@ def main() -> None:
     torch.manual_seed(0)
     transformers.utils.logging.disable_progress_bar()
     print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, PyTorch {torch.__version__}, {DTYPE}")
+    figures = {}
     with saved_model(options.shape, options.layers) as folder:
         if set(options.parts) != {"resharding"}:
-            time_training(folder, options)
+            figures["update"] = time_training(folder, options)
         if "resharding" in options.parts:
-            time_resharding(folder, engine, options.repeats)
+            figures["resharding"] = time_resharding(folder, engine, options.repeats)
             with saved_model(options.shape, max(1, options.layers // 4)) as shallow:
                 time_resharding(shallow, engine, options.repeats)
+    if options.json:
+        options.json.write_text(json.dumps(figures))
     engine.send(None)
     receiver.join()
     dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""The plan's figures against what PyTorch's CUDA allocator hands out."""
+"""The plan's figures against what PyTorch's CUDA allocator hands out, and the card holds."""
 
 from unittest import mock
 
@@ -17,7 +17,9 @@ from hybridrl.training.head import Head
 from hybridrl.training.model import ShardedModel
 from hybridrl.training.packing import Row
 from hybridrl.training.trainer import Optimization, Trainer
-from tests.gpu.test_one_device import CUDA, in_a_process_group
+from tests.gpu import example_shape
+from tests.gpu.device import DEVICE, ON_GPU, in_a_process_group
+from tests.gpu.test_runs import needs_ray
 from tests.planning.shapes import save_config
 
 
@@ -37,13 +39,14 @@ def planned_and_measured(folder, settings, prompt):
         return None
     choices, phases = plan.choices, plan.placements[0].phases
     dtype = getattr(torch, choices.dtype)
-    kernel = backend.attention_kernel_for(CUDA, dtype)
+    kernel = backend.attention_kernel_for(DEVICE, dtype)
     limits = choices.tokens_per_microbatch, choices.recomputed_layers
     head = Head(tokens_per_chunk=choices.tokens_per_head_chunk)
     with mock.patch.object(sharding, "load_shards", random_weights):
-        model = ShardedModel(source, Execution(CUDA, dtype, kernel, *limits), head, True)
+        model = ShardedModel(source, Execution(DEVICE, dtype, kernel, *limits), head, True)
     trainer = Trainer(model, Optimization())
-    torch.cuda.reset_peak_memory_stats()
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
     for length in (prompt + rollout.max_new_tokens, prompt + 16):
         rows = [
             Row(torch.full((length,), group), torch.arange(length) >= prompt)
@@ -66,12 +69,28 @@ def planned_and_measured(folder, settings, prompt):
         ),
     ],
 )
-def test_the_plan_is_within_15_percent_of_an_update(name, settings, tmp_path):
+def test_the_plan_is_within_15_percent_of_an_update(name, settings, tmp_path, record_property):
     if "lora" in settings:
         pytest.importorskip("peft")
-    arguments = save_config(tmp_path, name), f"rollout.prompts_per_step=4 {settings}", 1024
-    if not (found := in_a_process_group(CUDA, planned_and_measured, *arguments)):
+    folder = save_config(tmp_path, name, **({} if ON_GPU else example_shape.TINY))
+    sizes, prompt = "rollout.prompts_per_step=4", 1024
+    if not ON_GPU:
+        sizes, prompt = f"{sizes} rollout.max_new_tokens=20", 8
+    found = in_a_process_group(DEVICE, planned_and_measured, folder, f"{sizes} {settings}", prompt)
+    if not found:
         pytest.skip("needs a larger GPU")
+    if not ON_GPU:
+        pytest.skip("the update ran, but only a GPU's allocator counts its bytes")
     planned, measured, reserved = (each / 2**30 for each in found)
-    print(f"{name}: planned {planned:.1f} GiB, measured {measured:.1f}, reserved {reserved:.1f}")
+    record_property("gib", {"planned": planned, "allocated": measured, "reserved": reserved})
     assert 0.97 <= planned / measured <= 1.15
+
+
+@pytest.mark.gpu
+@needs_ray
+def test_the_reserves_cover_what_a_run_holds_beside_its_tensors(tmp_path, record_property):
+    run = example_shape.train(tmp_path, {"rollout.prompts_per_step": 32} if ON_GPU else {})
+    record_property("gib", gib := example_shape.memory_gib(run))
+    assert gib["real_peak"] > 0
+    if ON_GPU:  # A CPU's plan has no reserves.
+        assert gib["real_peak"] <= gib["planned_tensors"] + sum(gib["planned_reserves"].values())

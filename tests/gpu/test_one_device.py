@@ -2,7 +2,8 @@
 
     python -m pytest tests/gpu
 
-Those that can also run on a CPU do, so that the tests themselves are known to work.
+The quick ones also run on a CPU, so that the tests themselves are known to work. With --rehearse,
+all do that need no CUDA kernel or counter.
 """
 
 import importlib.util
@@ -24,6 +25,7 @@ from hybridrl.training.packing import Row, pack
 from hybridrl.training.trainer import Optimization
 from tests import ranks, reference
 from tests.generation.remote import RemoteEngine
+from tests.gpu.device import DEVICE, ON_GPU, in_a_process_group, needs_cuda
 from tests.resharding.links import awkward_tensors, sent
 from tests.training.cases import (
     TEMPERATURE,
@@ -35,15 +37,14 @@ from tests.training.cases import (
 )
 from tests.training.test_layouts import own_device
 
-CUDA = torch.device("cuda", 0)
 on_each_device = pytest.mark.parametrize(
-    "device", [torch.device("cpu"), pytest.param(CUDA, marks=pytest.mark.gpu)], ids=str
+    "device", [torch.device("cpu"), pytest.param(DEVICE, marks=pytest.mark.gpu)], ids=["cpu", "gpu"]
 )
 
 
-def in_a_process_group(device, function, *arguments):
-    collectives = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    return ranks.on_ranks(1, function, *arguments, backend=collectives)[0]
+def skip_before_ampere():
+    if not ON_GPU or torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs a GPU, Ampere or later")
 
 
 def receive(endpoint, device):
@@ -67,7 +68,7 @@ def test_buckets_cross_to_another_process_and_are_given_back(device):
 
 
 def broadcast_and_relay(path):
-    device, transport = own_device("cuda"), backend.transport_for(CUDA)
+    device, transport = own_device(DEVICE.type), backend.transport_for(DEVICE)
     broadcast = Broadcast(dist.FileStore(path, 2), dist.get_rank(), 2, transport, device, 4096, 60)
     if dist.get_rank() == 0:
         return broadcast.send(awkward_tensors(device).items())
@@ -91,12 +92,12 @@ def test_buckets_cross_nccl_to_a_dedicated_generator(tmp_path):
 def test_an_attention_kernel_agrees_with_float64(name, window, groups):
     if name == "flash_kernel" and not importlib.util.find_spec("flash_attn"):
         pytest.skip("needs flash-attn")
-    if name != "sdpa_kernel" and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs Ampere or later")
+    if name != "sdpa_kernel":
+        skip_before_ampere()
     results = []
     for device, dtype, kernel in (
         (torch.device("cpu"), torch.float64, attention.sdpa_kernel),
-        (CUDA, torch.float16, getattr(attention, name)),
+        (DEVICE, torch.float16, getattr(attention, name)),
     ):
         segments = pack(make_rows(groups) if groups else make_rows(), True, device).segments
         torch.manual_seed(0)
@@ -124,14 +125,16 @@ def test_the_head_agrees_with_float64(triton, dtype, temperature, chunk, toleran
         monkeypatch.setattr(head, "_triton_kernels", lambda device: None)
     else:
         pytest.importorskip("triton")
-        if torch.cuda.get_device_capability() < (8, 0):
-            pytest.skip("needs Ampere or later")
-        assert head._kernels_for(torch.empty(0, device=CUDA))
+        skip_before_ampere()
+        assert head._kernels_for(torch.empty(0, device=DEVICE))
     torch.manual_seed(0)
     size = 50_257
     shapes = (200, 8), (size, 8), (size,)
-    inputs = [(torch.randn(shape) / 2).to(CUDA, dtype).requires_grad_() for shape in shapes]
-    targets, weights = torch.randint(size, (200,), device=CUDA), torch.randn(2, 200, device=CUDA)
+    inputs = [(torch.randn(shape) / 2).to(DEVICE, dtype).requires_grad_() for shape in shapes]
+    targets, weights = (
+        torch.randint(size, (200,), device=DEVICE),
+        torch.randn(2, 200, device=DEVICE),
+    )
     targets[0], targets[1] = 0, size - 1
     ours = torch.stack(head.Head(Distribution(temperature), chunk)(*inputs, targets)[:2])
 
@@ -163,9 +166,9 @@ def test_a_step_agrees_with_float64(device, dtype, tolerance, tiny_model, tmp_pa
 
 
 def compiled_step(folder, dtype):
-    kernel = backend.attention_kernel_for(CUDA, dtype)
+    kernel = backend.attention_kernel_for(DEVICE, dtype)
     settings = {"kernel": kernel, "tokens_per_microbatch": 64, "recomputed_layers": 1}
-    trainer = make_trainer(folder, device=CUDA, dtype=dtype, compile=True, **settings)
+    trainer = make_trainer(folder, device=DEVICE, dtype=dtype, compile=True, **settings)
     trainer.update(make_rows(), objective, lr=0.5)
     weights = weights_of(trainer)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
@@ -180,16 +183,16 @@ def test_compiled_layers_agree_with_float64_and_serve_any_length(
     dtype, tolerance, tiny_model, tmp_path
 ):
     folder = tiny_model("mistral")
-    weights = in_a_process_group(CUDA, compiled_step, folder, dtype)
+    weights = in_a_process_group(DEVICE, compiled_step, folder, dtype)
     start, expected = expected_weights(folder, make_rows(), 0.5, tmp_path)
     reference.assert_same_change(start, expected, weights, tolerance)
 
 
 def waits_in_an_update(folder, token_limit):
     """The micro-batches of an update, and the times that the host waits for the GPU in it."""
-    kernel = backend.attention_kernel_for(CUDA, torch.bfloat16)
+    kernel = backend.attention_kernel_for(DEVICE, torch.bfloat16)
     settings = {"dtype": torch.bfloat16, "kernel": kernel, "tokens_per_microbatch": token_limit}
-    trainer = make_trainer(folder, Optimization("adamw"), device=CUDA, **settings)
+    trainer = make_trainer(folder, Optimization("adamw"), device=DEVICE, **settings)
     trainer.update(make_rows(), objective, lr=1e-3)
     torch.cuda.set_sync_debug_mode("warn")
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -199,16 +202,17 @@ def waits_in_an_update(folder, token_limit):
 
 
 @pytest.mark.gpu
+@needs_cuda
 def test_the_host_never_waits_between_micro_batches(tiny_model):
     (few, waits), (many, more_waits) = (
-        in_a_process_group(CUDA, waits_in_an_update, tiny_model(), limit) for limit in (4096, 32)
+        in_a_process_group(DEVICE, waits_in_an_update, tiny_model(), limit) for limit in (4096, 32)
     )
     assert few == 1 and many > 3
     assert 0 < len(waits) <= 3 and more_waits == waits  # For the statistics and the norm.
 
 
 def memory_around_offload(folder):
-    trainer = make_trainer(folder, Optimization("adamw"), device=CUDA)
+    trainer = make_trainer(folder, Optimization("adamw"), device=DEVICE)
     trainer.update(make_rows(), objective, lr=1e-2)
     before, held = weights_of(trainer), torch.cuda.memory_allocated()
     trainer.model.offloader.offload()
@@ -220,8 +224,9 @@ def memory_around_offload(folder):
 
 
 @pytest.mark.gpu
+@needs_cuda
 def test_offload_gives_back_the_weights_and_both_moments(tiny_model):
-    assert in_a_process_group(CUDA, memory_around_offload, tiny_model()) >= 3
+    assert in_a_process_group(DEVICE, memory_around_offload, tiny_model()) >= 3
 
 
 def learn_to_say_c(folder, device, engine):

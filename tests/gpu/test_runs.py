@@ -9,9 +9,10 @@ pytest.importorskip("pydantic")
 pytest.importorskip("tensordict")
 
 from hybridrl.cli import main
-from tests import reference
+from tests import reference, runs
+from tests.gpu.device import DEVICE, IN_HALF
 from tests.rollouts.test_schedules import token_by_token  # noqa: F401
-from tests.runs import REWARDS, Command, metrics, rollouts, toy_recipe, train, wait_until, weights
+from tests.runs import REWARDS, Command, metrics, rollouts, toy_recipe, wait_until, weights
 
 pytestmark = pytest.mark.gpu
 needs_ray = pytest.mark.skipif(find_spec("ray") is None, reason="needs Ray")
@@ -22,6 +23,10 @@ COPYING = {
     "rollout": {"prompts_per_step": 8, "group_size": 16, "max_new_tokens": 1},
     "train": {"steps": 45, "lr": 2e-3},
 }
+
+
+def train(model, folder, *layers):
+    return runs.train(model, folder, IN_HALF, *layers)
 
 
 def assert_learned(run):
@@ -98,7 +103,7 @@ def test_the_command_learns_in_separate_processes_and_outlives_a_killed_generato
     tiny_model, tmp_path
 ):
     settings = {"cluster.devices": 1, "checkpoint.every": 5, "train.offload": "all"}
-    with Command(toy_recipe(tiny_model(), tmp_path, COPYING, settings)) as command:
+    with Command(toy_recipe(tiny_model(), tmp_path, IN_HALF, COPYING, settings)) as command:
         wait_until(
             lambda: (command.run / "rollouts/000008.jsonl").exists() or command.process.poll()
         )
@@ -110,4 +115,4 @@ def test_the_command_learns_in_separate_processes_and_outlives_a_killed_generato
 @needs_ray
 def test_the_doctor_finds_nothing_wrong(capsys):
     assert main(["doctor", "cluster.devices=1"]) == 0
-    assert "a collective on 1 cuda device" in capsys.readouterr().out
+    assert f"a collective on 1 {DEVICE.type} device" in capsys.readouterr().out

@@ -1,0 +1,37 @@
+"""The stages, with the most telling first. Each is a selection of the tests marked `gpu`."""
+
+from typing import NamedTuple
+
+
+class Stage(NamedTuple):
+    name: str
+    tests: str
+    """A file, or one test of it, as pytest names them."""
+    deadline_s: float
+    packages: tuple[str, ...] = ()
+    """What must be importable, beside pytest."""
+    gpus: int = 1
+    uses_hub: bool = False
+
+
+_DEVICE_CODE = ("torch", "transformers")
+_RUNS = (*_DEVICE_CODE, "ray", "pydantic", "tensordict")
+
+STAGES = (
+    Stage("main_job", "tests/gpu/test_main_job.py", 465, _RUNS),
+    Stage("one_device", "tests/gpu/test_one_device.py", 420, _DEVICE_CODE),
+    Stage("runs", "tests/gpu/test_runs.py", 420, _RUNS),
+    Stage("layouts", "tests/training/test_layouts.py", 360, _DEVICE_CODE),
+    Stage("memory", "tests/gpu/test_memory.py", 360, _RUNS),
+    Stage("logprob_gap", "tests/gpu/test_logprob_gap.py", 360, _RUNS),
+    Stage("speed", "tests/gpu/test_speed.py", 420, _DEVICE_CODE),
+    Stage("sleep_wake", "tests/gpu/test_vllm.py::test_sleep_and_wake", 300, (*_RUNS, "vllm")),
+    Stage(
+        "tensor_parallel",
+        "tests/gpu/test_vllm.py::test_a_run_learns_at_tensor_parallel_2",
+        360,
+        (*_RUNS, "vllm"),
+        gpus=2,
+    ),
+    Stage("example", "tests/gpu/test_example.py", 465, (*_RUNS, "vllm", "datasets"), uses_hub=True),
+)
