@@ -22,6 +22,13 @@ RUN mkdir hybridrl && touch hybridrl/__init__.py README.md \
     && PIP_NO_CACHE_DIR=1 scripts/setup \
     && .venv/bin/python -c 'import torch; assert torch.backends.cuda.is_flash_attention_available()'
 
+# Without FlashInfer's precompiled kernels, each new container compiles them as vLLM starts. This is
+# the command that `vllm download-kernels` runs. vLLM's own command line fails where there is no GPU.
+ARG FLASHINFER_KERNELS=download
+RUN if [ "$FLASHINFER_KERNELS" != skip ]; then \
+        PIP_NO_CACHE_DIR=1 .venv/bin/python -m flashinfer download-kernels; \
+    fi
+
 # PyTorch and vLLM each bring flash attention. This adds the flash-attn package for the given
 # architectures, such as "80;90". It is compiled from source, which takes hours on a small machine.
 ARG FLASH_ATTN_CUDA_ARCHS

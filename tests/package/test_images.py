@@ -62,3 +62,25 @@ def test_the_error_and_the_manual_name_the_driver_that_cuda_13_needs(monkeypatch
     with pytest.raises(RunError, match="driver 580 or later"):
         check_driver()
     assert "driver 580 or later" in (ROOT / "docs/install.md").read_text()
+
+
+def test_flash_attn_is_installed_without_build_isolation_and_never_as_an_extra():
+    """Its build imports PyTorch without declaring it, so an isolated build fails."""
+    extras = [each for extra in PROJECT["optional-dependencies"].values() for each in extra]
+    assert "flash-attn" not in {Requirement(x).name for x in [*PROJECT["dependencies"], *extras]}
+    for name in ("docs/install.md", "docker/cuda.Dockerfile"):
+        (command,) = re.findall(r"pip install .*flash-attn", (ROOT / name).read_text())
+        assert "--no-build-isolation" in command
+
+
+@pytest.mark.parametrize(("chosen", "calls"), [(None, 1), ("skip", 0)])
+def test_the_cuda_image_asks_flashinfer_itself_for_its_kernels(chosen, calls, tmp_path):
+    """`vllm download-kernels` would fail, since a build has no GPU."""
+    text = (ROOT / "docker/cuda.Dockerfile").read_text().replace("\\\n", "")
+    default, step = re.search(r"ARG FLASHINFER_KERNELS=(\w+)\nRUN (.*)", text).groups()
+    python = tmp_path / ".venv/bin/python"
+    python.parent.mkdir(parents=True)
+    python.symlink_to(shutil.which("echo"))
+    variables = {"FLASHINFER_KERNELS": chosen or default}
+    printed = subprocess.check_output(step, shell=True, cwd=tmp_path, env=variables, text=True)
+    assert printed.splitlines() == ["-m flashinfer download-kernels"] * calls
