@@ -85,12 +85,5 @@ def pipeline_homes(model: Any, layout: Layout) -> dict[str, int]:
     return homes
 
 
-def rope_follows_length(config: Any) -> bool:
-    """Whether the largest position in a pass picks the frequencies. Sequence ranks would differ."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
-    return any(each.get("rope_type") in ("dynamic", "longrope") for each in (rope, *by_layer_type))
-
-
 def _prefixes(modules: Any) -> tuple[str, ...]:
     return tuple(f"{name}." if name else "" for name in modules)

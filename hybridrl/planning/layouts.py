@@ -85,8 +85,6 @@ def _model_fault(kind: str, layout: Layout, shapes: Mapping[str, Shape]) -> str 
             counts = {"attention heads": shape.heads, "key heads": shape.kv_heads}
             counts |= {f"features in {matrix}": n for matrix, n in shape.split_widths.items()}
         elif kind == "sequence":
-            if shape.rope_follows_length:
-                return f"needs fixed rotary frequencies, and {name}'s change with the length"
             if not shape.packs:
                 return f"needs packed sequences, which {name}'s layers or logits do not allow"
             if layout.tensor > 1 and shape.heads % layout.tensor == 0:

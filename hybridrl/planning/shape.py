@@ -14,7 +14,6 @@ from hybridrl.models.plans import (
     SEES_OWN_HEADS,
     experts_of,
     pipeline_homes,
-    rope_follows_length,
     tensor_styles,
     why_config_cannot_pack,
 )
@@ -57,7 +56,6 @@ class Shape:
     split_widths: Mapping[str, int]
     """The side of each matrix that tensor parallelism divides. Empty if it cannot be used."""
     has_pipeline_plan: bool
-    rope_follows_length: bool
 
     @property
     def query_width(self) -> int:
@@ -141,7 +139,6 @@ def shape_of(source: ModelSource) -> Shape:
         stored_itemsize=(source.config().dtype or torch.float32).itemsize,
         split_widths=_split_widths(config, (blocks[0], block)),
         has_pipeline_plan=_has_pipeline_plan(model),
-        rope_follows_length=rope_follows_length(config),
     )
 
 

@@ -65,14 +65,6 @@ def test_a_layout_that_cannot_work_is_refused_with_sizes_that_do(plan_of, name, 
         plan_of(name, settings, on=H100_NODE)
 
 
-def test_sequence_ranks_need_the_same_rotary_frequencies(tmp_path):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    transformers.LlamaConfig(num_hidden_layers=2, rope_parameters=rope).save_pretrained(tmp_path)
-    recipe = Recipe.load(["train.sequence_parallel=2", "cluster.devices=2"])
-    with pytest.raises(InputError, match=r"fixed rotary frequencies.*Use 1\."):
-        make_plan(recipe, {"policy": ModelSource(str(tmp_path))}, 100, {}, H100_NODE)
-
-
 def test_a_matrix_that_tensor_ranks_cannot_divide_is_named(plan_of):
     with pytest.raises(InputError, match=r"130 features in mlp\.gate_proj\. Use 1 or 2\."):
         plan_of(QWEN, "train.tensor_parallel=4", on=H100_NODE, intermediate_size=130)
