@@ -38,6 +38,7 @@ from tests.training.cases import (
 )
 
 LR = 0.5
+GPU = "cuda" if torch.cuda.is_available() else "cpu"  # The CPU under --rehearse.
 KINDS = ("tensor", "sequence", "pipeline", "expert", "replicas")
 # Odd sizes leave uneven shards and stages.
 DENSE = {"vocab_size": 33, "intermediate_size": 126, "num_hidden_layers": 3}
@@ -93,7 +94,7 @@ SETS = {
     "sixteen": (16, "cpu", [*combinations(4), *combinations(5)]),
     "nccl": (
         4,
-        "cuda",
+        GPU,
         [
             ("qwen3", twos("tensor")),
             ("tied", twos("pipeline")),
@@ -235,7 +236,8 @@ def step_in_bfloat16(cases, folders, kind):
 
 @pytest.mark.parametrize(
     "kind",
-    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param(GPU, marks=pytest.mark.gpu)],
+    ids=["gloo", "nccl"],
 )
 def test_bfloat16_stays_as_close_to_float64_as_it_must_on_one_device(kind, folders, float64):
     cases = [
