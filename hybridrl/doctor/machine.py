@@ -43,17 +43,20 @@ def versions() -> str:
 
 def gpus() -> str:
     from hybridrl.devices import check_driver
-    from hybridrl.generation.vllm_engine import check_compiler
+    from hybridrl.generation.vllm_engine import check_compiler, flashinfer_can_run
     from hybridrl.planning import local_hardware
 
     hardware = local_hardware()
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") is not None
     if hardware.kind == "cuda":
         check_driver()
+        dtype = "bfloat16" if hardware.bfloat16 else "float16"
+        found = f"{hardware.count} of {hardware.device_bytes / 2**30:.0f} GiB, computing in {dtype}"
         if _version_of("vllm"):
             check_compiler()
-        dtype = "bfloat16" if hardware.bfloat16 else "float16"
-        return f"{hardware.count} of {hardware.device_bytes / 2**30:.0f} GiB, computing in {dtype}"
+            if not flashinfer_can_run():
+                found += "; no nvcc, so vLLM does without FlashInfer's kernels"
+        return found
     if os.path.exists("/dev/nvidia0") and not hidden:
         raise RunError(
             "There is a GPU, but this PyTorch or nvidia-smi does not see it. "

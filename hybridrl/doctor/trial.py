@@ -15,6 +15,7 @@ from hybridrl.controller.worker import Worker
 from hybridrl.errors import HybridRLError, RunError
 from hybridrl.monitoring.diagnoses import GAP_LIMITS
 from hybridrl.planning import local_hardware
+from hybridrl.planning.plan import Choices
 from hybridrl.running.run import Run
 from hybridrl.running.training import train
 
@@ -22,7 +23,26 @@ _WORDS = [f"w{index}" for index in range(64)]
 
 
 def trial(overrides: list[str]) -> str:
-    """Sum over all ranks, then three rounds of wake, reshard, sample, sleep, compare and train."""
+    """Train a tiny model. Where vLLM has two GPUs, do so again with a replica that spans both."""
+    choices, ranks, found = _short_run(overrides)
+    on_gpus = choices.engine == "vllm" and choices.device_type == "cuda"
+    rollout = Recipe.load(overrides).rollout
+    can_span = ranks > 1 if not rollout.devices else rollout.devices % 2 == 0
+    if not (on_gpus and can_span) or "tensor_parallel" in rollout.model_fields_set:
+        return found
+    setting = "rollout.tensor_parallel=2"
+    try:
+        _short_run([*overrides, setting])
+    except RunError as error:
+        raise RunError(f"One GPU a replica works, but {setting} does not: {error}") from None
+    return f"{found}; {setting} works too"
+
+
+def _short_run(overrides: list[str]) -> tuple[Choices, int, str]:
+    """Sum over all ranks, then do three rounds of wake, reshard, sample, sleep, compare and train.
+
+    Returns the plan's choices, the policy's ranks, and what was found.
+    """
     folder, found = Path(tempfile.mkdtemp(prefix="hybridrl-doctor-")), []
     _save_model(folder / "tiny")
     hardware = local_hardware()
@@ -55,10 +75,11 @@ def trial(overrides: list[str]) -> str:
             gaps.append(stats["logprob_gap"])
         if max(gaps) > GAP_LIMITS[choices.dtype] / 5:
             raise RunError(f"Sampler and trainer differ by {max(gaps):.2g} a token.")
-        found.append(
+        said = (
             f"a collective on {ranks} {choices.device_type} device(s), and 3 rounds of reshard, "
             f"sleep and wake with {choices.engine}; logprob_gap at most {max(gaps):.0e}"
         )
+        found.append((choices, ranks, said))
 
     try:
         train(Recipe.load(settings, overrides), loop)

@@ -1,15 +1,21 @@
 """vLLM, stepped inside the generator's own process."""
 
+import dataclasses
 import functools
 import os
 import shutil
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import Any, TypeVar
+
+import torch
 
 from hybridrl.errors import InputError, RunError, WeightUpdateError, WorkerLostError
 from hybridrl.generation.engine import Completion, EngineSettings, Request
+from hybridrl.models.names import stored_tensors, to_checkpoint
+from hybridrl.models.skeleton import ModelSource, build_skeleton
 from hybridrl.resharding.protocol import Endpoint
 
 T = TypeVar("T")
@@ -18,6 +24,12 @@ _CACHES = {
     "VLLM_CACHE_ROOT": "vllm",
     "TRITON_CACHE_DIR": "triton",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+}
+_USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
+_ATTENTION_WITHOUT_FLASHINFER = {
+    "full_attention": "FLASH_ATTN",
+    "sliding_window": "FLASH_ATTN",
+    "mla_attention": "TRITON_MLA",
 }
 
 
@@ -43,7 +55,28 @@ def environment(device_type: str) -> dict[str, str]:
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "VLLM_CPU_SGL_KERNEL": "0",  # It repacks weights out of an update's reach.
         }
+    else:
+        variables["PATH"] = _search_path()
+        # vLLM would choose this all-reduce even where it cannot run. Its own is in its wheel.
+        name = "VLLM_ALLREDUCE_USE_FLASHINFER"
+        variables[name] = os.environ.get(name, "1" if flashinfer_can_run() else "0")
     return variables
+
+
+def flashinfer_can_run() -> bool:
+    """Tell whether FlashInfer's kernels are installed, or it has the tools to compile them."""
+    if find_spec("flashinfer_jit_cache") and find_spec("flashinfer_cubin"):
+        return True
+    path = _search_path()
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc", path=path) or _USUAL_NVCC
+    return all(shutil.which(tool, path=path) for tool in (nvcc, "ninja"))
+
+
+def _search_path() -> str:
+    """Add the folder where pip puts ninja to PATH, since a venv need not have been activated."""
+    folders, own = os.get_exec_path(), os.path.dirname(sys.executable)
+    return os.pathsep.join(folders if own in folders else [*folders, own])
 
 
 def check_compiler() -> None:
@@ -81,6 +114,8 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     }
     if settings.device.type == "cuda":
         arguments["enable_sleep_mode"] = True
+        if _needs_other_attention(settings):
+            arguments["attention_config"] = {"backend_per_kind": _ATTENTION_WITHOUT_FLASHINFER}
     else:
         # Samples share their prompt in whole blocks, and the default block here is 128 tokens.
         arguments |= {"enforce_eager": True, "block_size": 32}
@@ -88,6 +123,23 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         arguments["enable_chunked_prefill"] = False
         arguments["max_num_batched_tokens"] = max(2048, settings.max_sequences, settings.max_tokens)
     return arguments | dict(settings.vllm_args)
+
+
+def _needs_other_attention(settings: EngineSettings) -> bool:
+    """Tell whether vLLM would choose FlashInfer's attention where it cannot run, as on a B200."""
+    chosen = settings.vllm_args.keys() & {"attention_backend", "attention_config"}
+    if chosen or settings.dtype == torch.float32 or flashinfer_can_run():
+        return False
+    return torch.cuda.get_device_capability(settings.device)[0] == 10
+
+
+def update_shapes(source: ModelSource) -> dict[str, tuple[int, ...]]:
+    """List the tensors that a trainer sends in an update, from the model's config alone."""
+    with torch.device("meta"):
+        model = build_skeleton(dataclasses.replace(source, lora=None), torch.float32)
+        own = stored_tensors(model)
+        sent = to_checkpoint(model, lambda name, _: own[name].detach(), torch.float32)
+        return {name: tuple(tensor.shape) for name, tensor in sent}
 
 
 def _noticing_deaths(method: Callable[..., T]) -> Callable[..., T]:
@@ -116,6 +168,8 @@ class VllmEngine:
     def __init__(self, settings: EngineSettings) -> None:
         if settings.device.type == "cuda":
             check_compiler()
+        # This comes first, since vLLM replaces some of transformers' config classes.
+        self._shapes = update_shapes(settings.source)
         os.environ.update(environment(settings.device.type))
         from vllm import EngineArgs, LLMEngine
 
@@ -199,7 +253,8 @@ class VllmEngine:
 
     @_noticing_deaths
     def update_weights(self, endpoints: Sequence[Endpoint]) -> None:
-        errors = self._engine.collective_rpc("receive_weights", args=(list(endpoints),))
+        arguments = (list(endpoints), self._shapes)
+        errors = self._engine.collective_rpc("receive_weights", args=arguments)
         for error in filter(None, errors):
             raise error
         if not self._engine.reset_prefix_cache():

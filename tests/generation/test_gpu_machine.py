@@ -1,12 +1,17 @@
 """What a generator needs of a machine with GPUs."""
 
+import os
 import pickle
+import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from hybridrl import backend
 from hybridrl.controller.host import Host
+from hybridrl.doctor import trial
 from hybridrl.errors import RunError
 from hybridrl.generation import vllm_engine
 from hybridrl.generation.engine import EngineSettings
@@ -40,6 +45,86 @@ def test_caches_stay_out_of_the_home_folder_and_a_users_choice_stands(monkeypatc
     variables = vllm_engine.environment("cuda")
     assert variables["TRITON_CACHE_DIR"] == "/mine"
     assert variables["FLASHINFER_WORKSPACE_BASE"] == "/cache/flashinfer"
+
+
+@pytest.fixture
+def bare(monkeypatch, tmp_path):
+    """A machine with no CUDA toolkit, and a venv that has ninja and is not activated."""
+    for folder in ("venv/bin", "cuda/bin"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "venv/bin/ninja").touch(0o755)
+    monkeypatch.setattr(sys, "executable", f"{tmp_path}/venv/bin/python")
+    monkeypatch.setattr(vllm_engine, "_USUAL_NVCC", f"{tmp_path}/cuda/bin/nvcc")
+    monkeypatch.setattr(vllm_engine, "find_spec", lambda _: None)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name in ("CUDA_HOME", "CUDA_PATH", "VLLM_ALLREDUCE_USE_FLASHINFER"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path
+
+
+def test_the_venvs_tools_are_found_after_the_users_own(bare, monkeypatch):
+    path = vllm_engine.environment("cuda")["PATH"]
+    assert shutil.which("ninja", path=path) == f"{bare}/venv/bin/ninja"
+    assert path.split(os.pathsep)[0] == str(bare)
+    monkeypatch.setenv("PATH", path)
+    assert vllm_engine.environment("cuda")["PATH"] == path
+
+
+def test_flashinfers_all_reduce_is_used_only_where_it_can_run(bare, monkeypatch):
+    def used():
+        return vllm_engine.environment("cuda")["VLLM_ALLREDUCE_USE_FLASHINFER"]
+
+    assert used() == "0"
+    (bare / "cuda/bin/nvcc").touch(0o755)
+    assert used() == "1"
+    monkeypatch.setenv("CUDA_HOME", str(bare))  # FlashInfer then looks nowhere else.
+    assert used() == "0"
+    monkeypatch.delenv("CUDA_HOME")
+    (bare / "venv/bin/ninja").unlink()
+    assert used() == "0"
+    monkeypatch.setattr(vllm_engine, "find_spec", lambda name: name.startswith("flashinfer_"))
+    assert used() == "1"
+    monkeypatch.setenv("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
+    assert used() == "0"
+
+
+def test_only_a_b200_without_a_toolkit_is_given_other_attention(bare, monkeypatch):
+    def attention(capability):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        return vllm_engine.engine_arguments(ON_A_GPU).get("attention_config")
+
+    assert attention((10, 0))["backend_per_kind"]["full_attention"] == "FLASH_ATTN"
+    assert attention((9, 0)) is None and attention((7, 5)) is None
+    (bare / "cuda/bin/nvcc").touch(0o755)
+    assert attention((10, 0)) is None
+
+
+@pytest.mark.parametrize(
+    ("device_type", "engine", "ranks", "settings", "tried"),
+    [
+        ("cuda", "vllm", 2, [], True),
+        ("cuda", "vllm", 1, ["rollout.devices=2"], True),
+        ("cuda", "vllm", 1, [], False),
+        ("cuda", "vllm", 7, ["rollout.devices=1"], False),
+        ("cuda", "vllm", 8, ["rollout.tensor_parallel=1"], False),
+        ("cuda", "transformers", 2, [], False),
+        ("cpu", "vllm", 2, [], False),
+    ],
+)
+def test_the_doctor_tries_tensor_parallel_where_vllm_has_two_gpus(
+    monkeypatch, device_type, engine, ranks, settings, tried
+):
+    def run_without_all_reduce(overrides):
+        if "rollout.tensor_parallel=2" in overrides:
+            raise RunError("Could not find nvcc")
+        return SimpleNamespace(device_type=device_type, engine=engine), ranks, "it trains"
+
+    monkeypatch.setattr(trial, "_short_run", run_without_all_reduce)
+    if tried:
+        with pytest.raises(RunError, match="tensor_parallel=2 does not: Could not find nvcc"):
+            trial.trial(settings)
+    else:
+        assert trial.trial(settings) == "it trains"
 
 
 def test_running_out_of_memory_carries_the_role_to_the_driver():

@@ -24,6 +24,7 @@ def calls_of_a_gpu_step():
 
     from hybridrl.generation.vllm_worker import WeightReceiver
 
+    torch.cuda.get_device_capability = lambda _: (10, 0)
     settings = EngineSettings(ModelSource("m"), torch.device("cuda"), torch.bfloat16, 64)
     arguments = vllm_engine.engine_arguments(settings)
     known = set(inspect.signature(vllm.EngineArgs).parameters)
@@ -32,7 +33,7 @@ def calls_of_a_gpu_step():
 
     engine = vllm_engine.VllmEngine.__new__(vllm_engine.VllmEngine)
     engine._open, engine._engine = set(), mock.create_autospec(vllm.LLMEngine, instance=True)
-    engine._engine.collective_rpc.return_value = [None]
+    engine._shapes, engine._engine.collective_rpc.return_value = {"norm": (4,)}, [None]
     engine.sleep()
     engine.wake_weights()
     engine.update_weights(["endpoint"])
@@ -53,7 +54,7 @@ def test_sleep_wake_and_update_follow_vllms_interface():
     assert calls == [
         ("sleep", {"level": 2}),
         ("wake_up", {"tags": ["weights"]}),
-        ("collective_rpc", {"args": (["endpoint"],)}),
+        ("collective_rpc", {"args": (["endpoint"], {"norm": (4,)})}),
         ("reset_prefix_cache", {}),
         ("wake_up", {"tags": ["kv_cache"]}),
     ]
