@@ -2,8 +2,8 @@
 
 Which sequences are decoded together depends on timing, and a resumed run must not. Most of
 PyTorch's CPU kernels treat every row alike. The exceptions are replaced here: a matrix product
-picks its order of summation by the number of rows, and some activations compute the end of a
-tensor, or of a thread's share of it, with another formula than the rest.
+picks its order of summation by the number of rows, attention rounds by the thread that a row falls
+to, and some activations compute the end of a thread's share with another formula than the rest.
 """
 
 import functools
@@ -47,9 +47,11 @@ class BatchInvariant(TorchFunctionMode):
                 return self._linear(left, right.T)
             # A sum of one term, as in rotary embeddings, has no order.
             if left.ndim == right.ndim > 2 and len(left) == len(right) and left.shape[-1] > 1:
-                return torch.cat(list(map(func, left.split(1), right.split(1))))
+                return _row_by_row(func, args, 2, kwargs)
+        if func is functional.scaled_dot_product_attention:
+            return _row_by_row(func, args, 3, kwargs)
         if func in _ROW_BY_ROW and args[0].ndim > 1:
-            return torch.cat([func(row, *args[1:], **kwargs) for row in args[0].split(1)])
+            return _row_by_row(func, args, 1, kwargs)
         return func(*args, **kwargs)
 
     def _linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -86,6 +88,12 @@ class BatchInvariant(TorchFunctionMode):
                 for row in rows.to(weight.dtype)
             )
         return self._verdicts[key]
+
+
+def _row_by_row(func: Callable[..., Tensor], args: Any, batched: int, kwargs: Any) -> Tensor:
+    """Call `func` once for each row of its first `batched` arguments."""
+    rows = zip(*(each.split(1) for each in args[:batched]), strict=True)
+    return torch.cat([func(*row, *args[batched:], **kwargs) for row in rows])
 
 
 def _padded(rows: Tensor, size: int) -> Tensor:

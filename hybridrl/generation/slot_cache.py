@@ -42,6 +42,8 @@ class SlotCache(cache_utils.Cache):
         self.expanded_bytes = 0
         """For one token, the most that a layer has made of its cache, as latent attention does."""
         self._padded = padded
+        if not padded:  # A CPU's kernels round by alignment, so every slot has the same.
+            max_tokens += -max_tokens % 16
         self._keys_and_values = {}
         for index, pair in _keys_and_values(like).items():
             # A mask hides a stale number, but not a NaN.
@@ -117,24 +119,19 @@ class SlotCache(cache_utils.Cache):
         if self._padded:
             output = _attention(grouped, key, value, self._mask(window, query), *terms)
         else:
-            runs = self._runs(window, singly=any(term is not None for term in terms[1:]))
-            output = torch.cat(
-                [
-                    _attention(
-                        grouped[rows], key[rows, :, seen], value[rows, :, seen], None, *terms
-                    )
-                    for rows, seen in runs
-                ]
+            parts = (
+                _attention(grouped[rows], key[rows, :, seen], value[rows, :, seen], None, *terms)
+                for rows, seen in self._runs(window)
             )
+            output = torch.cat(list(parts))
         return output.reshape(len(query), 1, query.shape[1], -1)
 
-    def _runs(self, window: int | None, singly: bool) -> Iterator[tuple[slice, slice]]:
+    def _runs(self, window: int | None) -> Iterator[tuple[slice, slice]]:
         """Yield neighbouring rows of one length, and the tokens that they see."""
-        start = 0
-        runs = ((length, len(list(run))) for length, run in itertools.groupby(self.lengths))
-        for length, count in ((length, 1) for length in self.lengths) if singly else runs:
-            yield slice(start, start + count), slice(max(0, length - (window or length)), length)
-            start += count
+        end = 0
+        for length, run in itertools.groupby(self.lengths):
+            start, end = end, end + len(list(run))
+            yield slice(start, end), slice(max(0, length - (window or length)), length)
 
     def _mask(self, window: int | None, like: Tensor) -> Tensor:
         if window not in self._masks:

@@ -24,7 +24,7 @@ from hybridrl.resharding.protocol import Endpoint
 from hybridrl.resharding.receiver import endpoint_for, receiving
 from hybridrl.sampling import Distribution, drawn, filtered
 
-LOGITS_AT_ONCE = {"cpu": 2**19, "cuda": 2**25}
+LOGITS_AT_ONCE = {"cpu": 2**19, "cuda": 2**24}
 """How many logits are sampled from at a time. Sampling makes several copies of them."""
 
 # cuDNN's attention is left out: it builds a plan for each new shape, and every token brings one.

@@ -12,6 +12,7 @@ from hybridrl.resharding.protocol import BUCKETS
 _VLLM_BATCHED_TOKENS = 2048
 _VLLM_VOCABULARY_MULTIPLE = 64
 _COPIES_OF_LOGITS = 6
+_COPIES_WHILE_SAMPLING = 12
 _MOST_SEQUENCES = {"cuda": 256, "cpu": 128}
 _MOST_SEQUENCES_WITHOUT_GRAPHS = 1024
 """The transformers engine on a GPU, where launching a pass costs the same for any batch."""
@@ -117,8 +118,8 @@ def _transformers_step_bytes(job: Job, sequences: int) -> int:
     own_cache = prefilled * cache_block_bytes(job) // job.max_tokens
     logits = sequences * shape.vocabulary
     at_once = min(logits, max(shape.vocabulary, LOGITS_AT_ONCE[job.hardware.kind]))
-    # Those of new and of older sequences are joined, which makes a second copy.
-    sampling = 2 * job.itemsize * logits + _COPIES_OF_LOGITS * FLOAT32 * at_once
+    # A soft cap makes a second copy of them, and so does joining new sequences to the older ones.
+    sampling = 2 * job.itemsize * logits + _COPIES_WHILE_SAMPLING * FLOAT32 * at_once
     return forward_bytes(shape, max(prefilled, sequences), job.itemsize) + own_cache + sampling
 
 

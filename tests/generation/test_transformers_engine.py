@@ -10,6 +10,7 @@ import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hybridrl.devices import one_thread
 from hybridrl.errors import InputError
 from hybridrl.generation import decoders, invariance
 from hybridrl.generation.engine import EngineSettings, Request
@@ -17,7 +18,7 @@ from hybridrl.generation.transformers_engine import TransformersEngine
 from hybridrl.models.skeleton import ModelSource
 from hybridrl.sampling import Distribution
 
-VOCABULARY, MAX_TOKENS, STOP = 41, 40, 2
+VOCABULARY, MAX_TOKENS, STOP = 41, 48, 2
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 40,
@@ -161,6 +162,26 @@ def test_on_a_cpu_a_sequence_has_the_same_bits_in_any_company(family, start):
     assert alone == {each.id: together[each.id] for each in requests[::6]}
 
 
+def test_the_bits_hold_at_a_real_width_with_threads_that_divide_rows_unevenly(tiny_model):
+    sizes = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
+    folder = tiny_model(hidden_size=576, intermediate_size=1536, num_hidden_layers=1, **sizes)
+    weights = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    prompts = [[5 + n] * length for n, length in enumerate([16, 32, 100])]
+    requests = [Request(str(n), prompts[n // 20], 3, n) for n in range(53)]
+
+    def completions(most):
+        source, cpu = ModelSource(folder), torch.device("cpu")
+        engine = TransformersEngine(
+            EngineSettings(source, cpu, torch.float32, 103, max_sequences=most)
+        )
+        engine._model.load_state_dict(weights)
+        return generate(engine, [requests])
+
+    with one_thread():  # It puts the count back.
+        torch.set_num_threads(3)
+        assert completions(53) == completions(9)
+
+
 @pytest.mark.parametrize("quirk", ["few rows", "many rows", "the last row"])
 def test_products_are_batch_invariant_whichever_kernels_a_library_picks(quirk, monkeypatch):
     plain, weight, rows = torch.nn.functional.linear, torch.randn(9, 64), torch.randn(70, 64)
@@ -225,8 +246,8 @@ def test_a_step_computes_a_bounded_number_of_prompt_tokens(start, monkeypatch):
 
 
 def test_a_request_that_no_slot_holds_is_refused(start):
-    with pytest.raises(InputError, match="38 tokens and 3 new ones are more than the 40"):
-        start("llama").add([Request("long", [5] * 38, 3, 0)])
+    with pytest.raises(InputError, match="46 tokens and 3 new ones are more than the 48"):
+        start("llama").add([Request("long", [5] * 46, 3, 0)])
 
 
 def test_as_on_a_gpu_the_kernels_of_a_step_do_not_multiply_with_its_rows(start):
