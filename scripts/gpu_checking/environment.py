@@ -38,7 +38,8 @@ class Environment:
     def variables(self) -> dict[str, str]:
         """Return the variables under which the checkout's code is the one that runs."""
         inherited = None if self.site else os.environ.get("PYTHONPATH")
-        paths = ROOT, ROOT / "scripts", self.site, inherited
+        as_on_a_gpu = Path(__file__).with_name("rehearsal") if self.rehearsal else None
+        paths = ROOT, ROOT / "scripts", as_on_a_gpu, self.site, inherited
         variables = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(str(each) for each in paths if each),

@@ -22,6 +22,8 @@ COPYING = {
     "reward": f"{REWARDS}:copies",
     "rollout": {"prompts_per_step": 8, "group_size": 16, "max_new_tokens": 1},
     "train": {"steps": 45, "lr": 2e-3},
+    # Without it about one seed in eight never finds one letter, and a GPU's rounding is a new seed.
+    "algorithm.entropy_coef": 0.1,
 }
 
 

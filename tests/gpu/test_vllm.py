@@ -14,7 +14,7 @@ from tests.generation.remote import RemoteEngine
 from tests.gpu.device import DEVICE, IN_HALF, ON_GPU
 from tests.gpu.example_shape import bytes_on_the_card, plan_of
 from tests.gpu.test_runs import COPYING, assert_learned
-from tests.runs import Command, metrics, toy_recipe
+from tests.runs import Command, metrics, toy_recipe, weights
 
 pytestmark = pytest.mark.gpu
 PROMPT = [tiny.BOS, *(6 + i % 13 for i in range(70))]  # Long enough for the prefix cache.
@@ -41,7 +41,7 @@ def test_sleep_and_wake(tiny_model, record_property):
         for number in range(3):
             own, other = folders[number % 2], folders[1 - number % 2]
             engine.wake_weights()
-            engine.load(own)
+            engine.load((name, tensor.half()) for name, tensor in weights(own).items())
             engine.wake_cache()
             completions, awake = engine.generate(requests), used()
             engine.sleep()
