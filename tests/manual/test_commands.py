@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -126,6 +127,12 @@ def is_executable(words):
     Recipe.load([word for word in words if "=" in word])
 
 
+def checks_gpus(words):
+    with mock.patch.object(sys, "path", [str(ROOT / "scripts"), *sys.path]):
+        from gpu_checking.command import parser
+    assert os.access(ROOT / words[0], os.X_OK) and parser().parse_args(words[1:])
+
+
 def selects_tests(words):
     paths = [ROOT / word for word in words if word.startswith("tests/")] or [ROOT / "tests"]
     assert all(path.exists() for path in paths)
@@ -152,6 +159,7 @@ NOT_RUN = {
     "scripts/setup": (f"{INSTALLS} tests/package/test_setup.py has stand-ins.", is_executable),
     "scripts/example": ("It calls scripts/setup. test_examples.py runs the rest.", is_executable),
     "scripts/test": ("It is these tests.", selects_tests),
+    "scripts/gpu_check": ("It takes minutes. tests/test_gpu_check.py runs it.", checks_gpus),
     ".ci/run": ("It is these tests.", is_executable),
     "source .venv/bin/activate": ("It changes the shell.", None),
     "sudo apt-get install": (INSTALLS, None),
