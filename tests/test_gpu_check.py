@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -10,7 +11,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from tests.runs import ROOT
+from tests.runs import ROOT, wait_until
 
 with mock.patch.object(sys, "path", [str(ROOT / "scripts"), *sys.path]):
     from gpu_checking import Refusal, command, pack
@@ -86,6 +87,26 @@ def test_the_deadline_ends_every_process_of_a_stage_and_says_where_it_was(stage,
     assert any("in wait_for_ever" in line for line in found["hangs"]["logs"]["pytest"])
     pids = list(map(int, (tmp_path / "pids").read_text().split()))
     assert len(pids) == 2 and not any(map(is_alive, pids))
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGTERM, "failed"), (signal.SIGKILL, "running")]
+)
+def test_a_stage_ends_with_its_runner(number, status, stage, tmp_path):
+    waits = stage("waits", "(HERE / 'pid').write_text(str(os.getpid())); time.sleep(600)")
+    code = f"""
+from gpu_checking import command, stages
+command.STAGES = [stages.{waits!r}]
+command._environments = lambda _: [command.Environment({sys.executable!r}, True)]
+command.main(["run", "--results={tmp_path / "out"}"])
+"""
+    variables = HERE.variables() | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", code], env=variables) as runner:
+        file = tmp_path / "pid"
+        pid = int(wait_until(lambda: file.exists() and file.read_text(), timeout_s=120))
+        runner.send_signal(number)
+    wait_until(lambda: not is_alive(pid), timeout_s=60)
+    assert stored(tmp_path / "out")["waits"]["status"] == status
 
 
 def test_a_failure_is_kept_with_its_logs_and_does_not_stop_the_next(stage, tmp_path):

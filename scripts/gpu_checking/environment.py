@@ -12,12 +12,13 @@ from gpu_checking import ROOT, Refusal
 from gpu_checking.stages import Stage
 
 _PROBE = """
-import json, platform, sys
-from importlib import metadata, util
+import contextlib, json, platform, sys
+from importlib import metadata
 
 found = {"python": platform.python_version(), "releases": {}, "gpus": []}
-for name in filter(util.find_spec, sys.argv[2:]):
-    found["releases"][name] = metadata.version(name)
+for name in sys.argv[2:]:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        found["releases"][name] = metadata.version(name)
 if sys.argv[1] == "gpu" and "torch" in found["releases"]:
     import torch
 

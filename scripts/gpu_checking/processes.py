@@ -1,6 +1,7 @@
 """Starting a stage, and ending every process under it, even those in sessions of their own."""
 
 import contextlib
+import ctypes
 import os
 import resource
 import signal
@@ -11,6 +12,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpu_checking import ROOT
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _prepare() -> None:
+    """Forbid core dumps, and have pytest interrupted if the runner is killed outright."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell has its background jobs ignore it.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGINT)
 
 
 class ProcessTree:
@@ -32,7 +42,7 @@ class ProcessTree:
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-                preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CORE, (0, 0)),
+                preexec_fn=_prepare,
             )
 
     def abort(self) -> None:

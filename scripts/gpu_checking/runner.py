@@ -31,6 +31,7 @@ def run_stages(
     for stage in stages:
         environment = next((each for each in environments if not each.lack(stage)), None)
         left_s = end - time.monotonic()
+        record: Record
         if not environment:
             record = {"status": "skipped", "reason": environments[0].lack(stage)}
         elif left_s < min(_LEAST_START_S, limit_s / 2):

@@ -9,7 +9,7 @@ class Stage(NamedTuple):
     """A file, or one test of it, as pytest names them."""
     deadline_s: float
     packages: tuple[str, ...] = ()
-    """What must be importable, beside pytest."""
+    """What must be installed, beside pytest."""
     gpus: int = 1
     uses_hub: bool = False
 
