@@ -28,15 +28,15 @@ def pytest_addoption(parser):
     parser.addoption("--rehearse", action="store_true")
 """
 HEAD = """
-import json, os, pathlib, subprocess, sys, time, pytest
+import json, os, pathlib, signal, subprocess, sys, time, pytest
 pytestmark = pytest.mark.gpu
 HERE = pathlib.Path(__file__).parent
 """
 PASSES = "def test_it(record_property): record_property('speed', 3.5)"
 HANGS = """
 def test_it():
-    code = "import signal, time; signal.signal(signal.SIGABRT, signal.SIG_IGN); time.sleep(600)"
-    child = subprocess.Popen([sys.executable, "-c", code], start_new_session=True)
+    stubborn = lambda: signal.signal(signal.SIGABRT, signal.SIG_IGN)
+    child = subprocess.Popen(["sleep", "600"], start_new_session=True, preexec_fn=stubborn)
     (HERE / "pids").write_text(f"{os.getpid()} {child.pid}")
     wait_for_ever()
 
