@@ -42,3 +42,7 @@ jobs:
       - run: env -u CI scripts/test --slow -rs
         env:
           HYBRIDRL_EXTRAS: dev,wandb,swanlab
+      - if: ${{ !cancelled() }}
+        run: env -u CI scripts/test_cuda_side
+        env:
+          HYBRIDRL_EXTRAS: dev,wandb,swanlab

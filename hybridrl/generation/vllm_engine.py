@@ -27,9 +27,12 @@ _CACHES = {
 }
 _USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
 _ATTENTION_WITHOUT_FLASHINFER = {
-    "full_attention": "FLASH_ATTN",
-    "sliding_window": "FLASH_ATTN",
-    "mla_attention": "TRITON_MLA",
+    "backend_per_kind": {
+        "full_attention": "FLASH_ATTN",
+        "sliding_window": "FLASH_ATTN",
+        "mla_attention": "TRITON_MLA",
+    },
+    "mla_prefill_backend": "FLASH_ATTN",
 }
 
 
@@ -98,6 +101,7 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         "trust_remote_code": settings.source.trust_remote_code,
         "dtype": str(settings.dtype).removeprefix("torch."),
         "load_format": "dummy",
+        "language_model_only": True,  # Prompts are text, so a vision tower would only take memory.
         "tensor_parallel_size": settings.tensor_parallel,
         "distributed_executor_backend": "mp" if settings.tensor_parallel > 1 else "uni",
         "worker_extension_cls": "hybridrl.generation.vllm_worker.WeightReceiver",
@@ -115,7 +119,7 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
     if settings.device.type == "cuda":
         arguments["enable_sleep_mode"] = True
         if _needs_other_attention(settings):
-            arguments["attention_config"] = {"backend_per_kind": _ATTENTION_WITHOUT_FLASHINFER}
+            arguments["attention_config"] = _ATTENTION_WITHOUT_FLASHINFER
     else:
         # Samples share their prompt in whole blocks, and the default block here is 128 tokens.
         arguments |= {"enforce_eager": True, "block_size": 32}
