@@ -97,6 +97,7 @@ def engine_for(
     # What is installed here says nothing of a machine that is elsewhere.
     obstacle = None if hypothetical else _why_not_vllm(shape, hardware)
     if obstacle is None:
+        _check_vllm_takes_updates(shape, hardware)
         return "vllm"
     for key, needs_vllm in (
         ("rollout.engine=vllm", rollout.engine == "vllm"),
@@ -146,6 +147,21 @@ def vllm_folder() -> Path | None:
     """Importing vLLM takes many seconds, so this only looks for it."""
     spec = find_spec("vllm")
     return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _check_vllm_takes_updates(shape: Shape, hardware: Hardware) -> None:
+    if not shape.renamed_part_of:
+        return
+    # On a CPU, vLLM lacks the torchvision that these models' text classes import too.
+    copy = (
+        ", or train a copy of the text model, saved with its tokenizer by "
+        "AutoModelForCausalLM.from_pretrained(...).save_pretrained(...)"
+    )
+    raise InputError(
+        f"model.path is a {shape.renamed_part_of}. Only its text model is trained, and vLLM, "
+        "which builds the whole, cannot take that model's weights. Set "
+        f"rollout.engine=transformers{copy if hardware.kind == 'cuda' else ''}."
+    )
 
 
 def _why_not_vllm(shape: Shape, hardware: Hardware) -> str | None:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange
 
 from hybridrl.errors import InputError, first_line
 from hybridrl.layout import Layout
@@ -56,6 +58,8 @@ class Shape:
     split_widths: Mapping[str, int]
     """The side of each matrix that tensor parallelism divides. Empty if it cannot be used."""
     has_pipeline_plan: bool
+    renamed_part_of: str | None
+    """The checkpoint's class, if only its text model is trained, under names of its own."""
 
     @property
     def query_width(self) -> int:
@@ -105,6 +109,8 @@ def shape_of(source: ModelSource) -> Shape:
             "model.trust_remote_code=true."
         ) from None
     config = model.config.get_text_config()
+    if getattr(config, "is_heterogeneous", False):  # Gemma 4's layers differ. Count the widest.
+        config = max(config.per_layer_config, key=lambda each: getattr(each, "head_dim", 0))
     blocks = list(blocks_of(model).values()) or [model]
     block = max(blocks, key=_count)
     width = config.hidden_size
@@ -139,7 +145,17 @@ def shape_of(source: ModelSource) -> Shape:
         stored_itemsize=(source.config().dtype or torch.float32).itemsize,
         split_widths=_split_widths(config, (blocks[0], block)),
         has_pipeline_plan=_has_pipeline_plan(model),
+        renamed_part_of=_renamed_part_of(model, source.config()),
     )
+
+
+def _renamed_part_of(model: Any, stored: Any) -> str | None:
+    named = stored.architectures or []
+    if type(stored) is type(model.config) or type(model).__name__ in named:
+        return None
+    conversions = get_model_conversion_mapping(model, add_legacy=False)
+    renamed = any(isinstance(each, PrefixChange) for each in conversions)
+    return next(iter(named), None) if renamed else None
 
 
 def _count(module: nn.Module) -> int:

@@ -3,11 +3,14 @@
 import shutil
 
 import pytest
+import transformers
 
+from hybridrl.cli import main
 from hybridrl.config.recipe import Recipe
 from hybridrl.errors import InputError
 from hybridrl.models.skeleton import ModelSource
 from hybridrl.planning import make_plan
+from tests.cuda_side.families import save_with_vision_tower
 from tests.planning.shapes import GIB, H100_NODE, LAPTOP, T4
 
 QWEN = "Qwen2.5-0.5B"
@@ -87,6 +90,38 @@ def test_unusable_vllm_is_passed_over_unless_asked_for(plan_of, vllm_package, fa
     for settings in ("rollout.engine=vllm", "rollout.tensor_parallel=2 cluster.devices=2"):
         with pytest.raises(InputError, match=message):
             plan_of(QWEN, settings, **config)
+
+
+def engine_of(folder, settings="", on=H100_NODE):
+    recipe = Recipe.load(["rollout.max_new_tokens=16", *settings.split()])
+    return make_plan(recipe, {"policy": ModelSource(str(folder))}, 16, {}, on).choices.engine
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_a_checkpoint_whose_updates_vllm_cannot_take_is_refused(vllm_package, tmp_path, family):
+    folder = save_with_vision_tower(tmp_path / "published", family)
+    for settings in ("", "rollout.engine=vllm"):
+        with pytest.raises(InputError, match=r"Only its text model .*transformers, or train a co"):
+            engine_of(folder, settings)
+    with pytest.raises(InputError, match=r"ForConditionalGeneration\. .*engine=transformers\.$"):
+        engine_of(folder, on=LAPTOP)
+    assert engine_of(folder, "rollout.engine=transformers") == "transformers"
+    transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained(tmp_path / "text")
+    assert engine_of(tmp_path / "text") == "vllm"
+    shutil.rmtree(vllm_package)
+    assert engine_of(folder) == "transformers"
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "llama4"])
+def test_other_checkpoints_with_a_vision_tower_are_not_refused(vllm_package, tmp_path, family):
+    assert engine_of(save_with_vision_tower(tmp_path, family)) == "vllm"
+
+
+def test_a_plan_for_absent_gpus_gives_that_refusal_too(tmp_path, capsys):
+    folder = save_with_vision_tower(tmp_path, "qwen3_5")
+    settings = [f"model.path={folder}", "cluster.device_memory=999GiB", "rollout.max_new_tokens=16"]
+    assert main(["plan", *settings]) == 2
+    assert "Only its text model is trained" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
