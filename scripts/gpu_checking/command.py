@@ -97,5 +97,6 @@ def _environments(options: argparse.Namespace) -> list[Environment]:
             pack.pack(folder, found)
     if options.cpu:
         python = bare_host.imitate(python, cache / f"bare-{found}")
-    packed = Environment(python, options.cpu, pack.unpack(folder, cache))
-    return [packed, Environment(ordinary, options.cpu)]
+    compiled = cache / "compiled" if options.cpu else None  # On a GPU its time is a figure.
+    packed = Environment(python, options.cpu, pack.unpack(folder, cache), compiled)
+    return [packed, Environment(ordinary, options.cpu, compiled=compiled)]

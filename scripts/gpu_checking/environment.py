@@ -35,6 +35,8 @@ class Environment:
     rehearsal: bool
     site: Path | None = None
     """The unpacked packages, which come before the interpreter's own."""
+    compiled: Path | None = None
+    """Where `torch.compile` keeps its work between stages. Without it, each starts cold."""
 
     def variables(self) -> dict[str, str]:
         """Return the variables under which the checkout's code is the one that runs."""
@@ -52,6 +54,8 @@ class Environment:
         }
         if self.rehearsal:  # Threads that spin while they wait make a busy machine crawl.
             variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_WAIT_POLICY": "PASSIVE"}
+        if self.compiled:
+            variables["TORCHINDUCTOR_CACHE_DIR"] = str(self.compiled)
         return variables
 
     @functools.cached_property

@@ -1,6 +1,7 @@
 """Loaded by every Python process of a rehearsal, Ray's workers too.
 
-It has the transformers engine decode in padded batches, as on a GPU. A CPU has a way of its own.
+It takes out two things that only a CPU would run. The transformers engine decodes in padded
+batches, as on a GPU. And `train.compile` traces and partitions the layers, but generates no C++.
 """
 
 import functools
@@ -9,21 +10,34 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-_ENGINE = "hybridrl.generation.transformers_engine"
+
+def _pad_batches(module: ModuleType) -> None:
+    engine = module.TransformersEngine
+    engine.__init__ = functools.partialmethod(engine.__init__, padded=True)
+
+
+def _generate_no_kernels(module: ModuleType) -> None:
+    torch = module.torch
+    torch.compile = functools.partial(torch.compile, backend="aot_eager_decomp_partition")
+
+
+_CHANGES = {
+    "hybridrl.generation.transformers_engine": _pad_batches,
+    "hybridrl.training.model": _generate_no_kernels,
+}
 
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        engine = module.TransformersEngine
-        engine.__init__ = functools.partialmethod(engine.__init__, padded=True)
+        _CHANGES[self.name](module)
 
 
 class _Finder:
-    """Waits for the engine's import, since most processes must not load PyTorch."""
+    """Waits for each module's import, since most processes must not load PyTorch."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == _ENGINE else None
+        spec = PathFinder.find_spec(name, path) if name in _CHANGES else None
         if spec:
             spec.loader = _Loader(name, str(spec.origin))
         return spec
