@@ -78,7 +78,9 @@ def contents_of(folder: Path) -> Contents:
 
 def unpack(folder: Path, cache: Path) -> Path:
     """Return a folder for PYTHONPATH with the pack's packages and the checkout's metadata."""
-    site = cache / f"site-{contents_of(folder).sha256[:12]}"
+    python, releases, _ = contents_of(folder)  # Two packs of the same releases share a folder.
+    key = hashlib.sha256(repr((python, releases, _UNUSED)).encode()).hexdigest()
+    site = cache / f"site-{key[:12]}"
     if not site.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
