@@ -13,6 +13,9 @@ from vllm.model_executor.model_loader import get_model
 
 from hybridrl.generation import vllm_engine, vllm_worker
 
+# Copies in the host's memory, and room that Gemma 4 fills anew in each step before it reads it.
+_NOT_KEPT = ("_cpu", ".per_layer_embeddings")
+
 
 def config_for(settings):
     return EngineArgs(**vllm_engine.engine_arguments(settings)).create_engine_config()
@@ -37,7 +40,7 @@ class Model:
         for path, layer in self.module.named_modules():
             if getattr(layer, "has_weight", True):  # A norm without one keeps ones, and reads none.
                 found |= {f"{path}.{name}": t for name, t in _tensors_of(layer, depth=4)}
-        return {name: t for name, t in found.items() if not name.endswith("_cpu")}
+        return {name: t for name, t in found.items() if not name.endswith(_NOT_KEPT)}
 
     def addresses(self):
         return {name: tensor.data_ptr() for name, tensor in self.tensors().items()}
