@@ -77,7 +77,7 @@ def _write_model(
 
     def whole(name: str, dtype: torch.dtype) -> torch.Tensor:
         tensor = trained(f"model.{name}")
-        if is_adapter(name):
+        if tensor is not None and is_adapter(name):
             return tensor
         if tensor is None:  # Frozen weights and buffers are the initial model's.
             while name not in passed:
