@@ -40,6 +40,11 @@ def export(
     """
     if adapter_of and not source.lora:
         raise InputError("This run trained every weight, so it has no adapter. Drop --adapter.")
+    if adapter_of and source.long_rope:
+        raise InputError(
+            "This run used LongRoPE's long frequencies at every position, which an adapter alone "
+            "cannot tell its base model. Drop --adapter."
+        )
     partial = target.with_name(target.name + ".partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -70,7 +75,10 @@ def _write_model(
 ) -> None:
     model = build_skeleton(source, torch.float32)
     parameters = dict(model.named_parameters())
-    stored = wanted or _stored_dtype(source.folder)
+    stored = _stored_dtype(source.folder)
+    if source.lora and stored == torch.float32 and computed_in != stored:
+        # Merged in float32, the adapter would be rounded away by whoever loads it in that type.
+        wanted = wanted or computed_in
     trained = tensor_reader(checkpoint / "policy")
     initial = from_checkpoint(model, lazy_weights(source.folder))
     passed: dict[str, Any] = {}
@@ -88,12 +96,12 @@ def _write_model(
             if not (wanted and name in parameters):
                 return tensor.to(dtype)
         # The policy is its weights as the forward pass cast them. A float32 folder keeps every
-        # digit, and whoever loads it in the run's type makes the same cast.
+        # digit of trained weights, and whoever loads it in the run's type makes the same cast.
         if wanted or stored != torch.float32:
             tensor = tensor.to(computed_in)
-        return stochastically_rounded(tensor.float(), dtype, name)
+        return stochastically_rounded(tensor, dtype, name)
 
-    _write_weights(to_checkpoint(model, whole, stored), folder)
+    _write_weights(to_checkpoint(model, whole, wanted or stored), folder)
     for name in ("config.json", "generation_config.json", "*.py"):
         for path in Path(source.folder).glob(name):
             shutil.copyfile(path, folder / path.name)

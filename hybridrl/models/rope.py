@@ -18,6 +18,12 @@ def needs_long_rope(config: Any, max_tokens: int) -> bool | None:
     return None
 
 
+def rope_follows_length(config: Any) -> bool:
+    """Say whether the longest row of a pass still chooses between two sets of frequencies."""
+    settings = getattr(config, "rope_parameters", None)
+    return any(rope["long_factor"] != rope["short_factor"] for rope in _with_two_sets(settings))
+
+
 def pin_rope(settings: Any, long: bool) -> None:
     """Replace one set by the other, in a config's rope parameters or in a whole config.json."""
     kept, replaced = ("long", "short") if long else ("short", "long")

@@ -152,7 +152,7 @@ class Assembly:
         return GapProbe(policy, prompt, draws, self._choices.dtype, self._recipe.run.seed)
 
     def frozen_policy(self, source: ModelSource) -> SendingGroup:
-        return SendingGroup(self._shared, SendingWorker, self.context, source)
+        return SendingGroup(self._shared, SendingWorker, self.context, self._as_sampled(source))
 
     def policy(self, algorithm: Algorithm) -> PolicyGroup:
         return PolicyGroup(
@@ -198,7 +198,13 @@ class Assembly:
 
     def _placed(self, role: str) -> tuple[ResourcePool, Any, Context, ModelSource]:
         pool = self._pools.get(role, self._shared)
-        return pool, worker_of(self._recipe, role), self.context, self._prepared.sources[role]
+        source = self._prepared.sources[role]
+        if role != "reward_model":  # It reads tokens of its own, and judges as it is published.
+            source = self._as_sampled(source)
+        return pool, worker_of(self._recipe, role), self.context, source
+
+    def _as_sampled(self, source: ModelSource) -> ModelSource:
+        return source.for_length(self._choices.max_tokens)
 
     def _trained(self, role: str) -> tuple[ResourcePool, Any, Context, ModelSource, Optimization]:
         train, offload = self._recipe.train, self._choices.offload != "none"

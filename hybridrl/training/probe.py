@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hybridrl.models.plans import why_config_cannot_pack
+from hybridrl.models.rope import rope_follows_length
 from hybridrl.training.attention import UnsupportedAttention
 from hybridrl.training.packing import Row
 
@@ -30,6 +31,8 @@ def why_packing_is_wrong(
     # The probe is too short to feel these, or feels them too weakly.
     if reason := why_config_cannot_pack(model):
         return reason
+    if rope_follows_length(config):
+        return "its rotary frequencies change with the length"
     windows: set[int | None] = set()
     try:
         fast = packed(rows, windows)

@@ -60,7 +60,6 @@ class ModelWorker(Worker):
             on_weights_read=self._pulse.note_weights_read,
         )
         output = Head(context.distribution, choices.tokens_per_head_chunk)
-        model = model.for_length(choices.max_tokens)
         self.model = ShardedModel(model, execution, output, _trainable, context.seed)
         self._make_room()
 

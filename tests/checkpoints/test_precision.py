@@ -17,7 +17,7 @@ EVALUATED = {"data.eval": [{"prompt": f"{digit} a"} for digit in range(4)], "tra
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("shape", [(512, 512), (2**18,), (4, 256, 256)])
+@pytest.mark.parametrize("shape", [(512, 512), (2**18,), (4, 256, 256), (2100, 4096)])
 def test_rounding_keeps_a_small_change_on_average(dtype, shape):
     generator = torch.Generator().manual_seed(0)
     published = (0.02 * torch.randn(shape, generator=generator)).to(dtype).float()
@@ -87,6 +87,14 @@ def test_an_adapters_change_reaches_the_engine_the_export_and_an_evaluation(
     assert_equal(weights(run / "model"), in_the_engine)
     in_the_engine.clear()
     assert main(["eval", str(run)]) == 0
+    assert_equal(weights(run / "model"), in_the_engine)
+
+
+def test_an_adapter_on_float32_files_is_exported_as_it_was_sampled(
+    tiny_model, tmp_path, in_the_engine
+):
+    lora = {"model": {"lora_rank": 16, "dtype": "bfloat16"}, "train.lr": 1e-4}
+    run = train(tiny_model(), tmp_path, EVALUATED, lora)
     assert_equal(weights(run / "model"), in_the_engine)
 
 

@@ -4,11 +4,12 @@ import json
 
 import pytest
 import torch
+import transformers
 
 from hybridrl.cli import main
 from hybridrl.errors import InputError
-from tests import reference
-from tests.runs import lines, metrics, needs_vllm, rollouts, train
+from tests import reference, tiny
+from tests.runs import REWARDS, lines, metrics, needs_vllm, rollouts, train
 
 SHORT = [{"prompt": f"{letter} 1"} for letter in "abc"]
 MIXED = [*SHORT, {"prompt": "d " * 50}]
@@ -51,6 +52,25 @@ def test_an_evaluation_of_short_prompts_keeps_the_runs_set(tiny_model, tmp_path)
     assert main(["eval", str(run)]) == 0
     (own,), (manual,) = (run.glob(f"{x}/000002/*.jsonl") for x in ("evals", "manual_evals"))
     assert [x["logprobs"] for x in lines(manual)] == [x["logprobs"] for x in lines(own)]
+
+
+def test_an_adapter_that_needs_the_long_set_is_not_exported_alone(tiny_model, tmp_path, capsys):
+    settings = {"data.train": MIXED, "model.lora_rank": 4, "train.steps": 1}
+    run = train(tiny_model("phi3_long_rope"), tmp_path, settings)
+    assert main(["export", str(run), "--adapter"]) == 2
+    assert "LongRoPE's long frequencies" in capsys.readouterr().err
+
+
+def test_a_reward_model_judges_each_conversation_as_it_is_published(tiny_model, tmp_path):
+    judge = tiny_model("phi3_long_rope", head="SequenceClassification", num_labels=1)
+    settings = {"data.train": MIXED, "reward_model.path": judge, "train.steps": 1}
+    run = train(tiny_model(), tmp_path, settings, {"reward": f"{REWARDS}:constant"})
+    model = reference.load(judge, transformers.AutoModelForSequenceClassification)
+    for each in rollouts(run, 1):
+        chat = [*each["prompt"], {"role": "assistant", "content": each["response"]}]
+        tokens = tiny.tokenizer().apply_chat_template(chat, return_dict=False)
+        expected = model.score(model.model(torch.tensor([tokens]))[0][0, -1])
+        assert each["reward"] == pytest.approx(expected.item(), abs=1e-4)
 
 
 def test_within_it_the_model_stays_as_published_and_a_resume_cannot_cross_it(tiny_model, tmp_path):
