@@ -31,6 +31,7 @@ import transformers
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from hybridrl import backend
+from hybridrl.allocator import allocator_variables
 from hybridrl.devices import release_cached_memory, synchronize, to_device
 from hybridrl.models.skeleton import ModelSource
 from hybridrl.resharding.receiver import receiving
@@ -280,6 +281,7 @@ def main() -> None:
     context = multiprocessing.get_context("spawn")
     receiver = context.Process(target=receive, args=(theirs,), daemon=True)
     receiver.start()
+    os.environ.update(allocator_variables(os.environ, trains=True))
     theirs.close()
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     collectives = "cpu:gloo,cuda:nccl" if GPU else "gloo"

@@ -177,7 +177,7 @@ def test_a_stage_is_skipped_without_its_gpus(gpus, reason, stage, tmp_path):
 def test_the_limit_for_all_stages_cuts_one_short_and_leaves_the_rest(stage, tmp_path):
     assert HERE.facts
     passed, found = run(tmp_path, stage("long", "time.sleep(600)"), stage("b", PASSES), limit_s=1)
-    assert not passed and [each["status"] for each in found.values()] == ["failed", "not run"]
+    assert not passed and [each["status"] for each in found.values()] == ["not run", "not run"]
     assert "--stage long" in found["long"]["reason"] and found["long"]["seconds"] < 60
 
 

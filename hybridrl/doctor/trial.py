@@ -24,10 +24,10 @@ _WORDS = [f"w{index}" for index in range(64)]
 
 def trial(overrides: list[str]) -> str:
     """Train a tiny model. Where vLLM has two GPUs, do so again with a replica that spans both."""
-    choices, ranks, found = _short_run(overrides)
+    choices, has_pairs, found = _short_run(overrides)
     on_gpus = choices.engine == "vllm" and choices.device_type == "cuda"
     rollout = Recipe.load(overrides).rollout
-    can_span = ranks > 1 if not rollout.devices else rollout.devices % 2 == 0
+    can_span = has_pairs and rollout.devices % 2 == 0
     if not (on_gpus and can_span) or "tensor_parallel" in rollout.model_fields_set:
         return found
     setting = "rollout.tensor_parallel=2"
@@ -38,10 +38,10 @@ def trial(overrides: list[str]) -> str:
     return f"{found}; {setting} works too"
 
 
-def _short_run(overrides: list[str]) -> tuple[Choices, int, str]:
+def _short_run(overrides: list[str]) -> tuple[Choices, bool, str]:
     """Sum over all ranks, then do three rounds of wake, reshard, sample, sleep, compare and train.
 
-    Returns the plan's choices, the policy's ranks, and what was found.
+    Returns the plan's choices, whether each node's devices can be paired, and what was found.
     """
     folder, found = Path(tempfile.mkdtemp(prefix="hybridrl-doctor-")), []
     _save_model(folder / "tiny")
@@ -79,7 +79,9 @@ def _short_run(overrides: list[str]) -> tuple[Choices, int, str]:
             f"a collective on {ranks} {choices.device_type} device(s), and 3 rounds of reshard, "
             f"sleep and wake with {choices.engine}; logprob_gap at most {max(gaps):.0e}"
         )
-        found.append((choices, ranks, said))
+        counts = list(run.policy._pool._devices_on.values())
+        has_pairs = counts[0] > 1 if len(counts) == 1 else not any(n % 2 for n in counts)
+        found.append((choices, has_pairs, said))
 
     try:
         train(Recipe.load(settings, overrides), loop)

@@ -31,6 +31,7 @@ def run_stages(
     for stage in stages:
         environment = next((each for each in environments if not each.lack(stage)), None)
         left_s = end - time.monotonic()
+        earlier = results.stages.get(stage.name)
         record: Record
         if not environment:
             record = {"status": "skipped", "reason": environments[0].lack(stage)}
@@ -39,8 +40,7 @@ def run_stages(
             record = {"status": "not run", "reason": reason}
         else:
             record = _run(stage, environment, min(stage.deadline_s, left_s), results)
-        if record["status"] != "not run" or stage.name not in results.stages:
-            results.write(stage.name, record)
+        results.write(stage.name, earlier if earlier and record["status"] == "not run" else record)
         print(f"{stage.name}: {record['status']}. {record['reason']}")
         statuses.setdefault(record["status"], []).append(stage.name)
     print()
@@ -89,6 +89,8 @@ def _follow(
     variables = environment.variables() | {"TMPDIR": str(scratch), EVENTS: str(scratch / "events")}
     if environment.rehearsal or not stage.uses_hub:
         variables["HF_HUB_OFFLINE"] = "1"
+    if stage.trains_outside_ray:  # A run's own trainers get this setting from hybridrl.
+        variables.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     with (scratch / "events").open("w+") as events:
         processes = ProcessTree(command, variables, scratch / "pytest.txt")
         try:
@@ -131,9 +133,10 @@ def _verdict(
 ) -> tuple[str, str]:
     counts = Counter(test["status"] for test in tests.values())
     running = "".join(f" in {name}" for name, test in tests.items() if test["status"] == "running")
+    if exit_status is None and deadline_s < stage.deadline_s and not counts["failed"]:
+        return "not run", f"The time ran out{running}. Run it with --stage {stage.name}."
     if exit_status is None:
-        mend = f" Run it alone, with --stage {stage.name}." if deadline_s < stage.deadline_s else ""
-        return "failed", f"It was ended{running}, at its deadline of {deadline_s:.0f} s.{mend}"
+        return "failed", f"It was ended{running}, at its deadline of {deadline_s:.0f} s."
     if counts and set(counts) == {"skipped"} and exit_status in (0, 5):  # 5: a whole file skipped.
         return "skipped", " ".join(dict.fromkeys(test["message"] for test in tests.values()))
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())

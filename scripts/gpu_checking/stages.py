@@ -12,6 +12,7 @@ class Stage(NamedTuple):
     """What must be installed, beside pytest."""
     gpus: int = 1
     uses_hub: bool = False
+    trains_outside_ray: bool = False
 
 
 _DEVICE_CODE = ("torch", "transformers")
@@ -19,10 +20,10 @@ _RUNS = (*_DEVICE_CODE, "ray", "pydantic", "tensordict")
 
 STAGES = (
     Stage("main_job", "tests/gpu/test_main_job.py", 465, _RUNS),
-    Stage("one_device", "tests/gpu/test_one_device.py", 420, _DEVICE_CODE),
+    Stage("one_device", "tests/gpu/test_one_device.py", 420, _DEVICE_CODE, trains_outside_ray=True),
     Stage("runs", "tests/gpu/test_runs.py", 420, _RUNS),
-    Stage("layouts", "tests/training/test_layouts.py", 360, _DEVICE_CODE),
-    Stage("memory", "tests/gpu/test_memory.py", 360, _RUNS),
+    Stage("layouts", "tests/training/test_layouts.py", 360, _DEVICE_CODE, trains_outside_ray=True),
+    Stage("memory", "tests/gpu/test_memory.py", 360, _RUNS, trains_outside_ray=True),
     Stage("logprob_gap", "tests/gpu/test_logprob_gap.py", 360, _RUNS),
     Stage("speed", "tests/gpu/test_speed.py", 420, _DEVICE_CODE),
     Stage("sleep_wake", "tests/gpu/test_vllm.py::test_sleep_and_wake", 300, (*_RUNS, "vllm")),

@@ -100,24 +100,24 @@ def test_only_a_b200_without_a_toolkit_is_given_other_attention(bare, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("device_type", "engine", "ranks", "settings", "tried"),
+    ("device_type", "engine", "has_pairs", "settings", "tried"),
     [
-        ("cuda", "vllm", 2, [], True),
-        ("cuda", "vllm", 1, ["rollout.devices=2"], True),
-        ("cuda", "vllm", 1, [], False),
-        ("cuda", "vllm", 7, ["rollout.devices=1"], False),
-        ("cuda", "vllm", 8, ["rollout.tensor_parallel=1"], False),
-        ("cuda", "transformers", 2, [], False),
-        ("cpu", "vllm", 2, [], False),
+        ("cuda", "vllm", True, [], True),
+        ("cuda", "vllm", True, ["rollout.devices=2"], True),
+        ("cuda", "vllm", False, [], False),
+        ("cuda", "vllm", True, ["rollout.devices=1"], False),
+        ("cuda", "vllm", True, ["rollout.tensor_parallel=1"], False),
+        ("cuda", "transformers", True, [], False),
+        ("cpu", "vllm", True, [], False),
     ],
 )
 def test_the_doctor_tries_tensor_parallel_where_vllm_has_two_gpus(
-    monkeypatch, device_type, engine, ranks, settings, tried
+    monkeypatch, device_type, engine, has_pairs, settings, tried
 ):
     def run_without_all_reduce(overrides):
         if "rollout.tensor_parallel=2" in overrides:
             raise RunError("Could not find nvcc")
-        return SimpleNamespace(device_type=device_type, engine=engine), ranks, "it trains"
+        return SimpleNamespace(device_type=device_type, engine=engine), has_pairs, "it trains"
 
     monkeypatch.setattr(trial, "_short_run", run_without_all_reduce)
     if tried:
