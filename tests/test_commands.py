@@ -147,7 +147,7 @@ def test_the_doctor_gives_each_failure_its_mend(monkeypatch):
     for check, mend in (
         (machine.network, "Use one of"),
         (machine.shared_memory, "--shm-size"),
-        (machine.versions, r"needs torch>=2.11, and 2.1.0 is installed. .*hybridrl\[vllm\]"),
+        (machine.versions, r"needs torch<2.14,>=2.11, and 2.1.0 is installed. .*hybridrl\[vllm\]"),
     ):
         with pytest.raises(hybridrl.RunError, match=mend):
             check()

@@ -45,7 +45,7 @@ def test_each_role_asks_for_its_own_groups_and_nodes():
 
 
 def test_an_evaluation_drops_the_nodes_of_roles_that_it_does_not_start():
-    recipe = _for_evaluation(Recipe.load(PINNED, {"data.eval": "test.jsonl"}), {})
+    recipe = _for_evaluation(Recipe.load(PINNED, {"data.eval": "test.jsonl"}))
     assert recipe.cluster.role_nodes == {}
 
 
