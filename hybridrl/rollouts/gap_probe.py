@@ -36,6 +36,9 @@ class GapProbe:
 
     def sample(self, engines: Engines, step: int) -> None:
         """Sample from engines that hold the current weights, if the time allows it."""
+        if not self._last_step:  # The first step after a start has no stale token.
+            self._last_step = step
+            return
         start = time.monotonic()
         if start < self._due_at and step < self._last_step + _MOST_STEPS_APART:
             return
