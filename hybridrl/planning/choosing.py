@@ -10,7 +10,7 @@ from hybridrl.planning import engine_memory
 from hybridrl.planning.job import TRAINED_ROLES, Job
 from hybridrl.planning.phases import plan_with
 from hybridrl.planning.plan import Choices, Plan
-from hybridrl.planning.units import GIB, MIB, ceil_div
+from hybridrl.planning.units import GIB, MIB, ceil_div, whole_pages
 
 Offload = Literal["none", "optimizer", "all"]
 
@@ -18,7 +18,6 @@ _CPU_TOKENS = 1280
 _GPU_TOKENS = 16384
 _FEWEST_TOKENS = 128
 _BUCKET_BYTES = {"cpu": 16 * MIB, "cuda": 256 * MIB}
-_PAGE_BYTES = 4096
 _MOST_CPU_CACHE_BYTES = 4 * GIB
 
 # Rough costs, which only rank choices that all fit.
@@ -161,4 +160,4 @@ def _bucket_bytes(job: Job) -> int:
     given = job.recipe.rollout.bucket_size
     size = _BUCKET_BYTES[job.hardware.kind] if given == "auto" else int(given)
     size = min(size, job.shapes["policy"].parameters * job.itemsize)
-    return max(1, size // _PAGE_BYTES) * _PAGE_BYTES
+    return whole_pages(size)

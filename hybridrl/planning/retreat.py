@@ -3,9 +3,7 @@
 from dataclasses import replace
 
 from hybridrl.planning.plan import Choices
-from hybridrl.planning.units import MIB
-
-_LEAST_BUCKET_BYTES = 4096
+from hybridrl.planning.units import MIB, whole_pages
 
 
 def with_less_memory(
@@ -13,7 +11,7 @@ def with_less_memory(
 ) -> tuple[Choices, str]:
     """Choose anew after `role` ran out, and name the settings that would have the same effect."""
     if resharding:
-        size = max(1, choices.bucket_bytes // 4 // _LEAST_BUCKET_BYTES) * _LEAST_BUCKET_BYTES
+        size = whole_pages(choices.bucket_bytes // 4)
         choices = replace(choices, bucket_bytes=size)
         if choices.generator_devices and role != "policy":  # Its cache stays through an update.
             choices, said = with_less_memory(choices, "generator", layers)

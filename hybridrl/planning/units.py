@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 MIB = 2**20
 GIB = 2**30
+_PAGE_BYTES = 4096
 
 
 def ceil_div(count: int, parts: int) -> int:
@@ -22,3 +23,8 @@ def either(values: Sequence[int]) -> str:
         return f"{values[0]} to {values[-1]}"
     *others, last = map(str, values)
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def whole_pages(size: int) -> int:
+    """Round a size in bytes down to whole pages, and to at least one."""
+    return max(1, size // _PAGE_BYTES) * _PAGE_BYTES
