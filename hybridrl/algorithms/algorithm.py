@@ -180,11 +180,11 @@ class Algorithm:
         return batch.with_tokens(token_rewards=rewards).with_rows(reward=totals)
 
     def _gae(self, batch: Batch, values: Tensor, lam: float) -> Tensor:
-        if "parents" in batch and any(len(own) > 1 for own in batch.branches()):
-            raise RunError(
-                f"algorithm.advantage={self.settings.advantage} needs an order in time, and an "
-                "episode that forks has none. Use group_std, group_mean or leave_one_out."
-            )
+        """Take an episode's tokens in the order of their sampling, whichever branch they are in.
+
+        What an agent does next depends on every earlier reply, so a reply's last token is followed
+        by the first of the next call, and only the episode's last token ends it.
+        """
         mask = batch["loss_mask"]
         counts = batch.per_row(mask).long()
         found = gae(batch["token_rewards"][mask], values[mask], counts, self.settings.gamma, lam)
@@ -307,11 +307,14 @@ def _others_in_group(groups: Tensor) -> Tensor:
 def _response_lengths(batch: Batch) -> Tensor:
     """Count each row's tokens after the prompt, as `rollout.max_new_tokens` does.
 
-    Observations are included, and the longest branch stands for an episode that forks.
+    Observations are included. An agent's limit is for each call, so its longest reply counts.
     """
-    prompts = [int(mask.byte().argmax()) for mask in batch.split("loss_mask")]
-    longest = [max(map(len, own)) for own in batch.branches()]
-    return (torch.tensor(longest) - torch.tensor(prompts)).double()
+    rows = zip(batch.split("loss_mask"), batch["calls"], strict=True)
+    lengths = [
+        max((each["tokens"] for each in calls), default=len(mask) - int(mask.byte().argmax()))
+        for mask, calls in rows
+    ]
+    return torch.tensor(lengths).double()
 
 
 def _current_tokens(batch: Batch, step: int) -> Tensor:

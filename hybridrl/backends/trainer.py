@@ -13,6 +13,8 @@ from hybridrl.core.layout import ParallelDims
 from hybridrl.core.microbatch import ModelOutput, Objective
 from hybridrl.core.sampling import SamplingParams
 
+COMPUTED = "tokens/computed"
+"""Among an update's statistics: the tokens that went through the layers."""
 ShouldStop = Callable[[], bool] | None
 """Asked between micro-batches. If it says yes on any rank, all raise `StopRequested`."""
 

@@ -13,7 +13,8 @@ ACCEPTED_IMBALANCE = 1.1
 class Size(NamedTuple):
     """The size of a row, or of rows that must stay together.
 
-    Neighbours with an equal `prefix` form a group, and compute their first `shared` tokens once.
+    Neighbours with an equal `prefix` form a group. In it, each has `shared` tokens in common with
+    the one before, which are computed once.
     """
 
     rows: tuple[int, ...]
@@ -22,6 +23,8 @@ class Size(NamedTuple):
     tokens: int
     pairs: int
     """Twice the pairs of a query and a key: tokens ** 2 for a chain, and fewer for a tree."""
+    key_room: float = 0
+    """The room that its gathered keys take in a micro-batch, in tokens."""
 
 
 Unit = list[Size]
@@ -29,6 +32,10 @@ Unit = list[Size]
 
 def tokens_of(unit: Unit) -> int:
     return unit[0].shared + sum(size.tokens - size.shared for size in unit)
+
+
+def room_of(unit: Unit) -> float:
+    return max(tokens_of(unit), sum(size.key_room for size in unit))
 
 
 def pairs_of(unit: Unit) -> int:
@@ -79,7 +86,7 @@ def into_microbatches(
     while len(units) < min(at_least, len(sizes)):
         largest = max(range(len(units)), key=lambda i: (len(units[i]) > 1, tokens_of(units[i])))
         units[largest : largest + 1] = _halves(units[largest])
-    needed = math.ceil(sum(min(tokens_of(unit), token_limit) for unit in units) / token_limit)
+    needed = math.ceil(sum(min(room_of(unit), token_limit) for unit in units) / token_limit)
     count = max(at_least, needed)
     while (bins := _fill(units, count, attention_span, token_limit)) is None:
         count += 1 + count // 32
@@ -92,16 +99,29 @@ def _groups(sizes: Sequence[Size]) -> list[Unit]:
 
 
 def _halves(unit: Unit) -> list[Unit]:
-    return [half for half in (unit[: len(unit) // 2], unit[len(unit) // 2 :]) if half]
+    """Cut a unit where that repeats the fewest tokens, and keeps its longer part short."""
+    ends = list(itertools.accumulate(size.tokens - size.shared for size in unit))
+
+    def longer_part(at: int) -> int:
+        return max(unit[0].shared + ends[at - 1], unit[at].shared + ends[-1] - ends[at - 1])
+
+    at = min(range(1, len(unit)), key=lambda at: longer_part(at) + unit[at].shared, default=0)
+    return [half for half in (unit[:at], unit[at:]) if half]
 
 
 def _cut(unit: Unit, token_limit: int) -> list[Unit]:
-    pieces = [unit[:1]]
-    for size in unit[1:]:
-        if tokens_of([*pieces[-1], size]) > token_limit:
-            pieces.append([])
-        pieces[-1].append(size)
-    return pieces
+    """Join neighbours while they fit, first those that share the most, so subtrees stay whole."""
+    added = [0, *itertools.accumulate(size.tokens - size.shared for size in unit)]
+    keys = [0, *itertools.accumulate(size.key_room for size in unit)]
+    ends = {start: start + 1 for start in range(len(unit))}
+    starts = {end: start for start, end in ends.items()}
+    for at in sorted(range(1, len(unit)), key=lambda at: -unit[at].shared):
+        start, end = starts[at], ends[at]
+        tokens = unit[start].shared + added[end] - added[start]
+        if max(tokens, keys[end] - keys[start]) <= token_limit:
+            ends[start], starts[end] = end, start
+            del ends[at]
+    return [unit[start:end] for start, end in ends.items()]
 
 
 def _fill(
@@ -109,10 +129,10 @@ def _fill(
 ) -> list[list[Unit]] | None:
     """Put each unit, costliest first, into the lightest bin with room. Returns None if none has."""
     bins: list[list[Unit]] = [[] for _ in range(count)]
-    lightest = [(0.0, index, 0) for index in range(count)]  # A heap of cost, bin and tokens.
+    lightest = [(0.0, index, 0.0) for index in range(count)]  # A heap of cost, bin and tokens.
     costed = [(cost_of(unit, attention_span), unit) for unit in units]
     for cost, unit in sorted(costed, key=lambda pair: -pair[0]):
-        size, full = tokens_of(unit), []
+        size, full = room_of(unit), []
         while lightest and bins[lightest[0][1]] and lightest[0][2] + size > token_limit:
             full.append(heapq.heappop(lightest))
         if not lightest:

@@ -57,6 +57,11 @@ class Episode:
     finish_reason: str = "stop"
     turns: list[dict[str, Any]] = field(default_factory=list)
     """The messages after the prompt, if tools or an environment took part."""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    """An agent's calls, in order: each one's newest `messages`, its reply's `text` and `tokens`,
+    its `prompt_tokens`, how many of those it `reused`, and the call `after` whose tokens it forks.
+    `parting` has the text before a fork, and how the earlier call and this one go on."""
+    refused_calls: int = 0
     turn_rewards: dict[int, float] = field(default_factory=dict)
     """The parts of `reward` that an environment gave, by the place of the turn's last token."""
     failure: tuple[str, str] | None = None
@@ -127,7 +132,7 @@ class Episode:
         They follow the last token. With `after`, they fork from the token at that place instead,
         and -1 starts a new context.
         """
-        self._append({"tokens": tokens}, after)
+        self.add_tokens({"tokens": tokens}, after)
 
     def add_sampled(
         self,
@@ -140,13 +145,23 @@ class Episode:
         """Append tokens that the model sampled, and further named arrays that describe them."""
         ones = np.ones_like(tokens, np.int32)
         own = {"loss_mask": ones, "logprobs": logprobs, "versions": version * ones}
-        self._append({"tokens": tokens, **own, **arrays}, after)
+        self.add_tokens({"tokens": tokens, **own, **arrays}, after)
+
+    def restart(self, tokens: ArrayLike) -> None:
+        """Replace all tokens by another prompt."""
+        self.arrays = Episode.of(tokens).arrays
+        self._update_header()
 
     def branches(self) -> list[np.ndarray]:
         """Return the places of each branch's tokens, from its first token to its last."""
         return _branches(self.parents)
 
-    def _append(self, given: Mapping[str, ArrayLike], after: int | None) -> None:
+    def path_to(self, place: int) -> np.ndarray:
+        """Return the places of a token's context, and then its own."""
+        return _paths(self.parents, [place])[0]
+
+    def add_tokens(self, given: Mapping[str, ArrayLike], after: int | None) -> None:
+        """Append entries to the named arrays, and zeros to the others."""
         new = {name: np.asarray(values, _DTYPES.get(name)) for name, values in given.items()}
         count, last = len(new["tokens"]), self.length - 1
         _check_lengths(new, count, "token")
@@ -345,10 +360,14 @@ def _or_zeros(arrays: Mapping[str, np.ndarray], name: str, like: np.ndarray) -> 
 
 
 def _branches(parents: np.ndarray) -> list[np.ndarray]:
-    """Walk from each leaf up to its first token, one run of neighbouring places at a time."""
+    return _paths(parents, np.setdiff1d(np.arange(len(parents)), parents).tolist())
+
+
+def _paths(parents: np.ndarray, ends: Sequence[int]) -> list[np.ndarray]:
+    """Walk from each end up to its first token, one run of neighbouring places at a time."""
     run_starts = np.flatnonzero((parents != _chain(len(parents))) | (parents < 0))
     branches = []
-    for place in np.setdiff1d(np.arange(len(parents)), parents):
+    for place in ends:
         runs = []
         while place >= 0:
             start = run_starts[np.searchsorted(run_starts, place, "right") - 1]

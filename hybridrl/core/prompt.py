@@ -43,4 +43,4 @@ class Prompt:
     reasoning_marks: Sequence[str] = ()
     """The model's own marks around reasoning, as in `data.reasoning_marks`, if they are known."""
     template_args: Mapping[str, Any] = field(default_factory=dict)
-    """The row's own `tools` and other arguments to the chat template, until it has its tokens."""
+    """The row's own `tools` and other arguments to the chat template."""

@@ -43,3 +43,9 @@ def redacted(text: str) -> str:
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return text
+
+
+def unfinished_secret(text: str) -> int:
+    """Count the last characters of a stream so far that could be the start of a secret."""
+    starts = (secret[:n] for secret in list(_known) for n in range(1, len(secret)))
+    return max((len(each) for each in starts if text.endswith(each)), default=0)

@@ -28,18 +28,30 @@ def add_routes(episode: Episode, routes: np.ndarray | None) -> None:
         episode.model_inputs.setdefault(ROUTES, {})[start] = compact
 
 
-def share_prompt_routes(group: Sequence[Episode], prompt_tokens: int) -> None:
-    """Give samples that read their prompt under the same weights the first one's routes for it.
+def copy_routes(chain: Episode, tree: Episode, places: np.ndarray) -> None:
+    """Give the tree's tokens that have no route those of `chain`, whose tokens lie at `places`."""
+    is_routed = np.zeros(tree.length, np.bool_)
+    for start, run in tree.model_inputs.get(ROUTES, {}).items():
+        is_routed[start : start + len(run)] = True
+    for start, run in chain.model_inputs.get(ROUTES, {}).items():
+        own = places[start : start + len(run)]
+        new = np.flatnonzero(~is_routed[own])
+        for part in np.split(new, np.flatnonzero(np.diff(own[new]) != 1) + 1) if len(new) else ():
+            tree.model_inputs.setdefault(ROUTES, {})[int(own[part[0]])] = run[part]
+
+
+def share_prompt_routes(group: Sequence[Episode]) -> None:
+    """Give samples that read one prompt under the same weights the first one's routes for it.
 
     An engine that computes a prompt twice breaks near ties differently, and the trainer could then
     not compute it once. The last token predicts a response's first, so each sample keeps its own.
     """
-    shared = prompt_tokens - 1
-    by_version: dict[int, np.ndarray] = {}
+    firsts: dict[tuple[int, bytes], np.ndarray] = {}
     for episode in group:
-        runs = episode.model_inputs.get(ROUTES, {})
+        runs, shared = episode.model_inputs.get(ROUTES, {}), int(episode.loss_mask.argmax()) - 1
         if 0 < shared < len(first := runs.get(0, ())):
-            runs[0] = by_version.setdefault(episode.version_range[0], first[:shared].copy())
+            key = episode.version_range[0], episode.tokens[:shared].tobytes()
+            runs[0] = firsts.setdefault(key, first[:shared].copy())
             runs[shared] = first[shared:].copy()
 
 

@@ -1,15 +1,30 @@
 """How tokens are sampled, defined once for the engines and the trainer."""
 
 import hashlib
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-Generate = Callable[[int], Awaitable[Literal["stop", "length"]]]
-"""Appends one turn of at most so many sampled tokens to an episode, and says how it ended."""
+from hybridrl.core.batch import Episode
+
+Ending = Literal["stop", "length"]
+
+
+class Turn(NamedTuple):
+    """One of an agent's calls, which has a context of its own and may run beside others."""
+
+    episode: Episode
+    """The context, as a chain to which the sampled tokens are appended."""
+    seed: int
+    stop_strings: tuple[str, ...]
+
+
+class Generate(Protocol):
+    async def __call__(self, limit: int, turn: Turn | None = None, /) -> Ending:
+        """Append at most `limit` sampled tokens to the episode, or to `turn`'s."""
 
 
 @dataclass(frozen=True)

@@ -75,13 +75,14 @@ class Builder:
 
     def _start_generation(self) -> tuple[GeneratorGroup, WeightSync, RewardsGroup]:
         recipe, prepared, choices = self._recipe, self._prepared, self._choices
+        has_stop_strings = recipe.rollout.stop_strings or recipe.environment.has_agent
         settings = EngineSettings(
             source=replace(prepared.sources["policy"], lora=None),
             device=torch.device("cuda:0" if choices.device_type == "cuda" else "cpu"),
             dtype=getattr(torch, choices.dtype),
             max_tokens=choices.max_tokens,
             stop_tokens=prepared.stop_tokens,
-            tokenizer_folder=prepared.tokenizer_folder if recipe.rollout.stop_strings else None,
+            tokenizer_folder=prepared.tokenizer_folder if has_stop_strings else None,
             tensor_parallel=recipe.rollout.tensor_parallel,
             kv_cache_bytes=choices.kv_cache_bytes,
             max_sequences=choices.max_sequences,
@@ -171,6 +172,8 @@ class Builder:
     def dry_run(self, groups: list[Any]) -> Pending[Any]:
         rollout = self._recipe.rollout
         sizes = rollout.max_new_tokens, rollout.group_size
+        if self._recipe.environment.has_agent and self._choices.device_type == "cuda":
+            sizes = self._choices.max_tokens - self._prepared.longest_prompt, rollout.group_size
         calls = [
             group.broadcast(
                 TrainedWorker.dry_run,

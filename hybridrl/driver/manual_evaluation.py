@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_OF_THE_ENVIRONMENT = {"environment", "environment.name", "environment.tools"}
+_OF_THE_ENVIRONMENT = {
+    "environment",
+    *(f"environment.{each}" for each in ("name", "tools", "agent", "command")),
+}
 
 
 def evaluate_stored(

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,7 @@ from hybridrl.driver.planning.checks import allowed_engines
 from hybridrl.outputs.monitoring.rollout_log import file_of, read_rollouts
 from hybridrl.outputs.monitoring.statistics import summarise
 from hybridrl.outputs.run_dir import Record
+from hybridrl.tasks.agents.runner import AgentRunner, agent_of, command_of
 from hybridrl.tasks.data import Prompts, load_prompts
 from hybridrl.tasks.data.column_report import ColumnReport
 from hybridrl.tasks.environments.agent_loop import AgentLoop, code_of
@@ -65,7 +66,7 @@ class Preflight:
     examples: list[Prompt]
     """One prompt for each source and reward, on which the rewards are tried."""
     scorer: Scorer
-    agent_loop: AgentLoop | None
+    agent_loop: AgentLoop | AgentRunner | None
     own_roles: dict[str, tuple[type[Role[Any]], "BaseModel"]]
     plan: Plan
     steps: int
@@ -92,11 +93,14 @@ def prepare(
     stop_tokens = models.stop_tokens(sources["policy"], tokenizer, recipe.rollout.stop_tokens)
     rows = sources["policy"].config().get_text_config().vocab_size
     check_fit(tokenizer, rows, stop_tokens, key)
-    agent_loop, rewards = None, recipe.reward
-    if recipe.environment.name or recipe.environment.tools:
-        agent_loop = AgentLoop(recipe.environment, recipe.data, tokenizer, stop_tokens)
+    environment, rewards = recipe.environment, recipe.reward
+    agent = AgentRunner(recipe, tokenizer, stop_tokens, rows) if environment.has_agent else None
+    agent_loop: AgentLoop | AgentRunner | None = agent
+    if environment.name or environment.tools:
+        agent_loop = AgentLoop(environment, recipe.data, tokenizer, stop_tokens)
+    if agent_loop:
         stop_tokens = tuple(sorted(agent_loop.chat.stop_tokens))
-    if recipe.environment.name and rewards == AUTO:
+    if environment.gives_rewards and rewards == AUTO:
         rewards = (RewardSettings(name=no_verifier),)
     guess = any(part.name == "auto" for part in rewards)
     encoder = agent_loop.chat if agent_loop else None
@@ -108,7 +112,7 @@ def prepare(
         encoder,
         max_eval_tokens=None if first_rules else _room_for_evaluation(recipe, sources["policy"]),
         # An environment may make each episode from its seed, with the same prompt for all.
-        overlap="keep" if frozen else "remove_some" if recipe.environment.name else "remove",
+        overlap="keep" if frozen else "remove_some" if environment.gives_rewards else "remove",
         first_rules=first_rules,
     )
     _check_embedded(prompts, tokenizer, rows)
@@ -124,7 +128,10 @@ def prepare(
         if "reward_model" in sources:
             rewards = (RewardSettings(name=no_verifier),)
     scorer = Scorer(rewards, {prompt.reward for prompt in examples})
-    prompts = _scorable(prompts, scorer, has_environment=bool(recipe.environment.name))
+    players = {"the agent": agent.columns_of} if agent else {}
+    if environment.name:
+        players["the environment"] = lambda prompt: dict(prompt.columns)
+    prompts = _scorable(prompts, scorer, players)
     examples, evaluated = _examples_of(prompts), list(itertools.chain(*prompts.eval.values()))
     lengths = [len(prompt.tokens) for prompt in evaluated]
     lengths += [prompts.train.longest_tokens] if prompts.train else []
@@ -137,6 +144,8 @@ def prepare(
     _check_best_metric(recipe, prompts)
     plan = _plan(recipe, sources, max(lengths), hardware, frozen)
     _check_runnable(plan)
+    if agent:
+        agent.chat.context_tokens = plan.choices.max_tokens
     if recipe.scoring.proof:
         _prove(recipe, scorer, replace(prompts, train=None) if frozen else prompts, first_rules)
     sources = models.sources_of(recipe, weights=True)
@@ -177,12 +186,17 @@ def _check_embedded(prompts: Prompts, tokenizer: Any, rows: int) -> None:
             )
 
 
-def _scorable(prompts: Prompts, scorer: Scorer, has_environment: bool) -> Prompts:
-    """Leave out the rows that cannot be scored, and say what became of the others' columns."""
+def _scorable(
+    prompts: Prompts, scorer: Scorer, players: Mapping[str, Callable[[Prompt], Mapping[str, Any]]]
+) -> Prompts:
+    """Leave out the rows that cannot be scored, and say what became of the others' columns.
+
+    `players` give the columns that an environment or an agent reads.
+    """
 
     def readers(prompt: Prompt) -> dict[str, Mapping[str, Any]]:
         given = {part.name: Binding(part, prompt).columns() for part in scorer.parts(prompt)}
-        return {**given, **({"the environment": prompt.columns} if has_environment else {})}
+        return {**given, **{name: columns_of(prompt) for name, columns_of in players.items()}}
 
     def check(prompt: Prompt) -> None:
         scorer.check(prompt)
@@ -311,7 +325,12 @@ def check_names(recipe: Recipe) -> None:
     own_roles(recipe)
     sources = (*(recipe.data.train or ()), *(recipe.data.eval or ()))
     Scorer(recipe.reward, [source.reward for source in sources if source.reward])
-    code_of(recipe.environment)
+    if recipe.environment.agent:
+        agent_of(recipe.environment)
+    elif recipe.environment.command:
+        command_of(recipe.environment)
+    else:
+        code_of(recipe.environment)
 
 
 def algorithm_of(recipe: Recipe) -> Algorithm:

@@ -24,7 +24,8 @@ LENGTH = ("train.steps", "train.epochs")
 LEARNING = (
     *("train.lr", "train.lr_schedule", "train.warmup_steps", "train.max_grad_norm", "critic.lr"),
     *("rollout.max_staleness", "scoring.timeout_s", "scoring.memory", "environment.timeout_s"),
-    *("environment.memory", "train.routing_replay"),
+    *("environment.memory", "environment.max_calls", "environment.context_tokens"),
+    "train.routing_replay",
 )
 """These change what is learnt, so they may change only in a run that the user has named."""
 KEEPING = (

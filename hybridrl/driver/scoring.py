@@ -8,7 +8,7 @@ import itertools
 import math
 import sys
 from collections import deque
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +26,7 @@ from hybridrl.core.plugins import name_of
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.run_files import json_rows
 from hybridrl.core.terminal import printable
-from hybridrl.outputs.monitoring.logged_rows import parsed
+from hybridrl.outputs.monitoring.logged_rows import parsed, whole_episodes
 from hybridrl.tasks.data import understand_sources
 from hybridrl.tasks.data.files import read_rows
 from hybridrl.tasks.data.layouts import understand_rows
@@ -233,18 +233,23 @@ def _own_rewards_in(stored: dict[str, Any]) -> set[str]:
 
 def _read_log(path: Path, data: DataSettings, allowed: Collection[str] | None) -> Iterator[Entry]:
     """Read a rollout log. Rows keep their own rewards, unless `allowed` is None."""
+    number = size = 0
+
+    def counted(lines: Iterable[bytes]) -> Iterator[bytes]:
+        nonlocal number, size
+        for line in filter(bytes.strip, lines):
+            number, size = number + 1, len(line)
+            yield line
+
     with path.open("rb") as file:
-        lines, sizes = itertools.tee(filter(bytes.strip, file))
-        rows = parsed(lines)
-        for number, size in enumerate(map(len, sizes), 1):
-            where = f"{path}, line {number}"
-            try:
-                values = next(rows)
+        try:
+            for values in whole_episodes(parsed(counted(file))):
                 response = _logged_response(values, _logged_prompt(values, data, allowed))
-                yield Entry(response, where, size, values["group"], values.get("extra_reward") or 0)
-            except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
-                reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-                raise InputError(f"{where}: not a logged response: {reason}.") from None
+                extra = values.get("extra_reward") or 0
+                yield Entry(response, f"{path}, line {number}", size, values["group"], extra)
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"{path}, line {number}: not a logged response: {reason}.") from None
 
 
 def _logged_prompt(

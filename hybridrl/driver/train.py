@@ -295,7 +295,8 @@ def next_commands(recipe: Recipe, steps: int, loop: Loop) -> Iterator[str]:
         words = [*program, "eval", str(folder)]
         if not (recipe.data.eval or recipe.data.eval_fraction):
             words.append("data.eval=FILE")
-            if recipe.reward_model.path and recipe.reward == AUTO and not recipe.environment.name:
+            is_scored = recipe.reward != AUTO or recipe.environment.gives_rewards
+            if recipe.reward_model.path and not is_scored:
                 words.append("reward=NAME")
         yield f"To evaluate it:   {shlex.join(words)}"
     epochs = recipe.train.epochs

@@ -36,7 +36,8 @@ def scoring_code(recipe: Recipe) -> list[Any]:
     """List the user's code that an evaluation needs too, as names or objects."""
     named = [part.name for part in recipe.reward]
     own = [source.reward for source in recipe.data.train or ()]
-    return [x for x in (*named, *own, recipe.environment.name, *recipe.environment.tools) if x]
+    played = recipe.environment.name, recipe.environment.agent, *recipe.environment.tools
+    return [x for x in (*named, *own, *played) if x]
 
 
 def training_code(recipe: Recipe) -> list[Any]:

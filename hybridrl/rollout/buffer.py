@@ -75,7 +75,7 @@ class RolloutGroup:
         episode.answered, episode.extracted = score.answered, score.extracted
         episode.error, episode.failed_parts = score.error, score.failed_parts
         if self.is_complete:
-            share_prompt_routes([self.episodes[x.id] for x in self.requests], len(prompt.tokens))
+            share_prompt_routes([self.episodes[x.id] for x in self.requests])
 
 
 def episodes_of(groups: Sequence[RolloutGroup], first: int = 0) -> list[Episode]:

@@ -271,7 +271,7 @@ class Scoring:
 
     def decode(self, episode: Episode) -> str:
         """Return the text to judge: the last of several turns, or all but the stop token."""
-        if episode.turns:
+        if any(each["role"] == "assistant" for each in episode.turns):
             return episode.response
         tokens = episode.tokens[episode.loss_mask.argmax() :].tolist()
         return decode_turn(self.tokenizer, tokens, self.stop_tokens)
@@ -296,7 +296,7 @@ class Scoring:
         )
         if not group.is_scored_together:
             return response
-        ids = episode.tokens[len(group.prompt.tokens) :].tolist()
+        ids = episode.tokens[episode.loss_mask.argmax() :].tolist()
         return response._replace(together=len(group.requests), token_ids=ids, turns=episode.turns)
 
     def _progress(self, group: RolloutGroup) -> TrainingProgress:

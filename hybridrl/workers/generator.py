@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Coroutine, Sequence
 from concurrent import futures
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from hybridrl.backends import selection
 from hybridrl.backends.engine import Engine, EngineSettings, Request, StopStrings
@@ -25,11 +25,10 @@ from hybridrl.core.batch import Episode
 from hybridrl.core.processes import working_frame
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.routes import add_routes, routed_tokens
-from hybridrl.core.sampling import Generate, seed_of
+from hybridrl.core.sampling import Ending, Generate, Turn, seed_of
 from hybridrl.workers.stall import Stall
 
 T = TypeVar("T")
-Ending = Literal["stop", "length"]
 
 # How long first turns wait for each other: if the engine has other work; if it has none, for each
 # next one; and then for all of them, since each environment may need a new process.
@@ -116,20 +115,28 @@ class EpisodeRunner:
         self, request: Request, prompt: Prompt, ready: asyncio.Semaphore, gate: asyncio.Event
     ) -> Episode:
         episode = Episode.of(request.tokens)
+        open_turns = 0
 
-        async def generate(limit: int) -> Ending:
+        async def generate(limit: int, turn: Turn | None = None) -> Ending:
             self.turns += 1
             if not gate.is_set():
                 ready.release()
                 await gate.wait()
-            return await self._sample_turn(request, episode, limit)
+            if not turn:
+                return await self._sample_turn(request, episode, limit)
+            stops = request.stop_strings + turn.stop_strings
+            own = replace(request, seed=turn.seed, stop_strings=stops)
+            return await self._sample_turn(own, turn.episode, limit)
 
-        async def generate_for_agent(limit: int) -> Ending:
-            self.waiting -= 1
+        async def generate_for_agent(limit: int, turn: Turn | None = None) -> Ending:
+            nonlocal open_turns
+            self.waiting -= not open_turns
+            open_turns += 1
             try:
-                return await generate(limit)
+                return await generate(limit, turn)
             finally:
-                self.waiting += 1
+                open_turns -= 1
+                self.waiting += not open_turns
 
         limit = request.max_new_tokens
         if not self._agent:

@@ -11,7 +11,7 @@ from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.algorithms.schedule import Schedule
 from hybridrl.backends import selection
 from hybridrl.backends.hf.meta_model import ModelSource, find_source
-from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig
+from hybridrl.backends.trainer import COMPUTED, OptimizerConfig, RuntimeConfig
 from hybridrl.cluster.group import Pending
 from hybridrl.cluster.pool import ResourcePool
 from hybridrl.cluster.worker import Worker
@@ -168,6 +168,8 @@ T = TypeVar("T", bound=TrainedWorker)
 class TrainedGroup(Role[T]):
     """The driver's handle on the policy or the critic. Without `training` the model is frozen."""
 
+    _metric_prefix = ""
+
     def __init__(
         self,
         pool: ResourcePool,
@@ -199,7 +201,13 @@ class TrainedGroup(Role[T]):
             if may_stop:  # Once the weights have moved, a step can only be finished.
                 calls[0].result()
                 watchdog.may_abandon = False
-        return Pending.all(calls).then(lambda each: metrics([ranks[0] for ranks in each], lr))
+
+        def summed(results: list[list[dict[str, float]]]) -> dict[str, Any]:
+            statistics = [dict(ranks[0]) for ranks in results]
+            computed = sum(int(each.pop(COMPUTED, 0)) for each in statistics)
+            return metrics(statistics, lr) | {self._metric_prefix + COMPUTED: computed}
+
+        return Pending.all(calls).then(summed)
 
     def _old_logprobs(self, batches: list[Batch]) -> list[Batch]:
         return Pending.all([self.scatter(TrainedWorker.old_logprobs, x) for x in batches]).result()

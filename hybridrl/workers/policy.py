@@ -76,7 +76,8 @@ class PolicyGroup(TrainedGroup[PolicyWorker]):
 
     def learn(self, batch: Batch, step: int) -> Pending[dict[str, Any]]:
         if not self.learns_in_step(step):  # The critic is warming up.
-            return Pending.of({"grad_norm": 0.0, "logprob_gap": None, "tokens/trained": 0})
+            counts = dict.fromkeys(("tokens/trained", "tokens/computed"), 0)
+            return Pending.of({"grad_norm": 0.0, "logprob_gap": None, **counts})
         return super().learn(batch, step).then(_with_share_of_routes)
 
     def endpoints(self) -> Pending[list[Endpoint]]:

@@ -30,6 +30,8 @@ class CriticWorker(TrainedWorker):
 
 
 class CriticGroup(TrainedGroup[CriticWorker]):
+    _metric_prefix = "critic/"
+
     def annotate(self, batch: Batch) -> Pending[Batch]:
         return self.scatter(CriticWorker.values, batch.only("tokens", "loss_mask"))
 

@@ -1,17 +1,21 @@
 """Lays a batch's rows end to end in micro-batches, with each shared prefix appearing once."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hybridrl.backends.hf.family import Packing
-from hybridrl.core.balancing import Size, into_microbatches, kept_together
+from hybridrl.core.balancing import Size, into_microbatches
 from hybridrl.core.batch import Batch
 from hybridrl.core.devices import to_device
 from hybridrl.core.microbatch import LossUnit, MicroBatch, Segments
+
+_FEWEST_WORTH_A_FORK = 32
+"""A fork costs a gather of keys, and in a recurrent layer one more call of the kernel."""
 
 
 class _Branch(NamedTuple):
@@ -23,15 +27,14 @@ class _Branch(NamedTuple):
     """The places in the batch of the loss tokens that no earlier branch has."""
     logit_depths: Tensor
     """For each of those, the index in `context` whose output predicts it."""
-    reused: int = 0
-    """The number of first tokens that earlier branches of the same piece feed."""
 
 
 class Packer:
     """Divides a batch into pieces, and packs any choice of them into a micro-batch.
 
-    A piece is a row. If the loss is a sum over tokens, a tree with more than `token_limit` tokens
-    is cut into several pieces, each of which feeds its own copy of their common ancestors.
+    If the loss is a sum over tokens, each branch is a piece, so a large tree can be cut. Otherwise
+    a piece is a row. In the order of their tokens, branches have their longest common prefix with
+    a neighbour. So each is fed from where it leaves the one before it, whichever row that is of.
     """
 
     def __init__(
@@ -49,23 +52,32 @@ class Packer:
         self._inputs = {name: padded(each, len(each) + 1) for name, each in inputs.items()}
         self._fields = {name: batch[name] for name in fields if name in batch}
         self._pads, self._shares = packing < Packing.PACKED, packing == Packing.SHARED_PREFIXES
-        self._token_limit = token_limit
-        self._pieces: list[list[_Branch]] = []
-        self._fed_by = torch.zeros(len(batch["tokens"]), dtype=torch.long)
-        for branches in _branches_of_rows(batch, after):
-            self._add_pieces(branches, token_limit if unit == "token" else torch.inf)
-        self._sizes = [self._size_of(index) for index in range(len(self._pieces))]
-        self.sizes = self._sizes
+        self._token_limit, groups = token_limit, batch["group"].tolist()
+        self._branches: list[_Branch] = []
+        self._pieces: list[list[int]] = []
+        together: dict[int, list[int]] = defaultdict(list)
+        for group, branches in zip(groups, _branches_of_rows(batch, after), strict=True):
+            own = list(range(len(self._branches), len(self._branches) + len(branches)))
+            self._branches += branches
+            for piece in [[each] for each in own] if unit == "token" else [own]:
+                together[group if unit == "group" else len(self._pieces)].append(len(self._pieces))
+                self._pieces.append(piece)
+        self._ranks = list(range(len(self._branches)))
+        """Each branch's place in the order in which branches are fed."""
+        self._common: list[int] = []
+        """In that order, the number of first tokens that each has in common with the next."""
+        if self._shares:
+            self._sort_branches()
+        # The plan leaves room to gather a micro-batch's keys for each of a group's responses.
+        self.sizes = self._sizes(together.values(), 1 + max(Counter(groups).values(), default=0))
         """What balancing deals out. Their `rows` are numbers of pieces."""
-        if unit == "group":
-            self.sizes = kept_together(self._sizes, batch["group"].tolist())
 
     def microbatches(self, attention_span: float, at_least: int = 0) -> list[list[int]]:
         """Choose each micro-batch's pieces. `at_least` matches another rank's count."""
         if not self._pads:
             return into_microbatches(self.sizes, self._token_limit, attention_span, at_least)
         lengths = {
-            size.rows: [len(branch.context) for row in size.rows for branch in self._pieces[row]]
+            size.rows: [len(self._branches[n].context) for n in self._branches_in(size.rows)]
             for size in self.sizes
         }
         chosen: list[list[int]] = []
@@ -80,36 +92,22 @@ class Packer:
 
     def pack(self, pieces: Sequence[int], device: torch.device) -> MicroBatch:
         """Pack the pieces. With none, make a filler that keeps this rank in the collectives."""
-        chosen = [self._pieces[index] for index in pieces]
-        chosen = chosen or [[_Branch(self._padding, self._padding, torch.tensor([0]))]]
-        fed, positions, keys, parents, logit_indices = [], [], [], [], []
-        slot_of = torch.empty(int(self._padding) + 1, dtype=torch.long)
-        end, longest = 0, max(len(branch.context) for piece in chosen for branch in piece)
-
-        def feed(context: Tensor, known: int) -> Tensor:
-            """Add a segment for all but the first `known` tokens. Returns every token's slot."""
-            nonlocal end
-            if len(new := context[known:]):
-                slots = torch.arange(end, end := end + len(new))
-                keys.append(torch.cat([slot_of[context[:known]], slots]))
-                parents.append(int(keys[-1][known - 1]) if known else -1)
-                fed.append(new)
+        filler = _Branch(self._padding, self._padding, torch.tensor([0]))
+        branches = {n: self._branches[n] for n in self._branches_in(pieces)} or {-1: filler}
+        fed, positions, keys, parents, logit_indices = [], [], [], [], {}
+        slots, end = self._padding[:0], 0
+        longest = max(len(branch.context) for branch in branches.values())
+        for number, known in self._in_order(branches) if pieces else [(-1, 0)]:
+            context, _, logit_depths = branches[number]
+            if self._pads:  # Each branch is a sequence of its own.
+                context = torch.cat([context, self._padding.expand(longest - len(context))])
+            slots = torch.cat([slots[:known], torch.arange(end, end := end + len(context) - known)])
+            if known < len(context):
+                fed.append(context[known:])
                 positions.append(torch.arange(known, len(context)))
-                slot_of[new] = slots
-                return keys[-1]
-            return slot_of[context]
-
-        prefixes = [self._sizes[index][1:3] for index in pieces] or [(None, 0)]
-        for (_, shared), members in itertools.groupby(range(len(chosen)), prefixes.__getitem__):
-            group = [chosen[index] for index in members]
-            shared = shared if len(group) > 1 else 0
-            prefix = feed(group[0][0].context[:shared], 0)
-            for first, *others in group:
-                slot_of[first.context[:shared]] = prefix
-                for context, _, logit_depths, reused in (first._replace(reused=shared), *others):
-                    if self._pads:  # Each branch is a sequence of its own.
-                        context = torch.cat([context, self._padding.expand(longest - len(context))])
-                    logit_indices.append(feed(context, reused)[logit_depths])
+                keys.append(slots)
+                parents.append(int(slots[known - 1]) if known else -1)
+            logit_indices[number] = slots[logit_depths]
 
         def moved(parts: Sequence[Tensor]) -> Tensor:
             return to_device(torch.cat(list(parts)), device)
@@ -122,15 +120,15 @@ class Packer:
         inputs = {name: to_device(each[places], device) for name, each in self._inputs.items()}
         if not self._pads:
             inputs["position_ids"] = to_device(torch.cat(positions)[None], device)
-        trained = torch.cat([branch.trained for piece in chosen for branch in piece])
-        counts = [sum(len(branch.trained) for branch in piece) for piece in chosen]
+        trained = torch.cat([branch.trained for branch in branches.values()])
+        counts = [sum(len(branches[n].trained) for n in self._pieces[x]) for x in pieces] or [1]
         queries, key_lengths = [len(each) for each in fed], [len(each) for each in keys]
         key_index = moved(keys) if key_lengths != queries else None
         cu_seqlens = cumulative(queries), cumulative(key_lengths)
         return MicroBatch(
             inputs,
             Segments(queries, key_lengths, *cu_seqlens, key_index, parents),
-            moved(logit_indices),
+            moved([logit_indices[number] for number in branches]),
             labels=to_device(self._inputs["input_ids"][trained], device),
             row_index=moved([torch.full((count,), index) for index, count in enumerate(counts)]),
             counts=counts,
@@ -139,36 +137,58 @@ class Packer:
 
     def batch_order(self) -> Tensor:
         """Return the index that puts the loss tokens of all pieces into the batch's order."""
-        trained = [branch.trained for piece in self._pieces for branch in piece]
+        trained = [branch.trained for branch in self._branches]
         return torch.cat(trained or [self._padding[:0]]).argsort()
 
-    def _add_pieces(self, branches: Sequence[_Branch], token_limit: float) -> None:
-        """Add one row, and start a new piece at each branch that would pass the limit."""
-        self._pieces.append([])
-        tokens = 0
-        for branch in branches:
-            context, reused = branch.context, 0
-            if self._shares and tokens:
-                reused = int((self._fed_by[context] == len(self._pieces)).sum())
-            if tokens and tokens + len(context) - reused > token_limit:
-                self._pieces.append([])
-                tokens = reused = 0
-            self._pieces[-1].append(branch._replace(reused=reused))
-            self._fed_by[context] = len(self._pieces)
-            tokens += len(context) - reused
+    def _branches_in(self, pieces: Iterable[int]) -> list[int]:
+        return [number for piece in pieces for number in self._pieces[piece]]
 
-    def _size_of(self, index: int) -> Size:
-        """Measure a piece. Neighbours share a prefix if all the model's inputs agree on it.
+    def _sort_branches(self) -> None:
+        """Order them by their ids. A prefix is common only if all the model's inputs agree."""
+        ids, contexts = self._inputs["input_ids"].int(), [x.context for x in self._branches]
+        order = sorted(self._ranks, key=lambda number: ids[contexts[number]].numpy().tobytes())
+        for rank, number in enumerate(order):
+            self._ranks[number] = rank
+        for first, second in itertools.pairwise(contexts[number] for number in order):
+            count = min(len(first), len(second))
+            for each in self._inputs.values():
+                differing = (each[first[:count]] != each[second[:count]]).nonzero()
+                count = int(differing[0, 0]) if len(differing) else count
+            self._common.append(count)
 
-        The prompt's last token predicts the response's first, so it stays with the response.
-        """
-        piece = self._pieces[index]
-        context, _, logit_depths, _ = piece[0]
-        shared = int(logit_depths[0]) if self._shares and len(logit_depths) else 0
-        prefix = [each[context[:shared]].numpy().tobytes() for each in self._inputs.values()]
-        tokens = sum(len(branch.context) - branch.reused for branch in piece)
-        pairs = sum(len(branch.context) ** 2 - branch.reused**2 for branch in piece)
-        return Size((index,), prefix if shared else index, shared, tokens, pairs)
+    def _in_order(self, numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
+        """Yield branches as they are fed, each with the tokens that it takes from the last one."""
+        last = None
+        for number in sorted(numbers, key=self._ranks.__getitem__):
+            rank, (_, _, depths) = self._ranks[number], self._branches[number]
+            known = 0 if last is None else min(self._common[last:rank], default=0)
+            prompt = int(depths[0]) + 1 if len(depths) else 1
+            if known < min(_FEWEST_WORTH_A_FORK, prompt / 4):
+                known = 0
+            yield number, known if known >= prompt + _FEWEST_WORTH_A_FORK else min(known, prompt)
+            last = rank
+
+    def _cost(self, numbers: Sequence[int]) -> tuple[int, int]:
+        """Count the tokens that these branches feed together, and their `Size.pairs`."""
+        spans = [(len(self._branches[n].context), known) for n, known in self._in_order(numbers)]
+        return sum(end - start for end, start in spans), sum(x**2 - y**2 for x, y in spans)
+
+    def _sizes(self, bundles: Iterable[list[int]], keys_per_token: int) -> list[Size]:
+        """Measure the pieces that stay together, and what they share with those before them."""
+        sizes: list[Size] = []
+        before: list[int] = []
+        for pieces in sorted(bundles, key=lambda each: self._ranks[self._pieces[each[0]][0]]):
+            own = self._branches_in(pieces)
+            tokens, pairs = self._cost(own)
+            shared = sizes[-1].tokens + tokens - self._cost(before + own)[0] if sizes else 0
+            # Each loss token takes memory in the head, even if another row computes it.
+            trained = sum(len(self._branches[number].trained) for number in own)
+            shared = max(0, min(shared, tokens - trained))
+            keys = sum(len(self._branches[number].context) for number in own)
+            run = sizes[-1].prefix if shared else len(sizes)
+            sizes.append(Size(tuple(pieces), run, shared, tokens, pairs, keys / keys_per_token))
+            before = own
+        return sizes
 
 
 def padded(tensor: Tensor, length: int) -> Tensor:

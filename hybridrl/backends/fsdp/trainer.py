@@ -18,7 +18,7 @@ from hybridrl.backends.fsdp.packing import Packer
 from hybridrl.backends.fsdp.sharding import local, shard_count
 from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.hf.meta_model import ModelSource, attention_span
-from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig, ShouldStop
+from hybridrl.backends.trainer import COMPUTED, OptimizerConfig, RuntimeConfig, ShouldStop
 from hybridrl.core.batch import Batch
 from hybridrl.core.devices import release_cached_memory
 from hybridrl.core.microbatch import MicroBatch, ModelOutput, Objective
@@ -166,6 +166,9 @@ class FsdpTrainer:
 
         def loss_of(pieces: list[int], microbatch: MicroBatch, output: ModelOutput) -> Tensor:
             loss, statistics = objective(output, microbatch) if pieces else (output.main * 0, {})
+            if pieces:
+                fed = torch.tensor(microbatch.inputs["input_ids"].numel())
+                statistics = statistics | {COMPUTED: fed}
             for name, value in statistics.items() if self.model.mesh.reports else ():
                 sums[name] = sums.get(name, 0) + value.detach().double()
             return loss.sum() * float(self.optimizer.loss_scale)

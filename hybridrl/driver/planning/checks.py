@@ -21,6 +21,7 @@ KEYS = {
     "expert": "train.expert_parallel",
     "replicas": "train.replicas",
 }
+_AGENT_CONTEXT_TOKENS = 8192
 
 
 def policy_devices(recipe: Recipe, devices: int) -> int:
@@ -116,6 +117,19 @@ def prompt_that_fits(
         prompt = context - new_tokens
         notes = [f"A prompt may have at most {prompt} tokens, to leave {new_tokens} in {limit}."]
     return prompt, notes
+
+
+def context_of_agents(recipe: Recipe, shapes: Mapping[str, Shape], least: int) -> int:
+    """Return the longest sequence of an agent's. By default it holds the `least` of a row's."""
+    contexts = [shapes[role].context for role in ("policy", "critic") if role in shapes]
+    most = min(filter(None, contexts), default=None)
+    if not (given := recipe.environment.context_tokens):
+        return max(least, min(_AGENT_CONTEXT_TOKENS, most or _AGENT_CONTEXT_TOKENS))
+    if most and given > most:
+        raise InputError(
+            f"environment.context_tokens={given} exceeds the model's context. Use {most} or less."
+        )
+    return given
 
 
 def fewest_devices(layout: ParallelDims) -> int:

@@ -27,6 +27,8 @@ class Job:
     engine: EngineDescription
     has_flash_attn: bool
     prompt_tokens: int
+    response_tokens: int
+    """The most that follow a prompt in training. An agent may fill the rest of its context."""
     extra_bytes: Mapping[str, int]
     notes: tuple[str, ...]
     frozen: bool
@@ -50,7 +52,7 @@ class Job:
     @property
     def trajectory_tokens(self) -> int:
         """The longest prompt and response that are trained on."""
-        return self.prompt_tokens + self.recipe.rollout.max_new_tokens
+        return self.prompt_tokens + self.response_tokens
 
     @property
     def group_tokens(self) -> int:
@@ -102,13 +104,19 @@ def job_for(
     checks.check_layout(recipe.train.layout, sharing, devices, hypothetical)
     prompt, notes = checks.prompt_that_fits(recipe, shapes, longest_prompt, data_loaded)
     dtype, rollout = checks.compute_type(recipe.model.dtype, hardware), recipe.rollout
+    response = rollout.max_new_tokens
+    longest = prompt + max(response, recipe.eval.max_new_tokens or 0)
+    if recipe.environment.has_agent:
+        longest = checks.context_of_agents(recipe, shapes, longest)
+        prompt = min(prompt, longest - 1)
+        response = longest - prompt
 
     def describe(name: str) -> EngineDescription:
         return ENGINES[name](
             shape=shapes["policy"],
             on_gpu=hardware.kind == "cuda",
             dtype=dtype,
-            max_tokens=prompt + max(rollout.max_new_tokens, recipe.eval.max_new_tokens or 0),
+            max_tokens=longest,
             tensor_parallel=rollout.tensor_parallel,
             args=checks.engine_args(rollout, name),
         )
@@ -130,6 +138,7 @@ def job_for(
         engine=engine,
         has_flash_attn=not hypothetical and hardware.kind == "cuda" and not flash_attn_error(),
         prompt_tokens=prompt,
+        response_tokens=response,
         extra_bytes=extra_bytes,
         notes=(*notes, *unpacked, *([] if rollout.replay else passed_over)),
         frozen=frozen,

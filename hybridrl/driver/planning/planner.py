@@ -174,6 +174,9 @@ def _ladders(job: Job) -> Iterator[Sequence[Changes]]:
     else:
         fewest = count - job.policy_devices + (1 if dedicated else size)
         yield [{"cluster.devices": n} for n in range(count - step, fewest - 1, -step)]
+    if recipe.environment.has_agent:
+        shorter = range(_FEWEST_TOKENS, job.trajectory_tokens, _FEWEST_TOKENS)
+        yield [{"environment.context_tokens": n} for n in reversed(shorter)]
     for key, tokens in (
         ("rollout.max_new_tokens", recipe.rollout.max_new_tokens),
         ("eval.max_new_tokens", recipe.eval.max_new_tokens or 0),

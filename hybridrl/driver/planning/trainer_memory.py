@@ -252,13 +252,14 @@ def hardest_microbatches(job: Job, role: str, token_limit: int, chunk: int) -> l
     pieces = len(job.pieces_of_group(token_limit)) if packs else ceil_div(size, rows)
     in_round = min(MICROBATCHES_PER_STAGE * layout.pipeline, max(layout.pipeline, groups * pieces))
     if not packs:
-        tokens, scored = rows * longest, rows * rollout.max_new_tokens
+        tokens, scored = rows * longest, rows * job.response_tokens
         return [Microbatch(tokens, tokens, scored, longest, chunk, in_round)]
     # A trajectory above the limit gets a micro-batch to itself.
     tokens = max(longest, min(token_limit, groups * job.group_tokens))
-    shares = job.shares_prompts and size > 1 and role != "reward_model"
-    fewest = max(0, tokens - groups * size * rollout.max_new_tokens)
-    most = min(groups * job.prompt_tokens, tokens * job.prompt_tokens // (job.prompt_tokens + size))
+    shares = job.shares_prompts
+    fewest = max(0, tokens - groups * size * job.response_tokens)
+    prompt = longest if job.recipe.environment.has_agent else job.prompt_tokens
+    most = min(groups * prompt, tokens * prompt // (prompt + size))
     own = ceil_div(tokens, layout.sequence)
     return [
         Microbatch(

@@ -13,6 +13,9 @@ from hybridrl.outputs.monitoring.statistics import fmean
 GAP_LIMITS = {"float32": 1e-2, "float16": 0.1, "bfloat16": 0.25}
 """A `logprob_gap` above these stops the run, and one above a fifth of them is diagnosed."""
 
+FEW_REUSED = 0.5
+"""Below this `calls/reused`, a step also logs where an agent's calls part."""
+
 _STEPS = 5
 """How long most signs must last. One odd batch is no diagnosis."""
 _FEWEST_TOKENS_FOR_A_GAP = 64
@@ -108,6 +111,12 @@ def cut_off(history: History) -> str | None:
     if not shares or min(shares) <= 0.5:
         return None
     limit = history.setting("rollout.max_new_tokens")
+    if _has_agent(history):
+        return (
+            f"For {_STEPS} steps, {fmean(shares):.0%} of the episodes ended on a call that met a "
+            "limit. If calls/refused is above 0, raise environment.context_tokens or "
+            f"environment.max_calls. Otherwise try rollout.max_new_tokens={2 * limit} {_ANEW}."
+        )
     turns = history.recent("response/turns", _STEPS)
     if turns and fmean(turns) > 0.75 * (most := history.setting("environment.max_turns")):
         return (
@@ -200,7 +209,7 @@ def evaluation_falls(history: History) -> str | None:
 def timeouts(history: History) -> str | None:
     if (share := _share_of_responses(history, "scoring/timeout")) <= 0.05:
         return None
-    plays = history.setting("environment.name")
+    plays = history.setting("environment.name") or _has_agent(history)
     return (
         f"In 3 steps, scoring ran out of time for {share:.0%} of the responses. Try "
         f"scoring.timeout_s={2 * history.setting('scoring.timeout_s'):g}. If the cores are "
@@ -216,6 +225,18 @@ def reward_errors(history: History) -> str | None:
         f"In 3 steps, the reward or the environment raised, crashed or ran out of memory for "
         f"{share:.0%} of the responses, which count as wrong. Their lines in rollouts/ have the "
         "errors."
+    )
+
+
+def unshared_calls(history: History) -> str | None:
+    shares = history.between("calls/reused", history.step - 2, history.step)
+    parting = history.texts.get(("calls/parting", history.step))
+    if not (parting and shares and max(shares) < FEW_REUSED):
+        return None
+    return (
+        f"They reuse only {fmean(shares):.0%} of the tokens that they could, so the rest is "
+        f"computed for each call. {parting} If the agent means to go on with a conversation, keep "
+        "its system prompt, tools and earlier messages as they were, and add what changes last."
     )
 
 
@@ -246,6 +267,7 @@ CHECKS: dict[str, Callable[[History], str | None]] = {
     "Training reward rises while evaluation falls": evaluation_falls,
     "Rewards are timing out": timeouts,
     "Rewards are failing": reward_errors,
+    "An agent's calls do not share their prefixes": unshared_calls,
     "One rank is always late": late_rank,
 }
 
@@ -284,6 +306,10 @@ def _rewards_are_flat(history: History) -> bool:
     settings = AlgorithmSettings.model_construct(**history.recipe.get("algorithm", {}))
     by_group = settings.with_preset().advantage in GROUP_ADVANTAGES
     return by_group or not any(history.recent("reward/std", _STEPS))
+
+
+def _has_agent(history: History) -> bool:
+    return bool(history.setting("environment.agent") or history.setting("environment.command"))
 
 
 def _solved(history: History) -> bool:

@@ -27,6 +27,8 @@ class History:
     """Each metric's steps, in order, and its finite values there."""
     records: dict[str, list[int]] = field(default_factory=dict)
     """The places in each column of the values that were higher than all before them."""
+    texts: dict[tuple[str, int], str] = field(default_factory=dict)
+    """The metrics that are text, by their name and step."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -60,6 +62,8 @@ class History:
     def add(self, metrics: Mapping[str, Any]) -> None:
         self.step = step = metrics["step"]
         for name, value in metrics.items():
+            if isinstance(value, str):
+                self.texts[name, step] = value
             if isinstance(value, int | float) and math.isfinite(value):
                 if name not in self.columns:
                     self.columns[name], self.records[name] = ([], []), []

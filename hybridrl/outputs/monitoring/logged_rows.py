@@ -3,6 +3,7 @@
 import base64
 import datetime
 import decimal
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -57,6 +58,29 @@ def parsed(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
             last = last if last == row else row
             _, values["answer"], values["columns"] = last
         yield values
+
+
+def by_episode(lines: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """Group each episode's lines. One without `spans` is whole, whatever its neighbours are."""
+    for key, own in itertools.groupby(lines, lambda x: [x.get("episode")] * ("spans" in x)):
+        yield from [list(own)] if key else ([line] for line in own)  # noqa: B031 (one or the other)
+
+
+def whole_episodes(lines: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield one line for each episode, with all of its tokens in the order of their sampling."""
+    for own in by_episode(lines):
+        if "spans" not in own[0]:
+            yield own[0]
+            continue
+        tokens, sampled, earned = dict[int, int](), set[int](), []
+        for line in own:
+            places = [place for span in line["spans"] for place in range(*span)]
+            tokens.update(zip(places, line["tokens"], strict=True))
+            sampled.update(itertools.compress(places, line["loss_mask"]))
+            earned += [(places[at], reward) for at, reward in line["turn_rewards"]]
+        flat = [tokens[place] for place in sorted(tokens)]
+        mask = [int(place in sampled) for place in sorted(tokens)]
+        yield own[0] | {"tokens": flat, "loss_mask": mask, "turn_rewards": earned}
 
 
 def _json(cell: Any) -> str:

@@ -1,5 +1,6 @@
 """The metrics of a step's episodes, and those of an evaluation's."""
 
+import itertools
 import logging
 import math
 import statistics
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from hybridrl.core.batch import Batch, Episode
+from hybridrl.outputs.monitoring.diagnoses import FEW_REUSED
 from hybridrl.outputs.monitoring.statistics import counted, is_accuracy, mean, parts_of, summarise
 
 log = logging.getLogger(__name__)
@@ -61,6 +63,8 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
         metrics["response/turns"] = roles["assistant"] / len(batch)
         metrics["tools/calls"] = roles["tool"] / len(batch)
         metrics["tools/error_share"] = errors / roles["tool"] if roles["tool"] else None
+    if any(batch["calls"]) or any(batch["refused_calls"]):
+        metrics |= _call_metrics(batch)
     if "advantages" in batch:
         taught = batch["group"][batch.per_row(batch["advantages"].abs()) > 0]
         metrics["groups/no_signal"] = 1 - len(taught.unique()) / len(groups)
@@ -72,6 +76,29 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
     for name in batch.names:
         if name.startswith("metrics/"):
             metrics[name.removeprefix("metrics/")] = mean(torch.as_tensor(batch[name]).tolist())
+    return metrics
+
+
+def _call_metrics(batch: Batch) -> dict[str, Any]:
+    """Count agents' calls. A call could reuse all of its prompt, or all that the last one had."""
+    pairs = [pair for calls in batch["calls"] for pair in itertools.pairwise(calls)]
+    most = [min(x["prompt_tokens"] + x["tokens"], y["prompt_tokens"]) for x, y in pairs]
+    reused = sum(min(call["reused"], own) for (_, call), own in zip(pairs, most, strict=True))
+    metrics: dict[str, Any] = {
+        "calls/count": mean(map(len, batch["calls"])),
+        "calls/branches": mean(map(len, batch.branches())),
+        "calls/refused": sum(batch["refused_calls"]),
+        "calls/reused": reused / sum(most) if pairs else None,
+    }
+    numbered = (each for calls in batch["calls"] for each in enumerate(calls, 1))
+    parted = next(((n, call) for n, call in numbered if "parting" in call), None)
+    if parted and reused < FEW_REUSED * sum(most):
+        number, call = parted
+        before, theirs, ours = call["parting"]
+        metrics["calls/parting"] = (
+            f"Call {number} leaves call {(call['after'] or 0) + 1} after {call['reused']} tokens, "
+            f"which end in {before!r}. It has {ours!r} in place of {theirs!r}."
+        )
     return metrics
 
 

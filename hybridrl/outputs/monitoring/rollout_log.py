@@ -3,9 +3,9 @@
 The lines of an episode are neighbours, and repeat its header. Each sampled token has loss mask 1
 in the first line that holds it, and 0 in the others. If an episode forks, its lines also have
 `spans`: the ranges of places that their tokens have in the episode, by which a replay joins them.
+Only the first line of an agent's episode has its `calls`.
 """
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ from hybridrl.core import run_files
 from hybridrl.core.batch import Batch, Episode
 from hybridrl.core.errors import InputError
 from hybridrl.core.run_files import json_line
-from hybridrl.outputs.monitoring.logged_rows import parsed, row_fields
+from hybridrl.outputs.monitoring.logged_rows import by_episode, parsed, row_fields
 
 # These keys are a stored format. They do not follow changes to the fields of `Episode`.
 _HEADER_KEYS = (
@@ -28,6 +28,7 @@ _HEADER_KEYS = (
 )
 _TOKEN_KEYS = ("tokens", "loss_mask", "logprobs", "versions")
 _ROW_KEYS = ("answer", "columns")
+_AGENT_KEYS = ("calls", "refused_calls")
 
 
 def file_of(folder: Path, step: int) -> Path:
@@ -49,9 +50,10 @@ def lines_of(batch: Batch) -> Iterator[str]:
             above, (ending, later) = key, row_fields(answers[row], cells[row])
         header = {name: column[row] for name, column in columns.items()}
         own = {name: rows[row].numpy() for name, rows in arrays.items()}
+        once = {name: batch[name][row] for name in _AGENT_KEYS if batch[name][row]}
         for branch in _split(own, batch["turn_rewards"][row], branches):
-            yield f"{json_line(header | branch).rstrip().removesuffix('}')}, {ending}}}\n"
-            ending = later
+            yield f"{json_line(header | once | branch).rstrip().removesuffix('}')}, {ending}}}\n"
+            ending, once = later, {}
 
 
 def read_rollouts(folder: Path, step: int) -> list[Episode]:
@@ -65,9 +67,7 @@ def read_rollouts(folder: Path, step: int) -> list[Episode]:
 
     try:
         lines = map(_checked, parsed(numbered_lines()))
-        # A line without `spans` is a whole episode, whatever its neighbours are.
-        runs = itertools.groupby(lines, lambda x: x["episode"] if "spans" in x else object())
-        episodes = [_joined(list(own)) for _, own in runs]
+        episodes = [_joined(own) for own in by_episode(lines)]
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise InputError(f"{path}, line {number}: not a saved rollout ({error}).") from None
     if not episodes:
@@ -133,5 +133,6 @@ def _joined(lines: Sequence[dict[str, Any]]) -> Episode:
         raise ValueError("a branch of its episode is missing")
     if len(lines) > 1:
         arrays["parents"] = parents.astype(np.int32)
-    header = {name: lines[0][name] for name in (*_HEADER_KEYS, *_ROW_KEYS) if name in lines[0]}
+    names = (*_HEADER_KEYS, *_ROW_KEYS, *_AGENT_KEYS)
+    header = {name: lines[0][name] for name in names if name in lines[0]}
     return Episode(arrays, turn_rewards=turn_rewards, **header)

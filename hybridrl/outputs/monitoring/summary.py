@@ -14,6 +14,7 @@ from hybridrl.core.run_files import json_rows
 from hybridrl.core.terminal import duration
 from hybridrl.outputs.monitoring.diagnoses import findings
 from hybridrl.outputs.monitoring.history import History
+from hybridrl.outputs.monitoring.logged_rows import by_episode
 from hybridrl.outputs.monitoring.statistics import (
     PairedChange,
     counted,
@@ -76,7 +77,7 @@ def _outcomes(path: Path, _modified: int) -> dict[int, _Shares]:
             x.get("correct"),
             x.get("status", "ok"),
         )
-        for x in json_rows(path)
+        for x, *_ in by_episode(json_rows(path))
     ]
     values = counted([row[2] for row in rows], [row[3] for row in rows])
     groups = defaultdict(list)

@@ -20,6 +20,7 @@ from hybridrl.core.terminal import printable
 from hybridrl.outputs.monitoring.diagnoses import findings
 from hybridrl.outputs.monitoring.display import shortened
 from hybridrl.outputs.monitoring.history import History
+from hybridrl.outputs.monitoring.logged_rows import whole_episodes
 from hybridrl.outputs.monitoring.statistics import fmean
 from hybridrl.outputs.monitoring.summary import changes_since_start
 from hybridrl.outputs.ownership import OwnFiles
@@ -192,7 +193,7 @@ def _spread(items: Sequence[T], most: int) -> list[T]:
 
 def _groups(path: Path) -> Iterator[dict[str, Any]]:
     """Yield a step's first groups, without reading the rest of the file."""
-    groups = itertools.groupby(json_rows(path), lambda row: row.get("group"))
+    groups = itertools.groupby(whole_episodes(json_rows(path)), lambda row: row.get("group"))
     for number, group in itertools.islice(groups, _GROUPS):
         rows = list(itertools.islice(group, _RESPONSES))
         answer = rows[0].get("answer")
@@ -209,6 +210,8 @@ def _response(row: Mapping[str, Any]) -> dict[str, Any]:
     turns = row.get("turns") or [{"role": "assistant", "content": row.get("response")}]
     shown = {name: row.get(name) for name in ("reward", "advantage", "finish_reason", "status")}
     mask, earned = row.get("loss_mask", []), dict(row.get("turn_rewards") or ())
+    if calls := row.get("calls"):
+        return {**shown, "tokens": sum(mask), "calls": _calls(calls), "count": len(calls)}
     ends = (at for at, pair in enumerate(itertools.pairwise([*mask, 0])) if pair == (1, 0))
     turns = [
         {**turn, "reward": earned.get(next(ends, None))} if turn["role"] == "assistant" else turn
@@ -217,7 +220,21 @@ def _response(row: Mapping[str, Any]) -> dict[str, Any]:
     return {**shown, "tokens": sum(mask), "turns": _messages(turns)}
 
 
-def _messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def _calls(calls: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Give an agent's first calls. One `continues` another if it has all of that one's tokens."""
+    shown = []
+    for call in (calls := calls[:_MESSAGES]):
+        parent = None if call["after"] is None else calls[call["after"]]
+        continues = bool(parent and call["reused"] == parent["prompt_tokens"] + parent["tokens"])
+        said = [*call["messages"][-3:], {"role": "assistant", "content": call["text"]}]
+        place = {"after": call["after"], "reused": call["reused"], "continues": continues}
+        shown.append(place | {"turns": _messages(said, _CHARACTERS // len(calls))})
+    return shown
+
+
+def _messages(
+    messages: Sequence[Mapping[str, Any]], characters: int = _CHARACTERS
+) -> list[dict[str, Any]]:
     if (extra := len(messages) - _MESSAGES) > 0:
         gap = {"role": "not shown", "content": f"{extra} messages"}
         messages = [*messages[: _MESSAGES // 2], gap, *messages[-_MESSAGES // 2 :]]
@@ -227,7 +244,7 @@ def _messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         text = "\n".join(
             x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in parts
         )
-        text = shortened(text, _CHARACTERS // len(messages))
+        text = shortened(text, characters // len(messages))
         marks = {k: message[k] for k in ("name", "error", "reward") if message.get(k) is not None}
         shown.append({"role": str(message.get("role")), "text": text, **marks})
     return shown

@@ -231,9 +231,27 @@ function response(each) {
   );
   const turn = ({ role, text, name, error, reward }) => {
     const label = [role, name, error && "failed", reward != null && `reward ${number(reward)}`].filter(Boolean).join(" · ");
-    return el(role === "assistant" ? "div.turn" : "div.turn.observed", each.turns.length > 1 && el("small", label), text);
+    return el(role === "assistant" ? "div.turn" : "div.turn.observed", (each.calls || each.turns.length > 1) && el("small", label), text);
   };
-  return el(`article.${tone}`, head, el("div.text", each.turns.map(turn)));
+  return el(`article.${tone}`, head, el("div.text", each.calls ? tree(each, turn) : each.turns.map(turn)));
+}
+
+// A call that goes on from another stands below it. One that forks is set in, before that.
+function tree({ calls, count }, turn) {
+  const children = (parent) => calls.flatMap((call, i) => (call.after === parent ? [i] : []));
+  const branch = (i) => {
+    const { after, reused, continues, turns } = calls[i];
+    const from = after == null ? "" : continues ? `, after call ${after + 1}` : `, forks from call ${after + 1} at token ${number(reused)}`;
+    const next = children(i).findLast((child) => calls[child].continues);
+    const forks = children(i).filter((child) => child !== next);
+    return [
+      el("div.call", el("b", `call ${i + 1}${from}`), turns.map(turn)),
+      ...forks.map((child) => el("div.fork", branch(child))),
+      ...(next === undefined ? [] : branch(next)),
+    ];
+  };
+  const more = count > calls.length && el("small", `${count - calls.length} more calls are in rollouts/.`);
+  return [...children(null).map((root) => el("div.root", branch(root))), more];
 }
 
 function groups() {

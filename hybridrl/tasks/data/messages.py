@@ -59,10 +59,11 @@ def without_tool_role(messages: list[Message]) -> list[Message]:
 
 
 def continued(prompt: Sequence[Message], turns: list[Message]) -> list[Message]:
-    """Return the whole conversation. The first turn goes on from an opening in the prompt."""
-    if not (prompt and prompt[-1]["role"] == turns[0]["role"] == "assistant"):
+    """Return the whole conversation. The first turn joins a last message of the same role."""
+    if not (prompt and prompt[-1]["role"] == turns[0]["role"]):
         return [*prompt, *turns]
-    first = turns[0] | {"content": prompt[-1]["content"] + turns[0]["content"]}
+    gap = "" if turns[0]["role"] == "assistant" else "\n\n"
+    first = turns[0] | {"content": prompt[-1]["content"] + gap + turns[0]["content"]}
     return [*prompt[:-1], first, *turns[1:]]
 
 

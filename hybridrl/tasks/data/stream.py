@@ -51,6 +51,7 @@ class PromptStore:
             prompt.prompt_was_text,
             prompt.uses,
             marks,
+            prompt.template_args,
         )
         # One pickle, in which a value that `columns` and `cells` share is written once.
         self._records += pickle.dumps(((*content, prompt.source, prompt.reward), rest))

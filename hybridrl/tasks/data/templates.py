@@ -131,9 +131,16 @@ class ChatEncoder:
             self._check_arguments(self._given, "data.chat_template_args")
 
     def render(
-        self, messages: list[Message], where: str, own_args: Mapping[str, Any] | None = None
+        self,
+        messages: list[Message],
+        where: str,
+        own_args: Mapping[str, Any] | None = None,
+        may_continue: bool = True,
     ) -> str:
-        """Return a prompt's text, which holds every message. `own_args` are the row's."""
+        """Return a prompt's text, which holds every message. `own_args` are the row's.
+
+        With `may_continue`, a last message of the assistant's is the opening of the response.
+        """
         more = dict(own_args or {})
         if self._first_rules:
             return self._apply(messages, where, **more)
@@ -143,7 +150,7 @@ class ChatEncoder:
             messages = described_in(messages, more.pop("tools"))
         if (self._arguments | more).get("continue_final_message"):  # Only the assistant's is.
             more |= {"add_generation_prompt": True, "continue_final_message": False}
-        if messages[-1]["role"] != "assistant":
+        if not (may_continue and messages[-1]["role"] == "assistant"):
             return self._render_all(messages, where, more)
         before, opening = self._render_all(messages[:-1], where, more), messages[-1]["content"]
         rewrites = self._rewrites_for(messages[:-1], more) or ()
@@ -155,6 +162,11 @@ class ChatEncoder:
             ):
                 return text
         return before + opening
+
+    def takes(self, key: str) -> bool:
+        """Tell whether the template has a variable of this name that a caller may set."""
+        is_free = key.isidentifier() and key not in (*_FIXED, *_OF_TRANSFORMERS, "tools")
+        return is_free and bool(re.search(rf"\b{key}\b", self._text))
 
     def template_call(self, messages: list[Message]) -> tuple[list[Message], dict[str, Any]]:
         """Return the messages and arguments that the template gets for a prompt, once rewritten."""

@@ -7,9 +7,8 @@ import asyncio
 import contextlib
 import functools
 import inspect
-import os
-import sys
-from collections.abc import Callable, Collection, Sequence
+import logging
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,22 +17,23 @@ import cloudpickle
 from hybridrl.core.batch import Episode
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.environment import EnvironmentSettings
-from hybridrl.core.errors import HybridRLError, InputError, RunError
-from hybridrl.core.plugins import SerializedCode
+from hybridrl.core.errors import InputError
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.redaction import redacted
 from hybridrl.core.sampling import Generate, seed_of
-from hybridrl.tasks.data.messages import Message
+from hybridrl.tasks.data.messages import Message, continued
 from hybridrl.tasks.environments import built_in
 from hybridrl.tasks.environments.chat import CHARACTERS_A_TOKEN, Chat, schema_of
 from hybridrl.tasks.environments.environment import Environment, Feedback
-from hybridrl.tasks.environments.serving import Code, EnvironmentHost, EpisodeError, resolve
+from hybridrl.tasks.environments.pool import EpisodePool, as_failure, send_by_value, sendable
+from hybridrl.tasks.environments.serving import Code, EnvironmentHost, resolve
 from hybridrl.tasks.environments.tool_calls import ToolCall
 from hybridrl.tasks.environments.tools import Tool, ToolResult
-from hybridrl.tasks.isolation.fork_server import LOAD_TIMEOUT_S, ProcessLimits, spare_bytes
-from hybridrl.tasks.isolation.serving import Handler
-from hybridrl.tasks.isolation.supervisor import Failure, NoProcessError, Supervisor, UserProcess
+from hybridrl.tasks.isolation.fork_server import LOAD_TIMEOUT_S, ProcessLimits
+from hybridrl.tasks.isolation.supervisor import Failure, UserProcess
 from hybridrl.tasks.sandbox import SandboxError, run_python
+
+log = logging.getLogger(__name__)
 
 # A late call is cancelled inside its process. The process is ended only if it does not answer.
 GRACE_S = 2.0
@@ -41,9 +41,6 @@ _HINTS = {
     "timeout": "\nRaise environment.timeout_s, or give the call a time limit of its own.",
     "memory": "\nIf it needs that much, raise environment.memory or lower rollout.max_concurrent.",
 }
-MOST_PROCESSES = 1024
-_RESERVE_BYTES = 2**28
-_TIDYING_S = 5.0
 
 
 class AgentLoop:
@@ -59,17 +56,11 @@ class AgentLoop:
         kind, tools = code_of(settings)
         schemas = [schema_of(x) for x in tools.values()]
         self.chat = Chat(tokenizer, data, schemas, stop_tokens, settings.tool_format)
-        if (module := type(tokenizer).__module__).startswith("transformers_modules."):
-            # A model's own code, which another process cannot import by that name.
-            cloudpickle.register_pickle_by_value(sys.modules[module])
-        try:
-            finder = functools.partial(resolve, settings.name, settings.tools)
-            code, args = SerializedCode.of((kind, tools), finder), SerializedCode.of(settings.args)
-        except Exception as error:
-            raise InputError(
-                f"environment: this cannot be sent to a generator: {error}. Name it as "
-                "file.py:name, or create its clients and locks when it is called."
-            ) from None
+        if self.chat.warning:
+            log.warning(self.chat.warning)
+        send_by_value(tokenizer)
+        finder = functools.partial(resolve, settings.name, settings.tools)
+        code, args = sendable((kind, tools), finder), sendable(settings.args)
         if any(tool.function is built_in.python for tool in tools.values()):
             try:
                 run_python("")
@@ -122,18 +113,20 @@ class AgentLoop:
     ) -> None:
         """Add turns to `episode` until the environment ends it or a limit is reached."""
         session = EnvironmentSession(self._spec, self._pool, episode, seed_of(seed, "process"))
-        start = len(episode.tokens)
+        end = len(episode.tokens) + max_new_tokens
         try:
             with contextlib.suppress(EpisodeEnded):
                 if self._spec.class_name:
                     row = {**prompt.columns, "prompt": prompt.messages, "answer": prompt.answer}
                     # Not the sampler's, whose draws it would foretell. NumPy takes only 32 bits.
-                    await session.open(cloudpickle.dumps(row), seed_of(seed, "environment") % 2**32)
-                await self._turns(session, prompt, episode, generate, start + max_new_tokens)
+                    own_seed = seed_of(seed, "environment") % 2**32
+                    if observation := await session.open(cloudpickle.dumps(row), own_seed):
+                        self._observe_first(observation, prompt, episode, end)
+                await self._turns(session, prompt, episode, generate, end)
         finally:
             with contextlib.suppress(EpisodeEnded):
                 await session.finish()
-        if len(episode.tokens) == start:  # Even a failed response has a sampled token.
+        if not episode.sampled:  # Even a failed response has a sampled token.
             await generate(1)
 
     async def _turns(
@@ -167,6 +160,22 @@ class AgentLoop:
             if done or calls or not (may_go_on and self._observe(said, [], episode, end)):
                 episode.finish_reason = "stop" if stopped and done and not calls else "length"
                 return
+
+    def _observe_first(self, observation: str, prompt: Prompt, episode: Episode, end: int) -> None:
+        """Add it to the prompt's last message, since many templates refuse two of the user's."""
+        said = [{"role": "user", "content": self.chat.bounded(observation, self._most_tokens)}]
+        text = self.chat.render(continued(prompt.messages, said), prompt.id, prompt.template_args)
+        (tokens,) = self.chat.encode([text])
+        if len(tokens) >= end:
+            said_too_much = (
+                f"The environment's first observation has {len(tokens) - episode.length} tokens, "
+                "which leave the model none. Raise rollout.max_new_tokens."
+            )
+            episode.problems.append(said_too_much)
+            episode.failure = "error", said_too_much
+            raise EpisodeEnded
+        episode.restart(tokens)
+        episode.turns += said
 
     def _observe(
         self, messages: list[Message], calls: Sequence[ToolCall], episode: Episode, end: int
@@ -212,18 +221,18 @@ class EnvironmentSession:
     """One episode's calls of the user's code, in a process that it keeps until `finish`."""
 
     def __init__(
-        self, spec: EnvironmentSpec, pool: "EpisodePool", episode: Episode, seed: int
+        self, spec: EnvironmentSpec, pool: EpisodePool, episode: Episode, seed: int
     ) -> None:
         self._spec, self._pool, self._episode, self._seed = spec, pool, episode, seed
         self._process: UserProcess | None = None
         self._healthy = True
         self._needs_closing = False
 
-    async def open(self, row: bytes, seed: int) -> None:
+    async def open(self, row: bytes, seed: int) -> str | None:
         await self._take_process()
         await self.ask("create")
         self._needs_closing = True
-        await self.ask("reset", row, seed)
+        return await self.ask("reset", row, seed)
 
     async def ask(self, method: str, *arguments: Any) -> Any:
         """Call a method of the environment's class."""
@@ -292,14 +301,8 @@ class EnvironmentSession:
     async def _call(self, name: str, timeout_s: float, *request: Any) -> Any:
         assert self._process
         healthy, self._healthy = self._healthy, False
-        result = await self._process.call(name, *request, timeout_s=timeout_s, grace_s=GRACE_S)
-        if isinstance(result, HybridRLError):
-            raise result
-        if isinstance(result, MemoryError):
-            return Failure("memory", "was refused memory", str(result).rstrip())
-        if isinstance(result, EpisodeError):
-            cause, _, stack = str(result).partition(":\n")
-            return Failure("error", cause.removesuffix("."), stack)
+        call = self._process.call(name, *request, timeout_s=timeout_s, grace_s=GRACE_S)
+        result = as_failure(await call)
         self._healthy = healthy and not isinstance(result, Failure)
         return result
 
@@ -308,68 +311,3 @@ class EnvironmentSession:
         self._episode.problems.append(said)
         self._episode.failure = self._episode.failure or (failure.status, said)
         return EpisodeEnded()
-
-
-class EpisodePool:
-    """A generator's processes for the user's code, one for each episode under way."""
-
-    def __init__(self, load: Callable[[], Handler], limits: ProcessLimits) -> None:
-        self.supervisor = Supervisor(load, limits)
-        self._most_kept_bytes = limits.memory_bytes // 4
-        self._idle: list[UserProcess] = []
-        self._first_bytes: dict[UserProcess, int] = {}
-        """What each process held before its first episode."""
-        self._count = 0
-        self._released = asyncio.Event()
-        # A few at a time, so that the memory of those that load shows before more start.
-        self._taking = asyncio.Semaphore(min(8, len(os.sched_getaffinity(0))))
-
-    async def take(self, seed: int) -> UserProcess:
-        """Wait for a process, and begin an episode in it. The wait counts against no time limit."""
-        name = "Loading the environment"
-        async with self._taking:
-            while True:
-                process = await self._free_process()
-                failure = await process.call(name, "begin", seed, timeout_s=LOAD_TIMEOUT_S)
-                if failure is None:
-                    self._first_bytes.setdefault(process, process.held_bytes)
-                    process.forgive_memory()
-                    return process
-                was_idle = process in self._first_bytes
-                self._discard(process)
-                if not was_idle:
-                    raise RunError(f"{name} {failure}")
-
-    async def release(self, process: UserProcess, healthy: bool) -> None:
-        """Keep the process for a later episode, unless this one has left something behind."""
-        name = "The environment's clean-up"
-        if (
-            healthy
-            and await process.call(name, "end", timeout_s=_TIDYING_S) is True
-            and process.held_bytes - self._first_bytes[process] < self._most_kept_bytes
-        ):
-            self._idle.append(process)
-            self._released.set()
-        else:
-            self._discard(process)
-
-    async def _free_process(self) -> UserProcess:
-        while not self._idle:
-            self._released.clear()
-            if not self._count or (self._count < MOST_PROCESSES and spare_bytes() > _RESERVE_BYTES):
-                self._count += 1
-                try:
-                    return await self.supervisor.start_process()
-                except NoProcessError:
-                    self._count -= 1
-                    if not self._count:
-                        raise
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._released.wait(), 1)
-        return self._idle.pop()
-
-    def _discard(self, process: UserProcess) -> None:
-        process.end()
-        self._first_bytes.pop(process, None)
-        self._count -= 1
-        self._released.set()

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import inspect
 import json
-import logging
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -38,8 +37,6 @@ from hybridrl.tasks.reasoning import (
     pieces_of,
     without_shared_start,
 )
-
-log = logging.getLogger(__name__)
 
 CHARACTERS_A_TOKEN = 32
 """A text is first cut by this measure at each end, so that a huge one is never tokenised."""
@@ -73,7 +70,7 @@ class Chat(ChatEncoder):
             raise InputError(
                 "data.chat_template_args.tools would hide environment.tools. Remove it."
             )
-        self._schemas = list(schemas)
+        self.schemas = list(schemas)
         self.stop_tokens = set(stop_tokens)
         """Those that were given, and the one that ends a tool call if the model omits that."""
         added = tokenizer.added_tokens_decoder
@@ -93,16 +90,22 @@ class Chat(ChatEncoder):
         """None if the template has no place for results, which then come as a user's message."""
         self._example: str | None = HERMES_CALL
         """The call that prompts show where they describe the tools. None if the template does."""
+        self.warning = ""
+        """What a user whose model is offered tools should be told."""
         if schemas:
             self._learn_tools(format_of(tool_format) if tool_format else None)
 
     def render(
-        self, messages: list[Message], where: str, own_args: Mapping[str, Any] | None = None
+        self,
+        messages: list[Message],
+        where: str,
+        own_args: Mapping[str, Any] | None = None,
+        may_continue: bool = True,
     ) -> str:
         """Render a prompt with the tools, which replace the row's own descriptions of them."""
         more = dict(own_args or {})
-        if self._schemas:
-            known = {x["function"]["name"] for x in self._schemas}
+        if self.schemas:
+            known = {x["function"]["name"] for x in self.schemas}
             for tool in schemas_in(more.pop("tools", None)) or ():
                 if (name := tool["function"]["name"]) not in known:
                     raise InputError(
@@ -110,10 +113,10 @@ class Chat(ChatEncoder):
                         "Add it, or set data.hide=tools."
                     )
             if self._example is None:
-                more["tools"] = self._schemas
+                more["tools"] = self.schemas
             else:
-                messages = described_in(messages, self._schemas, self._example)
-        return super().render(messages, where, more)
+                messages = described_in(messages, self.schemas, self._example)
+        return super().render(messages, where, more, may_continue)
 
     def text_of(self, turn: Sequence[int]) -> str:
         return decode_turn(self._tokenizer, turn, self.stop_tokens)
@@ -123,21 +126,26 @@ class Chat(ChatEncoder):
 
         Gemma 4 opens the reasoning only after a tool's result, and DeepSeek-R1 only before one.
         """
-        if len(before) == len(prompt.tokens):
+        if np.array_equal(before, prompt.tokens):
             return text
         marks = Marks(*prompt.reasoning_marks or THINK)
-        tail = self._tokenizer.decode(before[-_LONGEST_MARK_TOKENS:].tolist())
-        opens = left_open(tail, marks) == marks
+        opens = self.opens_reasoning(before, marks)
         if opens == prompt.opens_reasoning or text.lstrip().startswith(marks.open):
             return text
         return marks.open + text if opens else marks.close + marks.reply + text
+
+    def opens_reasoning(self, before: np.ndarray, marks: Sequence[str], opening: str = "") -> bool:
+        """Tell whether a turn that follows these tokens, which end in `opening`, is reasoning."""
+        tail = self._tokenizer.decode(before[-_LONGEST_MARK_TOKENS:].tolist())
+        own = Marks(*marks or THINK)
+        return left_open(tail, own, opening) == own
 
     def calls_in(
         self, text: str, opens_reasoning: bool, marks: Sequence[str] = ()
     ) -> list[ToolCall]:
         """Find the calls outside the reasoning."""
         rest = after_reasoning(text, opens_reasoning, marks or self.reasoning_marks)
-        return parse_calls(rest, self._format, self._schemas) if self._schemas else []
+        return parse_calls(rest, self._format, self.schemas) if self.schemas else []
 
     def bounded(self, text: str, max_tokens: int) -> str:
         """Cut the middle out of a long text, and break up tokens that could forge a turn."""
@@ -154,25 +162,34 @@ class Chat(ChatEncoder):
     def between_turns(
         self, last: int, messages: list[Message], calls: Sequence[ToolCall]
     ) -> list[int]:
-        """Return the tokens from a turn's `last` token to the start of the model's next turn.
+        """Return the tokens from a turn's `last` token to the start of the model's next turn."""
+        return self._ids_after(last, self._text_between_turns(messages, calls), bool(calls))
 
-        A stop token that was sampled stands for the one with which the template ends the turn.
-        """
+    def _text_between_turns(
+        self, messages: list[Message], calls: Sequence[ToolCall], /, **more: Any
+    ) -> str:
+        """Render what follows a turn's content. The first messages are the results of `calls`."""
         if calls and self._style:
-            text, closed = self._with_calls(messages, calls, self._style).partition(SAID)[2], True
-        else:
-            text, closed = self._after_turn(without_tool_role(messages)), self._closes_turns
+            return self._with_calls(messages, calls, self._style, **more).partition(SAID)[2]
+        return self._after_turn(without_tool_role(messages), **more)
+
+    def _ids_after(self, last: int, text: str, has_calls: bool) -> list[int]:
+        """Encode it. A stop token that was sampled stands for the template's end of the turn."""
+        closed = bool(has_calls and self._style) or self._closes_turns
         if not (closed and (ending := self._any_ending.search(text))):
             return self._ids(text)
         # Encoded from the ending on, since some tokenizers put a space in front of a text.
         tokens = self._ids(text[ending.start() :])
         return tokens[1:] if last in self.stop_tokens else tokens
 
-    def _after_turn(self, messages: list[Message]) -> str:
+    def _after_turn(self, messages: list[Message], /, **more: Any) -> str:
         stand_in = [QUESTION, {"role": "assistant", "content": SAID}, *messages]
-        return self._apply(stand_in, "environment").partition(SAID)[2]
+        return self._apply(stand_in, "environment", **more).partition(SAID)[2]
 
-    def _with_calls(self, results: list[Message], calls: Sequence[ToolCall], style: Style) -> str:
+    def _with_calls(
+        self, messages: list[Message], calls: Sequence[ToolCall], style: Style, /, **more: Any
+    ) -> str:
+        results, later = messages[: len(calls)], messages[len(calls) :]
         keys, answers = [], []
         for number, (result, call) in enumerate(zip(results, calls, strict=True)):
             # Mistral's templates take only ids of nine letters and digits.
@@ -181,8 +198,8 @@ class Chat(ChatEncoder):
             answers.append(result | {"name": keys[-1][1], "tool_call_id": key})
 
         def rendered(keys: list[tuple[str, str]]) -> str:
-            stand_in = [QUESTION, _calling(keys, style), *answers]
-            return self._apply(stand_in, "environment", tools=self._schemas)
+            stand_in = [QUESTION, _calling(keys, style), *answers, *later]
+            return self._apply(stand_in, "environment", tools=self.schemas, **more)
 
         with contextlib.suppress(InputError):
             return rendered(keys)
@@ -196,7 +213,7 @@ class Chat(ChatEncoder):
             return endings
         calling = _calling([("call00000", _CALL.name)], "mapping")
         after_call = pieces_of(self._rest_of(calling).partition(SAID)[2].rstrip())
-        if self._schemas and after_call and not set(after_call) & set(endings):
+        if self.schemas and after_call and not set(after_call) & set(endings):
             endings += filter(self._added.__contains__, after_call[-1:])
             self.stop_tokens |= {self._added[each] for each in endings}
         if last[0] in endings:  # gpt-oss and OLMo end an earlier turn with another token.
@@ -205,7 +222,7 @@ class Chat(ChatEncoder):
 
     def _learn_tools(self, given: Format | None) -> None:
         """Find the format that reads back a call as the template writes it."""
-        shows_tools = self._has_place_for(self._schemas)
+        shows_tools = self._has_place_for(self.schemas)
         declared = getattr(self._tokenizer, "response_template", None)
         styles: tuple[Style, ...] = ("mapping", "json", "pair")
         written = {style: self._written_call(style) for style in styles}
@@ -213,7 +230,7 @@ class Chat(ChatEncoder):
             written["pair"] = ""  # Distilled models have that template, and never learnt its marks.
         for style, call in written.items():
             for form in filter(None, [given] if given else [declared, *FORMATS.values()]):
-                calls = parse_calls(call, form, self._schemas)[:1]
+                calls = parse_calls(call, form, self.schemas)[:1]
                 if [(x.name, x.arguments) for x in calls] == [(_CALL.name, _CALL.arguments)]:
                     self._format, self._style = form, style
                     self._example = None if shows_tools else call.replace(SAID, "its value")
@@ -223,7 +240,7 @@ class Chat(ChatEncoder):
             marks = {str(x["fields"]["tool_calls"].get("open")): x for x in FORMATS.values()}
             given = next((marks[each] for each in reversed(marks) if each in self._added), None)
         if not given:
-            log.warning(
+            self.warning = (
                 "The chat template has no form of tool call that hybridrl reads, so the tools are "
                 "described in the prompt, for calls in <tool_call> tags. If the model was trained "
                 "on another form, set environment.tool_format."
@@ -236,7 +253,7 @@ class Chat(ChatEncoder):
     def _written_call(self, style: Style) -> str:
         """Return a call as the model would write it, or nothing if the template cannot tell."""
         try:
-            prompt = self._apply([QUESTION], "environment", tools=self._schemas)
+            prompt = self._apply([QUESTION], "environment", tools=self.schemas)
             rendered = self._with_calls([_RESULT], [_CALL], style)
         except InputError:
             return ""

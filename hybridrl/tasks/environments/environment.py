@@ -18,11 +18,13 @@ class Feedback:
 class Environment:
     """One instance serves one episode. An exception in any of these methods fails it."""
 
-    async def reset(self, row: Mapping[str, Any], seed: int) -> None:
+    async def reset(self, row: Mapping[str, Any], seed: int) -> str | None:
         """Called first. `row` has `prompt` (messages), `answer` and the data's other columns.
 
-        `seed` is the episode's own, and the same in a rerun.
+        `seed` is the episode's own, and the same in a rerun. Text that it returns is the first
+        observation, which is added to the prompt's last message.
         """
+        return None
 
     async def step(self, text: str) -> Feedback:
         """Called with each turn that tools did not answer, and so always with the last."""

@@ -38,16 +38,11 @@ class EpisodeError(Exception):
     """A method of the class failed. The message follows the method's name."""
 
 
-class EnvironmentHost:
+class EpisodeHost:
     """Answers the generator's calls of the user's code. It returns errors, and raises none."""
 
-    def __init__(self, code: SerializedCode, args: SerializedCode, most_characters: int) -> None:
-        """`most_characters` is how much of each end of a text goes back to the generator."""
-        self._args, self._most = args.load(), most_characters
-        self._kind, self._tools = code.load()
-        for tool in self._tools.values():
-            tool.prepare()
-        self._environment = Environment()
+    def __init__(self) -> None:
+        """Call this once the code is loaded."""
         self._generators = _random_generators()
         self._at_rest: set[object] = set()
 
@@ -75,15 +70,45 @@ class EnvironmentHost:
             torch.default_generator.manual_seed(seed)
         self._at_rest = _running()
 
+    async def end(self) -> bool:
+        """Return whether the episode has left nothing running that could harm the next."""
+        gc.collect()
+        gc.freeze()
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            return False
+        return _running() <= self._at_rest
+
+    async def _ask(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await call(method, *args, **kwargs)
+        except (MemoryError, HybridRLError):
+            raise
+        except Exception:
+            raise EpisodeError(f"raised an exception:\n{traceback.format_exc()}") from None
+
+
+class EnvironmentHost(EpisodeHost):
+    def __init__(self, code: SerializedCode, args: SerializedCode, most_characters: int) -> None:
+        """`most_characters` is how much of each end of a text goes back to the generator."""
+        self._args, self._most = args.load(), most_characters
+        self._kind, self._tools = code.load()
+        for tool in self._tools.values():
+            tool.prepare()
+        self._environment = Environment()
+        super().__init__()
+
     async def create(self) -> None:
         self._environment = await self._ask(self._kind, **copy.deepcopy(self._args))
 
-    async def reset(self, row: bytes, seed: int) -> None:
-        if await self._ask(self._environment.reset, pickle.loads(row), seed) is not None:
+    async def reset(self, row: bytes, seed: int) -> str | None:
+        observation = await self._ask(self._environment.reset, pickle.loads(row), seed)
+        if not isinstance(observation, str | None):
             raise RunError(
-                f"{self._kind.__name__}.reset must return None. The row's prompt is the "
-                "first thing that the model reads, so put the opening there."
+                f"{self._kind.__name__}.reset returned {observation!r:.200}. It must return None, "
+                "or the first observation as text."
             )
+        return observation and self._cut(observation)
 
     async def step(self, text: str) -> Feedback:
         feedback = await self._ask(self._environment.step, text)
@@ -109,22 +134,8 @@ class EnvironmentHost:
         await self._ask(self._environment.close)
 
     async def end(self) -> bool:
-        """Return whether the episode has left nothing running that could harm the next."""
         self._environment = Environment()
-        gc.collect()
-        gc.freeze()
-        with contextlib.suppress(ChildProcessError):
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            return False
-        return _running() <= self._at_rest
-
-    async def _ask(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return await call(method, *args, **kwargs)
-        except (MemoryError, HybridRLError):
-            raise
-        except Exception:
-            raise EpisodeError(f"raised an exception:\n{traceback.format_exc()}") from None
+        return await super().end()
 
     def _cut(self, text: str) -> str:
         """Keep a huge text out of the generator. What is left still counts as too long there."""

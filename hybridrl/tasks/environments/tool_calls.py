@@ -2,11 +2,13 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import regex
 from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
@@ -14,6 +16,9 @@ from hybridrl.core.errors import InputError
 from hybridrl.tasks.data.row import structure_in
 
 Format = dict[str, Any]
+
+_UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, SyntaxError)
+_WRAPPER = re.compile(r"\s*(?:<[^<>/\s]*(?:call|tool)[^<>\s]*>|<\|channel\|>.*)\Z", re.DOTALL)
 
 
 def _format(**calls: Any) -> Format:
@@ -129,8 +134,17 @@ def parse_calls(text: str, form: Format, schemas: Sequence[dict[str, Any]]) -> l
         calls = [_call(each) for part in _listed(found) for each in _listed(part)]
         return [_with_structures(call, schemas) for call in calls]
     # Python's parser reports deep nesting as a lack of memory.
-    except (ValueError, KeyError, TypeError, SyntaxError, RecursionError, MemoryError) as error:
+    except (*_UNREADABLE, RecursionError, MemoryError) as error:
         return [ToolCall(problem=f"the tool call cannot be read: {error.__cause__ or error}.")]
+
+
+def text_before_calls(text: str, form: Format) -> str:
+    """Return what a turn says before its first call, without the marks that wrap its calls."""
+    field = form["fields"]["tool_calls"]
+    marks = [re.escape(each) for each in _listed(field.get("open", []))]
+    found = regex.search(field.get("open_pattern") or "|".join(marks), text, regex.DOTALL)
+    before = (text[: found.start()] if found else text).rstrip()
+    return before[:-100] + _WRAPPER.sub("", before[-100:])
 
 
 def _listed(value: Any) -> list[Any]:

@@ -25,9 +25,9 @@ import tempfile
 import threading
 import time
 import traceback
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -39,6 +39,7 @@ from hybridrl.tasks.isolation.serving import LAST_WORDS, CallServer, Handler
 LOAD_TIMEOUT_S = 300
 _TICK_S, _SWEEP_S, _LAST_WORDS_S = 0.05, 0.25, 1.0
 _SMALL_PROCESSES_A_TICK = 64
+_TICKS_TO_FIND_PROGRAMS = 5
 _LARGE_BYTES = 2**28
 _CANNOT_FORK = 3
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -143,6 +144,8 @@ class _Child:
     free_bytes: int
     """What it held when it was forked or last forgiven, which does not count."""
     used_bytes: int = 0
+    programs: list[int] = field(default_factory=list)
+    """The processes that it has started, and theirs."""
     cause: str | None = None
     kill_at: float = math.inf
 
@@ -156,6 +159,8 @@ class _ForkServer:
         self._reports: deque[bytes] = deque()
         self._ticks = itertools.count()
         self._sweep_at = math.inf
+        self._parents: dict[int, int] = {}
+        """Of every process on the host, as they were when it was first seen."""
         self._spared = {child.pid for child in psutil.Process().children()}
         self._debugger_lock = tempfile.TemporaryFile() if limits.debug else None  # noqa: SIM115
         if limits.episodes:
@@ -244,6 +249,8 @@ class _ForkServer:
     def _watch(self) -> None:
         now, tick, limit = time.monotonic(), next(self._ticks), self._limits.memory_bytes
         stride = 1 + len(self._children) // _SMALL_PROCESSES_A_TICK
+        if self._limits.episodes and self._children and tick % _TICKS_TO_FIND_PROGRAMS == 0:
+            self._find_programs()
         for number, child in self._children.items():
             if now > child.kill_at:
                 os.kill(child.pid, signal.SIGKILL)
@@ -251,6 +258,9 @@ class _ForkServer:
                 # At the second look, so that a quick call may end, and its owner replace it.
                 before = child.used_bytes
                 child.used_bytes = held_bytes(child.pid) - child.free_bytes
+                if (held := sum(map(held_bytes, child.programs))) + child.used_bytes > limit:
+                    held = sum(map(_own_bytes, child.programs))  # Forks share most of their pages.
+                child.used_bytes += held
                 if min(before, child.used_bytes) > limit:
                     self._end(child, "limit")
         if self._limits.episodes and self._children and spare_bytes() < 0:
@@ -263,16 +273,29 @@ class _ForkServer:
                 if orphan.pid not in known:
                     _kill_group(orphan.pid)
 
+    def _find_programs(self) -> None:
+        """Note each process's descendants. Only the parents of new processes are looked up."""
+        seen, self._parents = self._parents, {}
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error):
+                # A process whose parent has ended is adopted, by its episode's if it has one.
+                is_known = seen.get(pid) in self._parents or seen.get(pid) == 0
+                self._parents[pid] = seen[pid] if is_known else psutil.Process(pid).ppid()
+        below = defaultdict(list)
+        for pid, parent in self._parents.items():
+            below[parent].append(pid)
+        for child in self._children.values():
+            child.programs = below.pop(child.pid, [])
+            for pid in child.programs:  # The list grows meanwhile.
+                child.programs += below.pop(pid, [])
+
     def _end_the_largest(self) -> None:
         """End the process that holds the most memory, counting the programs that it started."""
-        parents = {x.pid: x.info["ppid"] for x in psutil.process_iter(["ppid"])}
-        used = {child.pid: -child.free_bytes for child in self._children.values()}
-        for pid in parents:
-            root = pid
-            while root not in used and root in parents:
-                root = parents[root] or -1
-            if root in used:
-                used[root] += held_bytes(pid)
+        self._find_programs()
+        used = {
+            child.pid: sum(map(held_bytes, [child.pid, *child.programs])) - child.free_bytes
+            for child in self._children.values()
+        }
         largest = max(self._children.values(), key=lambda child: used[child.pid])
         if used[largest.pid] > _LARGE_BYTES:
             self._end(largest, "host")
@@ -323,6 +346,13 @@ def held_bytes(pid: int) -> int:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb", buffering=0) as file:
         status = file.read(4096)
         return 1024 * sum(map(int, _HELD.findall(status) or _RESIDENT.findall(status)))
+    return 0
+
+
+def _own_bytes(pid: int) -> int:
+    """Measure the pages that a process shares with no other, which is slow."""
+    with contextlib.suppress(psutil.Error):
+        return min(held_bytes(pid), psutil.Process(pid).memory_full_info().uss)
     return 0
 
 

@@ -40,7 +40,7 @@ _exit = os._exit
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _CALLERS = tuple(
     str(Path(__file__).parents[1] / each)
-    for each in ("isolation/", "environments/", "rewards/pool.py")
+    for each in ("isolation/", "environments/", "agents/", "rewards/pool.py")
 )
 _PYTHON = (sysconfig.get_path("stdlib"), "<frozen ", "<string>")
 _MOST_FRAMES, _MOST_STACKS = 12, 3

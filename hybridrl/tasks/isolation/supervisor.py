@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import contextlib
+import functools
 import itertools
 import os
 import pickle
@@ -14,10 +15,12 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TextIO
 
 from hybridrl.core.errors import RunError
 from hybridrl.core.processes import stop_signals_blocked
+from hybridrl.core.redaction import redacted, unfinished_secret
+from hybridrl.core.terminal import lossy_stream
 from hybridrl.tasks.isolation.fork_server import LOAD_TIMEOUT_S, ProcessLimits, held_bytes
 from hybridrl.tasks.isolation.serving import (
     HEADER,
@@ -28,7 +31,7 @@ from hybridrl.tasks.isolation.serving import (
     user_tracebacks,
 )
 
-_ENDING_S = 5.0
+_ENDING_S, _STACKS_ARRIVE_S = 5.0, 0.2
 _MOST_SHOWN = 8
 # Started with -c, so that the user's main module is never imported again.
 _PROGRAM = """\
@@ -119,6 +122,15 @@ class UserProcess(asyncio.Protocol):
             return self._late(timeout_s, value)
         return Failure("error", f"raised an exception:\n{value}") if kind == "raised" else value
 
+    async def time_out(self) -> None:
+        """End a call that its owner has timed, after asking where its coroutines wait."""
+        if self.is_up and not self._in_debugger:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, SHOW_STACKS)
+            await asyncio.sleep(_STACKS_ARRIVE_S)
+            self._overdue_s = self._limits.timeout_s
+            self.end()
+
     def forgive_memory(self) -> None:
         """Count the memory limit from what the process holds now."""
         self._order("forgive")
@@ -186,6 +198,32 @@ class UserProcess(asyncio.Protocol):
         return ""
 
 
+class _Output:
+    """A pipe whose text is passed on without secrets. The end that may be half of one waits."""
+
+    def __init__(self, stream: Callable[[], TextIO]) -> None:
+        (self._source, self.sink), self._stream, self._held = os.pipe(), stream, ""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        os.set_blocking(self._source, False)
+        asyncio.get_running_loop().add_reader(self._source, self._pass_on)
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._source)
+        self._pass_on(is_last=True)
+        os.close(self._source)
+
+    def _pass_on(self, is_last: bool = False) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if not (data := os.read(self._source, 2**16)):
+                asyncio.get_running_loop().remove_reader(self._source)
+            self._held = redacted(self._held + self._decoder.decode(data))
+        end = len(self._held) - (0 if is_last else unfinished_secret(self._held))
+        text, self._held = self._held[:end], self._held[end:]
+        with contextlib.suppress(OSError, ValueError):
+            (stream := self._stream()).write(text)
+            stream.flush()
+
+
 class Supervisor:
     """Starts processes whose handler is `load()`. They last no longer than the loop's thread."""
 
@@ -194,7 +232,6 @@ class Supervisor:
         self._numbers = itertools.count()
         self._processes: dict[int, UserProcess] = {}
         self._server: subprocess.Popen[bytes] | None = None
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     async def start_process(self) -> UserProcess:
         """Fork a process. Raise NoProcessError if the host is out of processes or descriptors."""
@@ -255,9 +292,8 @@ class Supervisor:
         except subprocess.TimeoutExpired:
             os.killpg(server.pid, signal.SIGKILL)
             server.wait()
-        loop.remove_reader(self._printed)
-        self._pass_on_prints()
-        os.close(self._printed)
+        for output in self._outputs:
+            output.close()
         while self._processes:
             self._processes.popitem()[1].note_end(None, None)
 
@@ -269,16 +305,19 @@ class Supervisor:
             most = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(most[0], min(most[1], 8192)), most[1]))
         self._control, control = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        (self._printed, printed), (setup, to_setup) = os.pipe(), os.pipe()
-        passed = [control.detach(), setup, printed]
+        # Through this process, which hides the secrets in what the user's programs write.
+        self._outputs = _Output(lambda: sys.stdout), _Output(functools.partial(lossy_stream, 2))
+        (printed, logged), (setup, to_setup) = (x.sink for x in self._outputs), os.pipe()
+        passed = [control.detach(), setup, printed, logged]
         arguments = [os.getpid(), *passed[:2], printed if limits.episodes else 2, *sys.path]
         try:
             with stop_signals_blocked():  # Until the server has set its handlers.
                 server = subprocess.Popen(
                     [sys.executable, "-P", "-u", "-c", _PROGRAM, *map(str, arguments)],
                     stdin=None if limits.debug else subprocess.DEVNULL,
-                    stdout=2,  # What is printed is not a result.
-                    pass_fds=passed if limits.episodes else passed[:2],
+                    stdout=2 if limits.debug else logged,  # What is printed is not a result.
+                    stderr=2 if limits.debug else logged,
+                    pass_fds=passed[: 3 if limits.episodes else 2],
                     start_new_session=True,
                     env=variables,
                 )
@@ -289,9 +328,7 @@ class Supervisor:
         with contextlib.suppress(BrokenPipeError), open(to_setup, "wb") as file:
             pickle.dump((limits, self._load), file)
         self._has_forked = False
-        os.set_blocking(self._printed, False)
         loop.add_reader(self._control, self._read_report)
-        loop.add_reader(self._printed, self._pass_on_prints)
         return server
 
     def _order(self, order: str, number: int, descriptors: tuple[int, ...] = ()) -> None:
@@ -315,13 +352,6 @@ class Supervisor:
             self._processes.pop(number).note_end(*value if kind == "ended" else (None, None))
         elif not process.started.done():
             process.started.set_result(None)
-
-    def _pass_on_prints(self) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            if not (data := os.read(self._printed, 2**16)):
-                asyncio.get_running_loop().remove_reader(self._printed)
-            sys.stdout.write(self._decoder.decode(data))
-            sys.stdout.flush()
 
     def _refusal(self, reason: str | None) -> NoProcessError:
         return NoProcessError(f"{self._limits.section}: no process can be started: {reason}.")

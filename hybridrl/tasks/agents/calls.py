@@ -1,0 +1,115 @@
+"""A call of the model and its reply, in the one form that every API is translated to and from."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Protocol, TypeVar
+
+import pydantic
+from pydantic import BaseModel, Field
+
+from hybridrl.tasks.data.messages import Message
+
+Json = dict[str, Any]
+Event = tuple[str, Json | str]
+"""A server-sent event: its name, if it has one, and its data."""
+Stops = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
+Body = TypeVar("Body", bound=BaseModel)
+
+
+class Refusal(Exception):
+    """A request that cannot be answered. Each API has its own way to say so."""
+
+    def __init__(
+        self, message: str, status: int = 400, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+
+@dataclass(frozen=True)
+class Call:
+    messages: list[Message]
+    """As chat templates take them: `content` is text, and a call's `arguments` a mapping."""
+    tools: Sequence[Json] = ()
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    samples: int = 1
+    has_opening: bool = False
+    """Whether the last message is the start of the reply, which the model goes on from."""
+    most_tool_calls: int | None = None
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    unenforced: Sequence[str] = ()
+    """The parameters that ask for constrained decoding, under which the gradient would be wrong."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    id: str
+    content: str
+    reasoning: str
+    tool_calls: list[Json]
+    """As in a message."""
+    ending: Literal["stop", "stop_string", "length", "tool_calls"]
+    stop_string: str | None
+    prompt_tokens: int
+    sampled_tokens: int
+    reasoning_tokens: int
+
+
+class Exchange(Protocol):
+    """One request in one API. It is built from the request's body and its episode's `stored`."""
+
+    call: Call
+    streams: bool
+
+    def body(self, replies: Sequence[Reply]) -> Json: ...
+
+    def events(self, replies: Sequence[Reply]) -> Iterator[Event]: ...
+
+
+def parsed(kind: type[Body], body: bytes) -> Body:
+    try:
+        return kind.model_validate_json(body)
+    except pydantic.ValidationError as error:
+        problem = max(error.errors(), key=lambda each: len(each["loc"]))
+        # Among the keys, pydantic also names the member of a union that it tried.
+        param = ".".join(str(x) for x in problem["loc"] if x != "str" and "[" not in str(x))
+        raise Refusal(f"{param or 'The body'}: {problem['msg']}.", param=param or None) from None
+
+
+class TextPart(BaseModel):
+    type: Literal["text", "input_text", "output_text"]
+    text: str
+
+
+def text_of(content: str | Iterable[TextPart] | None) -> str:
+    return content if isinstance(content, str) else "\n".join(x.text for x in content or ())
+
+
+def tool_schema(name: str, description: str | None, parameters: Json | None) -> Json:
+    parameters = parameters or {"type": "object", "properties": {}}
+    function = {"name": name, "description": description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def tool_call(key: str, name: str, arguments: str | Json) -> Json:
+    """Return a call for a message. Arguments that are not JSON stay text."""
+    try:
+        read = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        read = arguments
+    return {"type": "function", "id": key, "function": {"name": name, "arguments": read}}
+
+
+def arguments_text(call: Json) -> str:
+    return json.dumps(call["function"]["arguments"], ensure_ascii=False)
+
+
+def assistant_message(content: str, reasoning: str | None, calls: Sequence[Json]) -> Message:
+    given = {"reasoning_content": reasoning, "tool_calls": list(calls)}
+    return {"role": "assistant", "content": content, **{k: v for k, v in given.items() if v}}
+
+
+def tool_message(key: str, content: str) -> Message:
+    return {"role": "tool", "tool_call_id": key, "content": content}
