@@ -39,7 +39,9 @@ def sampled(trajectory, name):
 def grpo_advantages(trajectories):
     advantages = []
     for each in trajectories:
-        group = [t["reward"] for t in trajectories if t["group"] == each["group"]]
+        # An episode that forks has a line for each branch, and counts once.
+        own = [t for t in trajectories if t["group"] == each["group"]]
+        group = list({t.get("episode", id(t)): t["reward"] for t in own}.values())
         std = statistics.stdev(group)
         advantages.append((each["reward"] - statistics.mean(group)) / (std + 1e-6))
     return advantages

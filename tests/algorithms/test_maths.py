@@ -152,16 +152,17 @@ def test_an_episode_that_forks_counts_once_and_so_does_each_of_its_tokens(aggreg
     assert update["loss_weight"][update["loss_mask"]].tolist() == pytest.approx(weights)
 
 
-def test_the_overlong_penalty_of_a_fork_is_that_of_its_longest_branch():
+def test_the_overlong_penalty_of_an_agent_is_that_of_its_longest_reply():
     settings = AlgorithmSettings(advantage=lambda batch: batch["reward"], overlong_share=0.5)
-    found = Algorithm(settings, max_new_tokens=4).with_advantages(a_tree_and_a_chain())
+    batch = a_tree_and_a_chain().with_rows(calls=[[{"tokens": 2}, {"tokens": 3}], []])
+    found = Algorithm(settings, max_new_tokens=4).with_advantages(batch)
     assert found["advantages"][found["loss_mask"]].tolist() == [0.5] * 5 + [0]
 
 
-@pytest.mark.parametrize("advantage", ["gae", "returns"])
-def test_an_advantage_over_time_refuses_a_fork_and_takes_its_neighbours(advantage):
-    chosen = algorithm(name="ppo", advantage=advantage)
-    batch = a_tree_and_a_chain().with_tokens(values=torch.zeros(12))
-    with pytest.raises(RunError, match=f"advantage={advantage} needs an order in time"):
-        chosen.with_advantages(batch)
-    assert "advantages" in chosen.with_advantages(batch.select([1]))
+def test_gae_takes_the_tokens_of_a_fork_in_the_order_of_their_sampling():
+    chosen = algorithm(name="ppo", gamma=0.5, gae_lambda=0.0, whiten=False)
+    batch = Batch.of([forked(reward=1.0)]).with_tokens(values=torch.arange(9.0))
+    found = chosen.with_advantages(batch)
+    values, following = [2, 3, 5, 7, 8], [3 / 2, 5 / 2, 7 / 2, 8 / 2, 1]
+    expected = [after - own for own, after in zip(values, following, strict=True)]
+    assert found["advantages"][found["loss_mask"]].tolist() == expected

@@ -122,7 +122,7 @@ def test_each_call_has_its_own_temperature(backend, world, tiny_model):
         assert found.tolist() == pytest.approx(wanted, abs=1e-4)
         summed = PlainObjective(lambda output, _: (total := output.logprobs.sum(), {"sum": total}))
         found = trainer.forward_backward(batch_of(rows), replace(summed, sampling=sampling))
-        assert found == pytest.approx({"sum": sum(wanted)}, rel=1e-5)
+        assert found == pytest.approx({"sum": sum(wanted), "tokens/computed": 4 + 5 + 8}, rel=1e-5)
 
 
 @pytest.mark.parametrize("after", [False, True])

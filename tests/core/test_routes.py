@@ -21,14 +21,21 @@ def experts(episode):
 
 def test_samples_under_the_same_weights_share_the_routes_of_all_but_the_prompts_last_token():
     group = [sampled(1), sampled(2), sampled(3, version=1), sampled(256, version=1)]
-    share_prompt_routes(group, 4)
+    share_prompt_routes(group)
     expected = [[1] * 5, [1, 1, 1, 2, 2], [3] * 5, [3, 3, 3, 256, 256]]
     assert list(map(experts, group)) == expected
 
 
+def test_episodes_with_other_prompts_keep_their_own_routes():
+    group = [sampled(1), sampled(2)]
+    group[1].tokens[1] = 9
+    share_prompt_routes(group)
+    assert list(map(experts, group)) == [[1] * 5, [2] * 5]
+
+
 def test_a_prompts_routes_travel_once_and_take_a_byte_each():
     group = [sampled(255, prompt=100, layers=1000) for _ in range(8)]
-    share_prompt_routes(group, 100)
+    share_prompt_routes(group)
     assert 115_000 < len(pickle.dumps(Batch.of(group)["model_inputs"])) < 120_000
 
 

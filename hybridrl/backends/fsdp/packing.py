@@ -145,8 +145,9 @@ class Packer:
 
     def _sort_branches(self) -> None:
         """Order them by their ids. A prefix is common only if all the model's inputs agree."""
-        ids, contexts = self._inputs["input_ids"].int(), [x.context for x in self._branches]
-        order = sorted(self._ranks, key=lambda number: ids[contexts[number]].numpy().tobytes())
+        ids = self._inputs["input_ids"].numpy().astype(">u4")  # Its bytes sort as its numbers do.
+        contexts = [branch.context for branch in self._branches]
+        order = sorted(self._ranks, key=lambda number: ids[contexts[number].numpy()].tobytes())
         for rank, number in enumerate(order):
             self._ranks[number] = rank
         for first, second in itertools.pairwise(contexts[number] for number in order):

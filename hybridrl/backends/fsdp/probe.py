@@ -24,6 +24,9 @@ def probe_rows(config: Any, other_neighbour: bool = False) -> Batch:
     plain = torch.tensor([token for token in range(size) if token not in marks])
     generator = torch.Generator().manual_seed(0)
     tokens = plain[torch.randint(len(plain), (4, 2 * _PROMPT_TOKENS), generator=generator)]
+    # Rows are packed in the order of their tokens, which must be this one with either neighbour.
+    tokens[[0, 2], 0] = plain[[len(plain) // 3, len(plain) // 2]]
+    tokens[[0, 3, 1], _PROMPT_TOKENS] = plain[[len(plain) * n // 5 for n in (2, 3, 4)]]
     tokens[[1, 3], :_PROMPT_TOKENS] = tokens[0, :_PROMPT_TOKENS].clone()
     rows = zip(tokens[[3 if other_neighbour else 0, 1, 2]].tolist(), _RESPONSE_TOKENS, strict=True)
     return Batch.of(

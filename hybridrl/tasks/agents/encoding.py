@@ -72,7 +72,7 @@ class AgentChat(Chat):
         """
         reply, *later = self._harmless(messages)
         if has_opening and not later:
-            return None if last in self.stop_tokens else []
+            return []
         opening = later.pop()["content"] if has_opening else ""
         if any("tool_calls" in each for each in later):
             return None

@@ -31,6 +31,9 @@ class _SampledReply:
     reply: Reply
     text: str
 
+    def is_cut_at(self, opening: str) -> bool:
+        return self.reply.ending == "length" and self.text.endswith(opening)
+
 
 @dataclass(frozen=True)
 class CallPrompt:
@@ -73,6 +76,9 @@ class CallHistory:
                 raise TooLong(len(messages))
             for count in range(len(messages), 0, -1):
                 if not (parent := self._sampled_as(keys[count], messages[count - 1])):
+                    continue
+                is_opening = call.has_opening and count == len(messages)
+                if is_opening and not parent.is_cut_at(messages[-1]["content"]):
                     continue
                 before = self._episode.tokens[self._episode.path_to(parent.end)]
                 new = chat.after_reply(int(before[-1]), messages[count - 1 :], call.has_opening)
@@ -118,7 +124,7 @@ class CallHistory:
         """Return the text of the last reply with any opening, and the tokens that it followed."""
         assert self._last
         prompt, text = self._last
-        if prompt.call.has_opening and not prompt.parent:
+        if prompt.call.has_opening:
             text = prompt.messages[-1]["content"] + text
         return text, prompt.tokens
 

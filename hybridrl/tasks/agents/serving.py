@@ -21,8 +21,8 @@ from hybridrl.core.plugins import SerializedCode
 from hybridrl.tasks.environments.serving import EpisodeError, EpisodeHost
 
 _LAZY_MODULES = {
-    "openai": ("openai.resources.chat", "openai.resources.responses"),
-    "anthropic": ("anthropic.resources.messages",),
+    "openai": ("openai.resources.chat.chat", "openai.resources.responses.responses"),
+    "anthropic": ("anthropic.resources.messages.messages",),
 }
 """A client imports these at its first call, which every process would do for itself."""
 _LONGEST_VARIABLE_BYTES = 2**17 - 64

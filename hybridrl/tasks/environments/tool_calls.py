@@ -18,7 +18,9 @@ from hybridrl.tasks.data.row import structure_in
 Format = dict[str, Any]
 
 _UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, SyntaxError)
-_WRAPPER = re.compile(r"\s*(?:<[^<>/\s]*(?:call|tool)[^<>\s]*>|<\|channel\|>.*)\Z", re.DOTALL)
+_WRAPPER = re.compile(
+    r"\s*(?:to=\S+<\|message\|>)?(?:<[^<>/]*(?:call|tool)[^<>]*>|<\|channel\|>.*)\Z"
+)
 
 
 def _format(**calls: Any) -> Format:

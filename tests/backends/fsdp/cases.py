@@ -97,7 +97,8 @@ def packer_of(rows, packing=Packing.SHARED_PREFIXES, token_limit=4096, unit="tok
 
 
 def pack_all(rows, device=CPU):
-    return packer_of(rows).pack(range(len(rows)), device)
+    packer = packer_of(rows)
+    return packer.pack(sorted(piece for size in packer.sizes for piece in size.rows), device)
 
 
 def weighted(output, batch):

@@ -143,7 +143,7 @@ class Faulty(Counter):
         self.fault = fault
 
     async def reset(self, row, seed):
-        return "Welcome." if self.fault == "opens" else None
+        return {"opens": "Welcome.", "grid": [[1]]}.get(self.fault)
 
     async def step(self, text):
         return {"tuple": ("a", 1), "nan": Feedback(reward=math.nan)}[self.fault]
@@ -163,9 +163,18 @@ def test_a_faulty_step_fails_its_episode_and_says_why(fault, said):
     assert events() == ["closed"]
 
 
-def test_a_reset_that_returns_text_stops_the_run():
-    with pytest.raises(RunError, match="reset must return None"):
-        Game(name=Faulty, args={"fault": "opens"}).play("a")
+def test_a_first_observation_joins_the_prompts_last_message_and_counts_towards_the_limit():
+    game = Game(name=Faulty, args={"fault": "opens"})
+    episode = game.play("abcdef", max_new_tokens=len("\n\nWelcome.abc"))
+    assert game.text(episode).endswith("7?\n\nWelcome.<|im_end|>\n<|im_start|>assistant\nabc")
+    assert game.text(episode, sampled=[1]) == "abc"
+    assert episode.turns[0] == {"role": "user", "content": "Welcome."}
+    assert "first observation has 10 tokens" in game.play("a", max_new_tokens=10).failure[1]
+
+
+def test_a_reset_that_returns_anything_else_stops_the_run():
+    with pytest.raises(RunError, match=r"reset returned \[\[1]]. It must return None, or"):
+        Game(name=Faulty, args={"fault": "grid"}).play("a")
     assert events() == ["closed"]
 
 

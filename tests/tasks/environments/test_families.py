@@ -147,9 +147,9 @@ def check_reasoning(name):
 
 
 @pytest.mark.parametrize("name", USUAL)
-def test_calls_are_read_and_answered_as_the_template_has_them(name, caplog):
+def test_calls_are_read_and_answered_as_the_template_has_them(name):
     check_calls(name)
-    assert not caplog.text
+    assert not Family(name).chat.warning
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ import pytest
 
 from hybridrl import Environment, Feedback, RunError
 from hybridrl.core.processes import STOP_SIGNALS
-from hybridrl.tasks.environments import agent_loop
+from hybridrl.tasks.environments import agent_loop, pool
 from tests.runs import ROOT, wait_until
 from tests.tasks.environments.scripts import Game, contents, hermes, results
 
@@ -195,7 +195,7 @@ def test_prints_reach_the_generators_output_and_a_full_disk_fails_none(capsys):
 
 
 def test_episodes_past_the_most_processes_wait_off_the_clock(monkeypatch):
-    monkeypatch.setattr(agent_loop, "MOST_PROCESSES", 1)
+    monkeypatch.setattr(pool, "MOST_PROCESSES", 1)
     game = Game(name=Obedient, timeout_s=1)
 
     async def crowd():
