@@ -235,8 +235,9 @@ def unshared_calls(history: History) -> str | None:
         return None
     return (
         f"They reuse only {fmean(shares):.0%} of the tokens that they could, so the rest is "
-        f"computed for each call. {parting} If the agent means to go on with a conversation, keep "
-        "its system prompt, tools and earlier messages as they were, and add what changes last."
+        f"computed for each call. {parting} A hand-off or a sub-agent does that by design. "
+        "Otherwise keep the system prompt, tools and earlier messages as they were, and put what "
+        "changes last."
     )
 
 

@@ -107,7 +107,7 @@ def interval(shares: Sequence[float]) -> tuple[float, float]:
     n, p = len(shares), fmean(shares)
     centre = (p + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
     half = _Z * math.sqrt(p * (1 - p) / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
-    return max(0.0, centre - half), min(1.0, centre + half)
+    return min(p, max(0.0, centre - half)), max(p, min(1.0, centre + half))
 
 
 def _normal_interval(scores: Sequence[float]) -> tuple[float, float]:

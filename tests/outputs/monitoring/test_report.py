@@ -10,6 +10,7 @@ import hybridrl
 from hybridrl.cli import main
 from hybridrl.driver.loop import loop as built_in_loop
 from hybridrl.outputs import report
+from hybridrl.outputs.monitoring.rollout_log import lines_of
 from tests.outputs.monitoring.folders import (
     HOSTILE,
     add_evaluation,
@@ -18,6 +19,7 @@ from tests.outputs.monitoring.folders import (
     write,
 )
 from tests.runs import IN_PROCESS, ROOT, toy_recipe, wait_until
+from tests.tasks.agents.scripted import Scripted, assistant, user
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 FLAGS += ["--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]
@@ -89,6 +91,34 @@ def opened(browser):
     yield load
     page.close()
     assert faults == []
+
+
+def test_an_agents_episode_is_drawn_as_its_tree_with_the_diagnosis(tmp_path, opened):
+    with Scripted("first", "</script>", "other", "more") as endpoint:
+        start = [user("A question"), assistant("first")]
+        for messages in (start[:1], [*start, user("on")], [user("A quiz")], [*start, user("no")]):
+            endpoint.ask(messages)
+    parted = {"calls/reused": 0.1, "calls/parting": "Call 2 leaves call 1 after 3 tokens."}
+    run = run_folder(tmp_path, [row | parted for row in healthy_steps(3)])
+    (run / "rollouts").mkdir(exist_ok=True)
+    (run / "rollouts/000003.jsonl").write_text(
+        "".join(lines_of(hybridrl.Batch.of([endpoint.episode])))
+    )
+    page = opened(report.write_report([run], None))
+    (article,) = page.locator("article").all()
+    assert f"{endpoint.episode.sampled} tokens" in article.inner_text()
+    assert article.locator(".root > .call > b").all_inner_texts() == [
+        "call 1",
+        "call 2, after call 1",
+    ]
+    forks = article.locator(".fork .fork b, .root > .fork > .call > b").all_inner_texts()
+    assert forks == [
+        "call 3, forks from call 1 at token 10",
+        "call 4, forks from call 2 at token 47",
+    ]
+    assert "</script>" in article.locator(".root > .call").last.inner_text()
+    finding = page.inner_text(".finding")
+    assert "do not share their prefixes" in finding and parted["calls/parting"] in finding
 
 
 def test_a_long_run_in_the_browser(long_run, opened):

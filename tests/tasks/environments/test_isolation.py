@@ -18,8 +18,9 @@ import psutil
 import pytest
 
 from hybridrl import Environment, Feedback, RunError
+from hybridrl.core import redaction
 from hybridrl.core.processes import STOP_SIGNALS
-from hybridrl.tasks.environments import agent_loop, pool
+from hybridrl.tasks.environments import pool
 from tests.runs import ROOT, wait_until
 from tests.tasks.environments.scripts import Game, contents, hermes, results
 
@@ -192,6 +193,15 @@ def test_prints_reach_the_generators_output_and_a_full_disk_fails_none(capsys):
     assert value_of(game, f"[{full}, print('hello'), print('a', file=sys.stderr)][0]") == "2"
     game.close()
     assert capsys.readouterr().out == "hello\n"
+
+
+def test_a_secret_that_a_program_prints_in_pieces_is_hidden(capfd, monkeypatch):
+    monkeypatch.setattr(redaction, "_known", {"made-up-key"})
+    game = Game(name=Obedient)
+    line = "printf 'it is made-'; sleep 0.2; printf up-key; printf ' made-up-key made' >&2"
+    assert value_of(game, f"os.system({line!r})") == "0"
+    game.close()
+    assert capfd.readouterr().err == "it is *** *** made"
 
 
 def test_episodes_past_the_most_processes_wait_off_the_clock(monkeypatch):
