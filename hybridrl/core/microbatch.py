@@ -72,7 +72,7 @@ class Objective(Protocol):
 
     @property
     def unit(self) -> LossUnit:
-        """What must stay in one micro-batch. Only with "token" may a large tree be cut."""
+        """What must stay in one micro-batch. But for "token", a large tree takes two passes."""
 
     @property
     def sampling(self) -> SamplingParams:

@@ -62,6 +62,20 @@ def after_reasoning(response: str, opens_reasoning: bool, marks: Sequence[str] =
     return THINK.after_reasoning(rest or "", False) or ""
 
 
+def split_turn(turn: str, opens_reasoning: bool, marks: Sequence[str]) -> tuple[str, str]:
+    """Return the reasoning with which a turn starts, and the rest, where marks are only text."""
+    own = _marks_for(turn, marks)
+    if own.reply:
+        tagged = with_think_tags(turn, own)
+        is_there = opens_reasoning or THINK.open in tagged
+        reasoning = tagged.partition(THINK.close)[0].rpartition(THINK.open)[2] * is_there
+        return reasoning.strip(), own.reply_in(turn, opens_reasoning) or ""
+    if not (opens_reasoning or turn.lstrip().startswith((own.open, own.close))):
+        return "", turn
+    reasoning, _, rest = turn.lstrip().removeprefix(own.open).partition(own.close)
+    return reasoning.strip(), rest.lstrip()
+
+
 def with_think_tags(response: str, marks: Sequence[str] = ()) -> str:
     """Write the response's own marks of reasoning as `<think>` and `</think>`."""
     own = _marks_for(response, marks)

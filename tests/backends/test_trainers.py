@@ -95,6 +95,24 @@ def test_a_model_that_packing_would_get_wrong_trains_unpacked(
     check(backend, tiny_model(family), shares, tmp_path, LAYOUTS[1:2], packs=False, units=units)
 
 
+def test_a_loss_of_whole_rows_takes_a_large_tree_in_parts(backend, world, tiny_model, tmp_path):
+    def squared(output, batch):
+        terms = output.logprobs * batch.fields["w"] + output.entropy / 100
+        loss = sum(each.sum() ** 2 for each in terms.split(batch.counts))
+        return loss, {"loss": loss}
+
+    objective, found, sizes = PlainObjective(squared, unit="row"), [], []
+    for limit in (4096, 20):
+        trainer = make_trainer(tiny_model(), backend=backend, tokens_per_microbatch=limit)
+        sizes.append([])
+        trainer.blocks()[0].register_forward_pre_hook(lambda _, x: sizes[-1].append(x[0].shape[1]))
+        found.append((update(trainer, make_trees(), objective, lr=0.5), weights_of(trainer)))
+    (whole, expected), (cut, actual) = found
+    assert max(sizes[0]) > 40 and max(sizes[1]) <= 20
+    assert cut["loss"] == pytest.approx(whole["loss"], rel=1e-5)
+    assert_same_steps(weights_of(make_trainer(tiny_model(), backend=backend)), expected, actual)
+
+
 @pytest.mark.parametrize("family", ["llama", "llama4"])
 @pytest.mark.parametrize("unit", ["row", "group"])
 def test_the_loss_sees_its_unit_whole(backend, unit, family, world, tiny_model):

@@ -135,6 +135,10 @@ class Packer:
             fields={n: to_device(x[trained], device) for n, x in self._fields.items() if pieces},
         )
 
+    def largest_tree(self) -> int:
+        """Count the tokens of the largest piece that has several branches."""
+        return max((self._cost(piece)[0] for piece in self._pieces if piece[1:]), default=0)
+
     def batch_order(self) -> Tensor:
         """Return the index that puts the loss tokens of all pieces into the batch's order."""
         trained = [branch.trained for branch in self._branches]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hybridrl.backends.fsdp import attention
 from hybridrl.backends.fsdp.head import OutputHead
+from hybridrl.backends.fsdp.large_trees import SLOPES, Loss, linear_loss, with_slopes
 from hybridrl.backends.fsdp.mesh import all_reduce_max, stop_if
 from hybridrl.backends.fsdp.model import ShardedModel
 from hybridrl.backends.fsdp.offload import Offloader
@@ -164,16 +165,23 @@ class FsdpTrainer:
         """Add the gradient of the scaled loss. Returns the statistics that this rank reports."""
         sums: dict[str, Tensor] = {}
 
-        def loss_of(pieces: list[int], microbatch: MicroBatch, output: ModelOutput) -> Tensor:
-            loss, statistics = objective(output, microbatch) if pieces else (output.main * 0, {})
-            if pieces:
-                fed = torch.tensor(microbatch.inputs["input_ids"].numel())
-                statistics = statistics | {COMPUTED: fed}
+        def count(statistics: dict[str, Tensor]) -> None:
             for name, value in statistics.items() if self.model.mesh.reports else ():
                 sums[name] = sums.get(name, 0) + value.detach().double()
+
+        def loss_of(pieces: list[int], microbatch: MicroBatch, output: ModelOutput) -> Tensor:
+            loss, statistics = share_of(output, microbatch) if pieces else (output.main * 0, {})
+            count(statistics)
+            count({COMPUTED: torch.tensor(microbatch.inputs["input_ids"].numel() * bool(pieces))})
             return loss.sum() * float(self.optimizer.loss_scale)
 
+        share_of: Loss = objective
         chosen = self.microbatches(batch, unit=objective.unit, fields=objective.fields)
+        limit = self.config.tokens_per_microbatch
+        if objective.unit != "token" and all_reduce_max(chosen[0].largest_tree() > limit):
+            output = self.forward(batch, objective.sampling, should_stop=should_stop)
+            batch = with_slopes(batch, output, objective, self.config.device, count)
+            share_of, chosen = linear_loss, self.microbatches(batch, fields=SLOPES)
         with self.model.routing.counting(self.config.device) as counts:
             self._run(*chosen, objective.sampling, loss_of, should_stop)
         return counts | {name: float(value) for name, value in sums.items()}

@@ -39,8 +39,8 @@ class Call:
     """Whether the last message is the start of the reply, which the model goes on from."""
     most_tool_calls: int | None = None
     template_args: Mapping[str, Any] = field(default_factory=dict)
-    unenforced: Sequence[str] = ()
-    """The parameters that ask for constrained decoding, under which the gradient would be wrong."""
+    ignored: Sequence[str] = ()
+    """Hosted tools, and requests for constrained decoding, which would bias the gradient."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,24 @@ def parsed(kind: type[Body], body: bytes) -> Body:
         problem = max(error.errors(), key=lambda each: len(each["loc"]))
         # Among the keys, pydantic also names the member of a union that it tried.
         param = ".".join(str(x) for x in problem["loc"] if x != "str" and "[" not in str(x))
-        raise Refusal(f"{param or 'The body'}: {problem['msg']}.", param=param or None) from None
+        said = f"{param or 'The body'}: {problem['msg']}."
+        if problem["type"] in ("literal_error", "union_tag_invalid", "none_required"):
+            given = problem.get("ctx", {}).get("tag", problem["input"])
+            said = (
+                f"{param}: {given!r:.60} is not supported. The endpoint takes text, and tools that "
+                f"the agent describes in `tools` and runs itself. {problem['msg']}."
+            )
+        raise Refusal(said, param=param or None) from None
 
 
 class TextPart(BaseModel):
     type: Literal["text", "input_text", "output_text"]
     text: str
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        return {"type": "text", "text": given} if isinstance(given, str) else given
 
 
 def text_of(content: str | Iterable[TextPart] | None) -> str:

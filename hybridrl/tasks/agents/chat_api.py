@@ -24,7 +24,7 @@ class _ChatTool(BaseModel):
 
 class _CalledFunction(BaseModel):
     name: str
-    arguments: str | Json = ""
+    arguments: str | Json | None = None
 
 
 class _ChatToolCall(BaseModel):
@@ -48,7 +48,7 @@ class _ChatMessage(BaseModel):
         if self.role != "assistant":
             return {"role": "user" if self.role == "user" else "system", "content": text}
         made = [
-            calls.tool_call(x.id or "", x.function.name, x.function.arguments)
+            calls.tool_call(x.id or "", x.function.name, x.function.arguments or {})
             for x in self.tool_calls or ()
         ]
         return calls.assistant_message(text, self.reasoning_content or self.reasoning, made)
@@ -89,7 +89,7 @@ class ChatCompletions:
             given.continue_final_message and given.messages[-1].role == "assistant",
             most_tool_calls(given.tool_choice, given.parallel_tool_calls),
             given.chat_template_kwargs or {},
-            unenforced(given.tool_choice, "response_format", given.response_format),
+            constraints(given.tool_choice, "response_format", given.response_format),
         )
 
     def body(self, replies: Sequence[Reply]) -> Json:
@@ -125,7 +125,7 @@ def most_tool_calls(choice: str | Json | None, parallel: bool | None) -> int | N
     return 0 if choice == "none" else 1 if parallel is False else None
 
 
-def unenforced(choice: str | Json | None, key: str, form: Json | None) -> list[str]:
+def constraints(choice: str | Json | None, key: str, form: Json | None) -> list[str]:
     asked = {
         "tool_choice": choice not in (None, "auto", "none"),
         key: (form or {}).get("type", "text") != "text",

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,9 +14,10 @@ from hybridrl.core.errors import InputError
 from hybridrl.core.sampling import Ending, Turn
 from hybridrl.tasks.agents.calls import Call, Reply, tool_call, tool_schema
 from hybridrl.tasks.data.messages import Message
+from hybridrl.tasks.data.templates import ASKED, QUESTION
 from hybridrl.tasks.environments.chat import Chat
 from hybridrl.tasks.environments.tool_calls import ToolCall, text_before_calls
-from hybridrl.tasks.reasoning import THINK, reply_of, with_think_tags
+from hybridrl.tasks.reasoning import split_turn, without_shared_start
 
 _WHERE = "messages"
 _ANY_TOOL = tool_schema(
@@ -73,18 +74,25 @@ class AgentChat(Chat):
         reply, *later = self._harmless(messages)
         if has_opening and not later:
             return []
-        opening = later.pop()["content"] if has_opening else ""
-        if any("tool_calls" in each for each in later):
+        opening = later.pop() if has_opening else None
+        # Some templates join two of the assistant's messages, with no end of the turn between.
+        if any("tool_calls" in x for x in later) or (later and later[0]["role"] == "assistant"):
             return None
         calls = [ToolCall(id=each["tool_call_id"]) for each in _leading_results(later)]
         calls = calls if "tool_calls" in reply else []
         try:
             text = self._text_between_turns(later, calls, **self.own_args)
+            header, opened = self._headers(opening) if opening else ("", "")
         except InputError:
             return None
-        if any(x["role"] != "tool" and x["content"].strip() not in text for x in later):
+        kept = text[self._end_of_turn(text, bool(calls)) :]
+        said = [each["content"].strip() for each in later if each["role"] != "tool"]
+        # Where the next role's mark is what ends a turn, a system message would be cut off with it.
+        is_lost = later and later[0]["role"] == "system" and kept != text
+        if is_lost or not (all(each in kept for each in said) and text.endswith(header)):
             return None
-        return self._embedded(self._ids_after(last, self._bounded(text + opening), bool(calls)))
+        text = self._bounded(text.removesuffix(header) + opened)
+        return self._embedded(self._ids_after(last, text, bool(calls)))
 
     def read(
         self, call: Call, before: np.ndarray, sampled: np.ndarray, ending: Ending, turn: Turn
@@ -96,18 +104,12 @@ class AgentChat(Chat):
         opening = call.messages[-1]["content"] if call.has_opening else ""
         marks = self.reasoning_marks
         opens = self.opens_reasoning(before, marks, opening)
-        content, reasoning = text[:end], ""
-        # A model with no marks of its own may be asked for <think>, which its agent then parses.
-        tagged = with_think_tags(content, marks) if marks else ""
-        if marks and (opens or THINK.open in tagged):
-            reasoning = tagged.partition(THINK.close)[0].rpartition(THINK.open)[2].strip()
-        if marks and (opens or tagged != content or THINK.close in tagged or reasoning):
-            content = reply_of(content, opens, marks) or ""
+        reasoning, content = self.split(text[:end], opens)
         found = self.calls_in(opening + text, opens) if call.most_tool_calls != 0 else []
         key = hashlib.sha256(repr(turn.seed).encode()).hexdigest()
         made = [
             # Mistral's templates take only ids of nine letters and digits.
-            tool_call(f"{key[:6]}{n:03d}", x.name, json.dumps(x.arguments, default=str))
+            tool_call(f"{key[:6]}{n:03d}", x.name, _as_json(x.arguments))
             for n, x in enumerate(found[: call.most_tool_calls])
             if not x.problem
         ]
@@ -126,12 +128,21 @@ class AgentChat(Chat):
         )
         return reply, text
 
-    def without_reasoning(self, content: str) -> str:
+    def split(self, text: str, opens_reasoning: bool = False) -> tuple[str, str]:
+        """Return a turn's reasoning and its content.
+
+        A model with no marks of its own may be asked for <think>, which its agent then parses.
+        """
         marks = self.reasoning_marks
-        return reply_of(content, False, marks) or "" if marks else content
+        return split_turn(text, opens_reasoning, marks) if marks else ("", text)
 
     def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
         return self._tokenizer.decode([int(each) for each in tokens])
+
+    def _headers(self, opening: Message) -> tuple[str, str]:
+        """Return how a prompt ends with no opening of the reply, and how it ends with this one."""
+        texts = (self.render(x, _WHERE, self.own_args) for x in ([QUESTION], [QUESTION, opening]))
+        return without_shared_start(*(text.partition(ASKED)[2] for text in texts))
 
     def _harmless(self, messages: list[Message]) -> list[Message]:
         """Break up the special tokens in tools' results, which could forge a turn."""
@@ -151,6 +162,11 @@ class AgentChat(Chat):
         if (token := max(tokens, default=0)) >= self._embeddings:
             raise InputError(f"{_WHERE}: the model has no token {self.decode([token])!r}.")
         return tokens
+
+
+def _as_json(arguments: Mapping[str, Any]) -> str:
+    """Write a call's arguments without half a surrogate pair, which no client could send back."""
+    return json.dumps(arguments, default=str, ensure_ascii=False).encode(errors="replace").decode()
 
 
 def _leading_results(messages: list[Message]) -> list[Message]:

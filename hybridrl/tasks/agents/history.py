@@ -30,6 +30,8 @@ class _SampledReply:
     """The place of its last token in the episode."""
     reply: Reply
     text: str
+    reasoning: str
+    """Like `text`, it includes any opening that the call gave."""
 
     def is_cut_at(self, opening: str) -> bool:
         return self.reply.ending == "length" and self.text.endswith(opening)
@@ -111,9 +113,11 @@ class CallHistory:
         copy_routes(chain, episode, episode.path_to(episode.length - 1))
         opening = prompt.messages[-1]["content"] if prompt.call.has_opening else ""
         reply, text = prompt.chat.read(prompt.call, prompt.tokens, sampled["tokens"], ending, turn)
-        known = _SampledReply(episode.length - 1, reply, opening + text)
+        thought, said = self._chat.split(opening)
+        reasoning = self._chat.split(opening + text)[0] if thought else reply.reasoning
+        known = _SampledReply(episode.length - 1, reply, opening + text, reasoning)
         for content in {reply.content, reply.content + (reply.stop_string or "")}:
-            essence = self._essence(assistant_message(opening + content, None, reply.tool_calls))
+            essence = self._essence(assistant_message(said + content, None, reply.tool_calls))
             self._replies[hash((prompt.keys[-1 - prompt.call.has_opening], essence))].append(known)
             self._texts[essence] = known.text
         episode.calls.append(record | {"text": text, "tokens": reply.sampled_tokens})
@@ -146,14 +150,17 @@ class CallHistory:
         if message["role"] != "assistant":
             return message["role"], message["content"]
         made = (canonical(each["function"]) for each in message.get("tool_calls", ()))
-        content = self._chat.without_reasoning(message["content"]).strip()
+        content = self._chat.split(message["content"])[1].strip()
         return "assistant", content, *map(json.dumps, made)
 
     def _sampled_as(self, key: int, message: Message) -> _SampledReply | None:
         """Among replies that look alike, go by the reasoning and the ids, and then by recency."""
-        reasoning = message.get("reasoning_content", "").strip()
+        if not (known := self._replies.get(key)):
+            return None
+        inline = self._chat.split(message["content"])[0]
+        given = {inline, message.get("reasoning_content", "").strip()}
         ids = [each["id"] for each in message.get("tool_calls", ())]
-        alike = [x for x in self._replies.get(key, ()) if reasoning in ("", x.reply.reasoning)]
+        alike = [x for x in known if given <= {"", x.reasoning}]
         same_ids = [x for x in alike if [each["id"] for each in x.reply.tool_calls] == ids]
         return next(reversed(same_ids or alike), None)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
@@ -17,6 +18,8 @@ _STOP_REASONS = {
     "length": "max_tokens",
     "tool_calls": "tool_use",
 }
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+"""Claude Code starts its system prompt with this line, which differs in every request."""
 _ERRORS = {
     401: "authentication_error",
     404: "not_found_error",
@@ -41,6 +44,12 @@ class _ToolOutcome(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | list[TextPart] | None = None
+    is_error: bool | None = None
+
+    def message(self) -> Message:
+        text = calls.text_of(self.content)
+        is_unsaid = self.is_error and "error" not in text[:20].lower()
+        return calls.tool_message(self.tool_use_id, f"Error: {text}" if is_unsaid else text)
 
 
 _Block = Annotated[TextPart | _Thinking | _ToolUse | _ToolOutcome, Field(discriminator="type")]
@@ -86,7 +95,7 @@ class Messages:
 
     def __init__(self, body: bytes, stored: dict[str, Any]) -> None:
         self._request = given = calls.parsed(_MessagesRequest, body)
-        self.streams, system = bool(given.stream), calls.text_of(given.system)
+        self.streams, system = bool(given.stream), _BILLING.sub("", calls.text_of(given.system))
         messages = [{"role": "system", "content": system}] if system else []
         for role, turns in itertools.groupby(given.messages, lambda each: each.role):
             messages += _messages_of(role, [block for turn in turns for block in turn.blocks()])
@@ -104,7 +113,7 @@ class Messages:
             has_opening=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
             most_tool_calls=0 if choice.get("type") == "none" else most,
             template_args=given.chat_template_kwargs or {},
-            unenforced=[name for name, is_asked in asked.items() if is_asked],
+            ignored=[name for name, is_asked in asked.items() if is_asked],
         )
 
     def body(self, replies: Sequence[Reply]) -> Json:
@@ -151,7 +160,7 @@ def _messages_of(role: str, blocks: Sequence[_Block]) -> Iterator[Message]:
     if role == "assistant" or len(texts) + len(results) < len(blocks):
         said = "Only the assistant has tool_use and thinking, and only the user tool_result."
         raise Refusal(f"messages: a block does not suit the role '{role}'. {said}")
-    yield from (calls.tool_message(x.tool_use_id, calls.text_of(x.content)) for x in results)
+    yield from (each.message() for each in results)
     if texts or not results:
         yield {"role": role, "content": calls.text_of(texts)}
 

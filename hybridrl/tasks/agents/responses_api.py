@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, TypeAdapter
 
 from hybridrl.tasks.agents import calls
 from hybridrl.tasks.agents.calls import Call, Event, Json, Refusal, Reply, TextPart
-from hybridrl.tasks.agents.chat_api import most_tool_calls, unenforced
+from hybridrl.tasks.agents.chat_api import constraints, most_tool_calls
 from hybridrl.tasks.data.messages import Message
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -65,10 +65,12 @@ _ITEMS = TypeAdapter(list[_Item])
 
 
 class _ResponsesTool(BaseModel):
-    type: Literal["function", "custom"]
-    name: str
+    type: str
+    name: str = ""
     description: str | None = None
     parameters: Json | None = None
+    tools: list["_ResponsesTool"] = Field(default_factory=list)
+    """Those of a namespace."""
 
 
 class _TextSettings(BaseModel):
@@ -113,12 +115,16 @@ class Responses:
         system = [{"role": "system", "content": given.instructions}] if given.instructions else []
         if not system + self._messages:
             raise Refusal("input: it is empty.", param="input")
-        self._custom = {x.name for x in given.tools or () if x.type == "custom"}
+        listed = [y for x in given.tools or () for y in (x.tools if x.type == "namespace" else [x])]
+        hosted = [f"the tool {x.type}" for x in listed if x.type not in ("function", "custom")]
+        self._namespaces = {y.name: x.name for x in given.tools or () for y in x.tools}
+        self._custom = {x.name for x in listed if x.type == "custom"}
         tools = [
             calls.tool_schema(
                 x.name, x.description, _FREE_TEXT if x.type == "custom" else x.parameters
             )
-            for x in given.tools or ()
+            for x in listed
+            if x.type in ("function", "custom")
         ]
         form = given.text.format if given.text else None
         self.call = Call(
@@ -127,7 +133,7 @@ class Responses:
             given.max_output_tokens,
             most_tool_calls=most_tool_calls(given.tool_choice, given.parallel_tool_calls),
             template_args=given.chat_template_kwargs or {},
-            unenforced=unenforced(given.tool_choice, "text.format", form),
+            ignored=constraints(given.tool_choice, "text.format", form) + hosted,
         )
 
     def body(self, replies: Sequence[Reply]) -> Json:
@@ -154,7 +160,7 @@ class Responses:
             "previous_response_id": given.previous_response_id,
             "parallel_tool_calls": given.parallel_tool_calls is not False,
             "tool_choice": given.tool_choice or "auto",
-            "tools": [each.model_dump(exclude_none=True) for each in given.tools or ()],
+            "tools": [each.model_dump(exclude_unset=True) for each in given.tools or ()],
             "usage": {
                 "input_tokens": reply.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -197,6 +203,7 @@ class Responses:
         for call in reply.tool_calls:
             key, name, text = call["id"], call["function"]["name"], calls.arguments_text(call)
             item = {"id": f"fc_{key}", "call_id": key, "name": name, "status": "completed"}
+            item |= {"namespace": self._namespaces[name]} if name in self._namespaces else {}
             if name in self._custom and isinstance(
                 free := call["function"]["arguments"].get("input"), str
             ):

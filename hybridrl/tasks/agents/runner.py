@@ -76,7 +76,7 @@ class AgentRunner:
             self._wanted = {each.name for each in named}
         self._required = {each.name for each in named if each.default is each.empty}
         self._name = f"The agent {getattr(function, '__name__', type(function).__name__)}"
-        self._reads_variables = self._wanted is not None and not self._wanted >= _ENDPOINT
+        self._reads_variables = not {each.name for each in named} >= _ENDPOINT
         code = sendable(function, functools.partial(_resolve, settings.agent))
         # From its file, so that what the module does when it loads is done there too.
         if isinstance(settings.agent, str) and (file := plugins.file_of(settings.agent)):
@@ -204,8 +204,8 @@ class AgentRunner:
 
     def _warn_once(self, session: AgentSession) -> None:
         warnings = [
-            f"The agent's {name} is not enforced, since the recipe decides how tokens are sampled."
-            for name in sorted(session.unenforced)
+            f"The agent asks for {name}, which has no effect: the endpoint only samples the model."
+            for name in sorted(session.ignored)
         ]
         for warning in [*warnings, self.chat.warning * session.has_tools]:
             if warning and warning not in self._said:

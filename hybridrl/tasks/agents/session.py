@@ -48,7 +48,7 @@ class AgentSession:
         """How many each prompt has had, so that a seed does not depend on the order of calls."""
         self._open: set[asyncio.Future[list[Ending]]] = set()
         self._active_at = time.monotonic()
-        self.unenforced: set[str] = set()
+        self.ignored: set[str] = set()
         self.has_tools = False
         self.first_call: asyncio.Future[None] = asyncio.Future()
         self.engine_failure: asyncio.Future[BaseException] = asyncio.Future()
@@ -83,7 +83,7 @@ class AgentSession:
                 code="context_length_exceeded",
                 param="messages",
             )
-        self.unenforced.update(call.unenforced)
+        self.ignored.update(call.ignored)
         self.has_tools |= bool(call.tools)
         allowed = min(room, limits.new_tokens)
         limit, digest = min(allowed, call.max_tokens or allowed), hashlib.sha256(prompt.tokens.data)

@@ -27,7 +27,14 @@ from hybridrl.tasks.data.messages import (
     without_tool_role,
 )
 from hybridrl.tasks.data.templates import ASKED, QUESTION, SAID, ChatEncoder
-from hybridrl.tasks.environments.tool_calls import FORMATS, Format, ToolCall, format_of, parse_calls
+from hybridrl.tasks.environments.tool_calls import (
+    FORMATS,
+    Format,
+    ToolCall,
+    format_of,
+    parse_calls,
+    start_of_calls,
+)
 from hybridrl.tasks.environments.tools import Tool, describing
 from hybridrl.tasks.reasoning import (
     THINK,
@@ -35,6 +42,7 @@ from hybridrl.tasks.reasoning import (
     after_reasoning,
     left_open,
     pieces_of,
+    split_turn,
     without_shared_start,
 )
 
@@ -143,9 +151,15 @@ class Chat(ChatEncoder):
     def calls_in(
         self, text: str, opens_reasoning: bool, marks: Sequence[str] = ()
     ) -> list[ToolCall]:
-        """Find the calls outside the reasoning."""
-        rest = after_reasoning(text, opens_reasoning, marks or self.reasoning_marks)
-        return parse_calls(rest, self._format, self.schemas) if self.schemas else []
+        """Find the calls outside the reasoning. Its marks mean nothing inside a call."""
+        if not self.schemas:
+            return []
+        marks = marks or self.reasoning_marks
+        rest = split_turn(text, opens_reasoning, marks)[1]
+        before = rest[: (start := start_of_calls(rest, self._format))]
+        if start == len(rest) or after_reasoning(before, False, marks) != before:
+            rest = after_reasoning(text, opens_reasoning, marks)
+        return parse_calls(rest, self._format, self.schemas)
 
     def bounded(self, text: str, max_tokens: int) -> str:
         """Cut the middle out of a long text, and break up tokens that could forge a turn."""
@@ -175,12 +189,16 @@ class Chat(ChatEncoder):
 
     def _ids_after(self, last: int, text: str, has_calls: bool) -> list[int]:
         """Encode it. A stop token that was sampled stands for the template's end of the turn."""
-        closed = bool(has_calls and self._style) or self._closes_turns
-        if not (closed and (ending := self._any_ending.search(text))):
+        if (ending := self._end_of_turn(text, has_calls)) is None:
             return self._ids(text)
         # Encoded from the ending on, since some tokenizers put a space in front of a text.
-        tokens = self._ids(text[ending.start() :])
+        tokens = self._ids(text[ending:])
         return tokens[1:] if last in self.stop_tokens else tokens
+
+    def _end_of_turn(self, text: str, has_calls: bool) -> int | None:
+        closed = bool(has_calls and self._style) or self._closes_turns
+        found = self._any_ending.search(text) if closed else None
+        return found.start() if found else None
 
     def _after_turn(self, messages: list[Message], /, **more: Any) -> str:
         stand_in = [QUESTION, {"role": "assistant", "content": SAID}, *messages]

@@ -142,11 +142,16 @@ def parse_calls(text: str, form: Format, schemas: Sequence[dict[str, Any]]) -> l
 
 def text_before_calls(text: str, form: Format) -> str:
     """Return what a turn says before its first call, without the marks that wrap its calls."""
-    field = form["fields"]["tool_calls"]
-    marks = [re.escape(each) for each in _listed(field.get("open", []))]
-    found = regex.search(field.get("open_pattern") or "|".join(marks), text, regex.DOTALL)
-    before = (text[: found.start()] if found else text).rstrip()
+    before = text[: start_of_calls(text, form)].rstrip()
     return before[:-100] + _WRAPPER.sub("", before[-100:])
+
+
+def start_of_calls(text: str, form: Format) -> int:
+    """Return the place of the first call, or the text's length if it has none."""
+    field = form["fields"].get("tool_calls", {})
+    marks = "|".join(map(re.escape, _listed(field.get("open", []))))
+    found = regex.search(field.get("open_pattern") or marks or "(?!)", text, regex.DOTALL)
+    return found.start() if found else len(text)
 
 
 def _listed(value: Any) -> list[Any]:

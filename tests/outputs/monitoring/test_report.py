@@ -114,7 +114,7 @@ def test_an_agents_episode_is_drawn_as_its_tree_with_the_diagnosis(tmp_path, ope
     forks = article.locator(".fork .fork b, .root > .fork > .call > b").all_inner_texts()
     assert forks == [
         "call 3, forks from call 1 at token 10",
-        "call 4, forks from call 2 at token 47",
+        "call 4, forks from call 2 at token 42",
     ]
     assert "</script>" in article.locator(".root > .call").last.inner_text()
     finding = page.inner_text(".finding")

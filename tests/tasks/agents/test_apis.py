@@ -145,6 +145,18 @@ def test_a_custom_tool_takes_free_text():
         assert len(endpoint.texts()) == 1
 
 
+def test_a_namespaces_tools_are_offered_and_a_hosted_one_is_not():
+    tools = [
+        {"type": "namespace", "name": "mcp", "tools": [{"type": "function", **TOOL}]},
+        {"type": "web_search"},
+    ]
+    with Scripted(hermes("look")) as endpoint:
+        (call,) = endpoint.openai.responses.create(model="x", input="Go.", tools=tools).output
+        assert (call.namespace, call.name) == ("mcp", "look")
+        assert "web_search" not in endpoint.texts()[0]
+        assert endpoint.access.session.ignored == {"the tool web_search"}
+
+
 def test_each_api_says_why_a_reply_ended():
     with Scripted(*["one END two"] * 6) as endpoint:
         chat = [
@@ -251,7 +263,7 @@ def test_bad_requests_get_a_4xx_that_names_the_cause(monkeypatch):
         (chat, b" " * 2**21, 413, "at most 1 MiB"),
         ("responses", {"input": []}, 400, "empty"),
         ("responses", {"input": "a", "previous_response_id": "resp_1"}, 400, "resp_1"),
-        ("responses", {"input": "a", "tools": [{"type": "web_search"}]}, 400, "tools.0.type"),
+        (chat, asked | {"functions": []}, 400, "functions: [] is not supported"),
         ("responses", {"input": [{"type": "computer_call"}]}, 400, "computer_call"),
         ("messages", {"messages": [user([{"type": "image"}])]}, 400, "image"),
         ("messages", {"messages": [user([{"type": "thinking"}])]}, 400, "role 'user'"),

@@ -77,6 +77,7 @@ def test_forks_and_a_discarded_history_share_what_they_can():
         ({"content": "<think>why</think> the reply"}, True),
         ({"reasoning_content": "another"}, False),
         ({"content": "the edit"}, False),
+        ({"content": "<think>edited</think>the reply"}, False),
     ],
     ids=str,
 )
@@ -117,6 +118,51 @@ def test_a_prefilled_reply_goes_on_from_its_opening_and_from_where_it_was_cut():
         (text,) = endpoint.texts()
         assert "assistant\nSay the rest<|im_end|>\n<|im_start|>user\non" in text
         endpoint.assert_exact()
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "deepseek_r1_distill", "gptoss", "qwen2_5"])
+def test_an_opening_stands_in_a_later_call_as_it_does_in_a_first(name):
+    def ask(*messages):
+        said = endpoint.anthropic.messages.create(model="x", messages=messages, max_tokens=9)
+        return said.content[0].text, endpoint.words.decode(endpoint.sampled[-1][0])
+
+    with Scripted("a", "b", template=name) as endpoint:
+        said, first = ask(user("q?"), assistant("{"))
+        _, later = ask(user("q?"), assistant("{" + said), user("z?"), assistant("{"))
+        assert len(endpoint.texts()) == 1
+        assert later.rpartition("z?")[2] == first.rpartition("q?")[2]
+
+
+@pytest.mark.parametrize("name", ["glm4moe", "gemma4_v10", "mistral_large_4", "qwen3"])
+@pytest.mark.parametrize("role", ["system", "assistant"])
+def test_no_message_after_a_reply_is_lost(name, role):
+    with Scripted("ok", "a", template=name) as endpoint:
+        said = endpoint.ask([user("q")]).choices[0].message
+        endpoint.ask([user("q"), said, {"role": role, "content": "LOW"}, user("go")])
+        assert "LOW" in endpoint.words.decode(endpoint.sampled[1][0])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5"])
+@pytest.mark.parametrize("mark", ["<think>", "</think>"])
+def test_a_mark_of_reasoning_in_a_call_or_a_reply_is_text(name, mark):
+    with Scripted(
+        f"<think>a</think>{hermes('look', b=mark)}", f"a {mark} b", template=name
+    ) as endpoint:
+        (call,) = endpoint.ask([user("q")], tools=TOOLS).choices[0].message.tool_calls
+        assert json.loads(call.function.arguments) == {"b": mark}
+        assert endpoint.ask([user("q")]).choices[0].message.content == f"a {mark} b"
+
+
+def test_the_line_that_claude_code_changes_in_each_request_is_left_out():
+    with Scripted("a", "b") as endpoint:
+        for messages in ([user("q")], [user("q"), assistant("a"), user("on")]):
+            texts = f"x-anthropic-billing-header: cch={len(messages)};", "Rules."
+            system = [{"type": "text", "text": text} for text in texts]
+            endpoint.anthropic.messages.create(
+                model="x", system=system, messages=messages, max_tokens=9
+            )
+        (text,) = endpoint.texts()
+        assert text.startswith("<|im_start|>system\nRules.")
 
 
 def test_a_model_with_no_marks_of_its_own_keeps_think_tags_for_the_agent_to_parse():

@@ -79,6 +79,15 @@ def test_a_forking_agent_gives_the_float64_gradient(api, layout, tiny_model, tmp
 
 
 @SLOW
+@pytest.mark.parametrize("kind", ["pipeline", "tensor", "sequence"])
+def test_gspo_gives_it_on_trees_that_are_larger_than_a_micro_batch(kind, tiny_model, tmp_path):
+    """In a step of one update every ratio is 1, so its gradient is that of GRPO."""
+    layout = {"cluster.devices": 2, "train": {f"{kind}_parallel": 2, "tokens_per_microbatch": 24}}
+    run = train(tiny_model("qwen3"), tmp_path, SGD, FORKS, layout, {"algorithm.loss": "gspo"})
+    check_steps(tiny_model("qwen3"), run)
+
+
+@SLOW
 @pytest.mark.parametrize("layout", [{}, pytest.param(VLLM, marks=needs_vllm)], ids=str)
 def test_a_hybrid_model_gives_it_too(layout, tmp_path):
     model = published.save_model(tmp_path / "model", "Qwen3-Next")

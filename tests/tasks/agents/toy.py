@@ -61,7 +61,7 @@ def forks(base_url, api_key, prompt, api="chat"):
     return sum(counts)
 
 
-async def at_once(prompt, answer):
+async def at_once(prompt, answer, **row):
     """It finds the endpoint in the usual variables, and leaves the judging to the recipe."""
     async with openai.AsyncOpenAI() as client:
         calls = (client.chat.completions.create(model="x", messages=prompt) for _ in range(3))

@@ -185,7 +185,7 @@ def test_nemos_round_trip_has_the_ids_of_its_real_vocabulary_and_template(caplog
     ]
     chat.append({"role": "tool", "content": "42", "tool_call_id": "abc123XYZ"})
     chat.append({"role": "assistant", "content": "42"})
-    whole = words.apply_chat_template(chat, game.agent_loop.chat._schemas)["input_ids"]
+    whole = words.apply_chat_template(chat, game.agent_loop.chat.schemas)["input_ids"]
     call = "[TOOL_CALLS]" + json.dumps([function | {"id": "abc123XYZ"}])
     assert game.play(call, "42").tokens.tolist() == whole
     assert not caplog.text
@@ -236,7 +236,7 @@ def test_the_vocabulary_tells_the_form_of_a_template_that_writes_no_calls(caplog
     call = '<|tool_call_start|>[calculator(expression="6*7")]<|tool_call_end|>'
     turns = [("assistant", call), ("tool", "42"), ("assistant", "42")]
     chat = [*QUESTION, *({"role": role, "content": text} for role, text in turns)]
-    whole = words.apply_chat_template(chat, game.agent_loop.chat._schemas, tokenize=False)
+    whole = words.apply_chat_template(chat, game.agent_loop.chat.schemas, tokenize=False)
     assert game.text(game.play(call, "42")) == whole.rstrip()
     assert not caplog.text
 
