@@ -13,6 +13,7 @@ import hybridrl
 from hybridrl.driver.manual_evaluation import evaluate_stored
 from hybridrl.driver.scoring import score_file
 from tests import published, reference, tiny
+from tests.backends.fsdp.more_families import ALL_FAMILIES
 from tests.driver.test_routing_replay import BIAS, PERTURBED, SHIFT
 from tests.gradients import LR, SGD, check_steps, check_versions_and_gradient, lags_of
 from tests.routes import save_mixture
@@ -88,9 +89,16 @@ def test_gspo_gives_it_on_trees_that_are_larger_than_a_micro_batch(kind, tiny_mo
 
 
 @SLOW
-@pytest.mark.parametrize("layout", [{}, pytest.param(VLLM, marks=needs_vllm)], ids=str)
-def test_a_hybrid_model_gives_it_too(layout, tmp_path):
-    model = published.save_model(tmp_path / "model", "Qwen3-Next")
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("Qwen3-Next", {"cluster.devices": 2}),
+        pytest.param(ALL_FAMILIES["Falcon-H1"], VLLM, marks=needs_vllm),
+    ],
+    ids=["DeltaNet", "Mamba2 in vLLM"],
+)
+def test_a_hybrid_model_gives_it_too(family, layout, tmp_path):
+    model = published.save_model(tmp_path / "model", family)
     run = train(model, tmp_path, SGD, FORKS, layout)
     check_steps(model, run)
     assert_usage_is_what_was_trained(run)
@@ -262,8 +270,8 @@ def test_a_random_model_learns_a_task_of_two_calls_and_a_tool(tiny_model, tmp_pa
         "reward": "auto",
         "data": {"train": [{"prompt": "user"}], "chat_template": TEMPLATE},
         "rollout": {"prompts_per_step": 1, "group_size": 32, "max_new_tokens": 1},
-        "algorithm.entropy_coef": 0.05,
-        "train": {"steps": 50, "lr": 2e-3, "lr_schedule": "linear"},
+        "algorithm.entropy_coef": 0.15,
+        "train": {"steps": 60, "lr": 2e-3},
     }
     results = []
     for seed in range(5):

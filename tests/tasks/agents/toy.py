@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import functools
 import json
 import os
 import random
@@ -19,6 +20,12 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+@functools.cache
+def connections():
+    """Each new pool would read the system's certificates, which takes longer than an episode."""
+    return openai.DefaultHttpxClient()
+
+
 def asker(api, base_url, api_key):
     """A function from messages to the reply's text and its count of tokens."""
     if api == "messages":
@@ -26,7 +33,7 @@ def asker(api, base_url, api_key):
 
         client = anthropic.Anthropic(base_url=base_url.removesuffix("/v1"), api_key=api_key)
     else:
-        client = openai.OpenAI(base_url=base_url, api_key=api_key)
+        client = openai.OpenAI(base_url=base_url, api_key=api_key, http_client=connections())
 
     def chat(messages):
         said = client.chat.completions.create(model="x", messages=messages, max_tokens=5, stop="7")
@@ -71,7 +78,8 @@ async def at_once(prompt, answer, **row):
 
 def secret(base_url, api_key, prompt, seed):
     """Only the tool tells the secret, so it takes two calls."""
-    client, messages = openai.OpenAI(base_url=base_url, api_key=api_key), list(prompt)
+    client = openai.OpenAI(base_url=base_url, api_key=api_key, http_client=connections())
+    messages = list(prompt)
     wanted = random.Random(seed).choice("WXYZ")
 
     def ask():
