@@ -1,4 +1,4 @@
-"""GRPO through an unmodified agent, on word problems with a test set. For two CPU cores.
+"""GRPO through an unmodified agent, on word problems with a test set. 13 minutes on two cores.
 
 python examples/agent_word_problems.py [key=value ...]
 """

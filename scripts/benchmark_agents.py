@@ -9,6 +9,7 @@ weights. With fewer than its 30 layers, the vocabulary shrinks in proportion.
 
 import argparse
 import asyncio
+import gc
 import json
 import multiprocessing
 import os
@@ -103,7 +104,9 @@ async def play(url: str, key: str, number: int, client: aiohttp.ClientSession) -
     messages, seconds = [{"role": "system", "content": " rule" * SYSTEM_TOKENS}], []
     for turn in range(TURNS + number % 2):
         messages = messages[: 1 + 2 * FORK_AFTER] if turn == TURNS else messages
-        messages.append({"role": "user", "content": f"{turn}{' seen' * OBSERVED_TOKENS}"})
+        messages.append(
+            {"role": "user", "content": f"{number // GROUP_SIZE} {turn}{' seen' * OBSERVED_TOKENS}"}
+        )
         start, body = time.perf_counter(), {"model": "x", "messages": messages}
         async with client.post(
             f"{url}/v1/chat/completions", json=body, headers={"x-api-key": key}
@@ -131,6 +134,7 @@ async def time_calls(options: argparse.Namespace) -> None:
     from hybridrl.tasks.agents.server import AgentServer
     from hybridrl.tasks.agents.session import AgentSession, CallLimits
 
+    gc.set_threshold(50_000)  # As in a worker.
     tokenizer, recipe = transformers.AutoTokenizer.from_pretrained(MODEL), Recipe()
     ending, limits = tokenizer.eos_token_id, CallLimits(4096, SAMPLED_TOKENS, 1000)
     chat = AgentChat(tokenizer, recipe.data, recipe.environment, [ending], len(tokenizer))

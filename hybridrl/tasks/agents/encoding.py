@@ -24,7 +24,7 @@ _ANY_TOOL = tool_schema(
     "tool_name", "A tool.", {"type": "object", "properties": {"argument_name": {"type": "string"}}}
 )
 """The template's form of a call is learnt before any agent has shown its tools."""
-_MOST_SHAPES = 1024
+_MOST_SHAPES, _RECENT_PROMPTS = 1024, 16
 
 
 class TooLong(Exception):
@@ -45,6 +45,8 @@ class AgentChat(Chat):
     ) -> None:
         super().__init__(tokenizer, data, [_ANY_TOOL], stop_tokens, settings.tool_format)
         self.schemas, self.own_args, self._embeddings = [], dict[str, Any](), embeddings
+        self._recent: dict[str, list[int]] = {}
+        """The last prompts' ids, since a group's episodes usually begin alike."""
         self.context_tokens = 0
         """The plan decides it."""
         _ = self.reasoning_marks  # Worked out once, for all copies.
@@ -60,9 +62,13 @@ class AgentChat(Chat):
     def whole(self, messages: list[Message], has_opening: bool) -> list[int]:
         """Encode a conversation from its start."""
         text = self.render(self._harmless(messages), _WHERE, self.own_args, has_opening)
-        if not (tokens := self._embedded(self.encode([self._bounded(text)])[0])):
-            raise InputError(f"{_WHERE}: the chat template gives no tokens for them.")
-        return tokens
+        if text not in self._recent:
+            if not (tokens := self._embedded(self.encode([self._bounded(text)])[0])):
+                raise InputError(f"{_WHERE}: the chat template gives no tokens for them.")
+            if len(self._recent) == _RECENT_PROMPTS:
+                del self._recent[next(iter(self._recent))]
+            self._recent[text] = tokens
+        return self._recent[text]
 
     def after_reply(
         self, last: int, messages: list[Message], has_opening: bool

@@ -10,7 +10,7 @@ import json
 import secrets
 import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,8 @@ _APIS: dict[str, Callable[[bytes, dict[str, Any]], Exchange]] = {
     "responses": Responses,
     "messages": Messages,
 }
-_LONGEST_SILENCE_S = 0.25
+_SILENCE_S, _LONGEST_SILENCE_S = 1.0, 15.0
+"""Between blanks: for a client that does not state its time-out, and for any client."""
 _IDLE_CONNECTION_S = 7 * 24 * 3600
 
 
@@ -151,12 +152,15 @@ async def _answer(request: web.Request, path: str, access: Access) -> web.Stream
         await response.prepare(request)
         await response.write(text.encode())
 
+    sampling = attempts.call.sampling
     attempts.waiting += 1
     try:
-        await _wait(attempts.call.sampling, write, ":\n\n" if exchange.streams else " ")
+        # Clients time silences and not whole calls, so they are sent what parsers pass over.
+        while not (await asyncio.wait([sampling], timeout=_silence_s(request)))[0]:
+            await write(":\n\n" if exchange.streams else " ")
     finally:
         attempts.waiting -= 1
-    sampling, transport = attempts.call.sampling, request.transport
+    transport = request.transport
     if sampling.cancelled() or sampling.exception() or not transport or transport.is_closing():
         raise ConnectionAbortedError
     replies = access.session.deliver(attempts.call)
@@ -177,13 +181,12 @@ def _retried(alike: list[_Attempts], is_retry: bool) -> _Attempts | None:
     return next(iter(left or ((undelivered or alike[::-1]) if is_retry else ())), None)
 
 
-async def _wait(
-    sampling: asyncio.Future[Any], write: Callable[[str], Awaitable[None]], filler: str
-) -> None:
-    """Send what parsers pass over until the reply is there. Clients time silences, not calls."""
-    while not sampling.done():
-        if not (await asyncio.wait([sampling], timeout=_LONGEST_SILENCE_S))[0]:
-            await write(filler)
+def _silence_s(request: web.Request) -> float:
+    """Return a quarter of the time-out that OpenAI's and Anthropic's clients state."""
+    with contextlib.suppress(KeyError, ValueError):
+        stated_s = float(request.headers["x-stainless-read-timeout"])
+        return min(_LONGEST_SILENCE_S, max(0.05, stated_s / 4))
+    return _SILENCE_S
 
 
 def _as_text(event: Event) -> str:

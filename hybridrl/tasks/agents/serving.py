@@ -1,6 +1,5 @@
 """A user's agent or command, inside a supervised process that plays one episode at a time."""
 
-import asyncio
 import collections
 import contextlib
 import copy
@@ -10,7 +9,6 @@ import math
 import numbers
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -27,7 +25,6 @@ _LAZY_MODULES = {
 """A client imports these at its first call, which every process would do for itself."""
 _LONGEST_VARIABLE_BYTES = 2**17 - 64
 _LAST_LINES = 40
-_STOP_ARRIVES_S = 5.0
 
 
 class FunctionHost(EpisodeHost):
@@ -71,8 +68,6 @@ class CommandHost(EpisodeHost):
             variables["HYBRIDRL_PROMPT"] = prompt.replace("\0", "")
         line = json.dumps(given, default=str).encode()
         status, output = await self._ask(self._wait_for, variables, line)
-        if status in (-signal.SIGTERM, 128 + signal.SIGTERM):
-            await asyncio.sleep(_STOP_ARRIVES_S)  # A scheduler signals every process of a run.
         if status:
             how = f"exited with status {status}" if status > 0 else f"got signal {-status}"
             raise EpisodeError(f"{how}:\n{output}" if output else f"{how}.")

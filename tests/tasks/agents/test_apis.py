@@ -280,15 +280,15 @@ def test_bad_requests_get_a_4xx_that_names_the_cause(monkeypatch):
 
 @streaming
 def test_a_wait_that_is_longer_than_a_clients_time_out_fails_nothing(streams):
-    with Scripted("a", wait_s=2.5) as endpoint:
-        client = endpoint.openai.with_options(timeout=1.5, max_retries=0)
+    with Scripted("a", wait_s=1.5) as endpoint:
+        client = endpoint.openai.with_options(timeout=1, max_retries=0)
         said = client.chat.completions.create(model="x", messages=[user("a")], stream=streams)
         assert (next(said).choices[0].delta if streams else said.choices[0].message).content == "a"
 
 
 @pytest.mark.parametrize("says_so", [True, False])
 def test_a_retry_gets_the_first_attempts_reply_and_makes_no_branch(says_so, monkeypatch):
-    monkeypatch.setattr(server, "_LONGEST_SILENCE_S", 60)
+    monkeypatch.setattr(server, "_silence_s", lambda _: 60)
     with Scripted("a", "b", wait_s=0.9) as endpoint:
         headers = {} if says_so else {"x-stainless-retry-count": "0"}
         client = endpoint.openai.with_options(timeout=0.2, max_retries=9, default_headers=headers)
