@@ -4,7 +4,7 @@
 
   tail    sampled tokens trained a second, when one response in sixteen is ten times as long
   reward  the time until a tiny model's reward on a copying task reaches 0.8
-  driver  episodes a second through one router, with engines and rewards that take no time
+  driver  the router's time for an episode, over 64 and 640 replicas that take none
 
 `tail` and `reward` need vLLM, two devices, and an otherwise idle machine.
 """
@@ -13,11 +13,14 @@ import argparse
 import copy
 import json
 import math
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -26,13 +29,14 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from hybridrl import Batch, Pending
+from hybridrl import Pending
 from hybridrl.core.batch import Episode
 from hybridrl.core.config.reward import RewardSettings
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.sampling import SamplingParams
-from hybridrl.rollout.buffer import Backlog, RolloutBuffer, episodes_of
-from hybridrl.rollout.router import Router, RoutingLimits, Scoring
+from hybridrl.rollout.buffer import Backlog, RolloutBuffer
+from hybridrl.rollout.router import Router, RoutingLimits
+from hybridrl.rollout.scoring import Scoring
 from hybridrl.rollout.source import Position
 from hybridrl.tasks.rewards import Score, Scorer
 from hybridrl.workers.generator import RunnerStatus
@@ -146,41 +150,57 @@ def reward(folder: Path) -> None:
         print(f"{name:18}{steps or 'never':>8}{seconds:10.1f}", flush=True)
 
 
-class InstantGenerators(list[None]):
+class StandIns(list[None]):
+    """Workers whose calls end one at a time, in the order in which they were made."""
+
+    def __init__(self, ranks: int, calls: deque[Callable[[], None]], work: Any) -> None:
+        super().__init__([None] * ranks)
+        self._calls, self._work = calls, work
+
+    def advance(self, rank: int, given: Sequence[Any]) -> Pending[Any]:
+        future: Future[Any] = Future()
+        call: Any = SimpleNamespace(future=future)
+        self._calls.append(lambda: future.set_result(self._work(given)))
+        return Pending([call], None, future.result)
+
+
+def scheduling_s(replicas: int, episodes: int, group_size: int = 8) -> float:
+    """Return the router's and the buffer's CPU time for each episode."""
     episode = Episode.of([1] * 384, [False] * 128 + [True] * 256)
-
-    def advance(self, rank: int, tasks: Sequence[Any]) -> Pending[RunnerStatus]:
-        finished = [(request.id, copy.copy(self.episode)) for request, _ in tasks]
-        return Pending.of(RunnerStatus(finished, 0, 0))
-
-
-class InstantRewards(list[None]):
-    def advance(self, rank: int, responses: Sequence[Any]) -> Pending[list[tuple[str, Score]]]:
-        return Pending.of([(response.id, Score(0.0)) for response in responses])
-
-
-def driver(_: Path, steps: int = 8, per_step: int = 512, group_size: int = 8) -> None:
+    per_step = 2 * replicas
+    steps, calls = episodes // (per_step * group_size), deque[Callable[[], None]]()
     prompts: Any = [Prompt([], tokens=[1] * 128)] * (steps * per_step)
     backlog = Backlog(per_step, STALENESS, steps, Position())
     buffer = RolloutBuffer(prompts, backlog, SamplingParams(max_new_tokens=256, n=group_size), 0)
-    workers: tuple[Any, Any] = InstantGenerators([None] * 64), InstantRewards([None] * 8)
+
+    def sampled(tasks: Any) -> RunnerStatus:
+        return RunnerStatus([(request.id, copy.copy(episode)) for request, _ in tasks], 0, 0)
+
+    generators: Any = StandIns(replicas, calls, sampled)
+    rewards: Any = StandIns(replicas // 8, calls, lambda given: [(x.id, Score(0.0)) for x in given])
     scoring = Scoring(Scorer([RewardSettings(name="format")]), SimpleNamespace(decode=lambda _: ""))
-    router = Router(*workers, buffer, scoring, RoutingLimits(256))
-    for replica in router.replicas:
-        replica.has_weights = True
-    scheduling = batching = 0.0
+    router = Router(generators, rewards, buffer, scoring, RoutingLimits(256))
+    for rank in range(replicas):
+        router.note_weights(rank)
+    start = time.process_time()
     for step in range(1, steps + 1):
-        start = time.perf_counter()
         buffer.begin(step)
         while not buffer.is_complete():
             router.dispatch(step - 1)
+            calls.popleft()()
             router.collect()
-        groups, taken = buffer.take()[0], time.perf_counter()
-        Batch.of(episodes_of(groups))
-        scheduling, batching = scheduling + taken - start, batching + time.perf_counter() - taken
-    count = steps * per_step * group_size
-    print(f"{count / scheduling:.0f} episodes a second scheduled over 64 replicas")
-    print(f"{count / (scheduling + batching):.0f} a second, with the making of their batches")
+        buffer.take()
+    return (time.process_time() - start) / episodes
+
+
+def driver(_: Path, episodes: int = 30_720) -> None:
+    pairs = [[scheduling_s(replicas, episodes) for replicas in (64, 640)] for _ in range(5)]
+    ratios = sorted(many / few for few, many in pairs)
+    cost_us = 1e6 * statistics.median(few for few, _ in pairs)
+    print(
+        f"{cost_us:.0f} µs an episode with 64 replicas, and "
+        f"{statistics.median(ratios):.2f} times that with 640 ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    )
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """Calling all ranks of a role from the driver: `WorkerGroup`, and the `Pending` that it returns."""
 
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from pydantic.alias_generators import to_snake
@@ -44,6 +43,13 @@ class Pending(Generic[T]):
             self.watchdog.wait(self.calls, starting=self.starting)
         return self.get_value()
 
+    def when_done(self, notify: Callable[[], None]) -> None:
+        """Call `notify` at least once after all calls have ended, from whichever thread."""
+        for call in self.calls:
+            call.future.add_done_callback(lambda _: notify() if self.done() else None)
+        if not self.calls:
+            notify()
+
     def then(self, function: Callable[[T], R]) -> "Pending[R]":
         """Apply `function` to the result. It runs in the driver, when the result is asked for."""
         return Pending(self.calls, self.watchdog, lambda: function(self.get_value()), self.starting)
@@ -70,13 +76,6 @@ class Pending(Generic[T]):
         if not any(pending.done() for pending in pendings):
             assert together.watchdog
             together.watchdog.wait(open_calls, any_one=True, starting=together.starting)
-
-    @staticmethod
-    def wait_for_any_or(pendings: Sequence["Pending[Any]"], alarm: futures.Future[None]) -> None:
-        """Wait as `wait_for_any` does, or until `alarm` is set, with no deadline and no error."""
-        running = [c.future for each in pendings for c in each.calls if not c.future.done()]
-        if not any(pending.done() for pending in pendings):
-            futures.wait([*running, alarm], return_when=futures.FIRST_COMPLETED)
 
 
 class WorkerGroup(Generic[W]):

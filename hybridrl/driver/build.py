@@ -25,7 +25,8 @@ from hybridrl.outputs.monitoring.profiling import Stopwatch
 from hybridrl.rollout.buffer import Backlog, RolloutBuffer
 from hybridrl.rollout.manager import RolloutManager
 from hybridrl.rollout.replay import Replay
-from hybridrl.rollout.router import Router, RoutingLimits, Scoring
+from hybridrl.rollout.router import Router, RoutingLimits
+from hybridrl.rollout.scoring import Scoring
 from hybridrl.rollout.source import BatchSource, Position
 from hybridrl.rollout.weight_sync import GapProbe, WeightSync
 from hybridrl.workers.context import Context
@@ -39,6 +40,7 @@ from hybridrl.workers.scoring_models import CriticGroup, ReferenceGroup, RewardM
 
 # How long a generator works before it reports. A weight update waits for the call under way.
 _CALL_S, _INTERRUPTIBLE_CALL_S = 0.25, 0.1
+_LISTEN_S = 0.1
 
 
 class Builder:
@@ -124,6 +126,7 @@ class Builder:
             "overlap_scoring" not in recipe.run.savings_off,
             # An engine can only start on a GPU that holds no trainer.
             0 if sync.is_colocated else recipe.cluster.max_restarts,
+            _LISTEN_S,
         )
         epochs_per_step = rollout.prompts_per_step / train.epoch_size if train else 0
         decoding = prepared.tokenizer, prepared.stop_tokens

@@ -168,6 +168,8 @@ class RolloutBuffer:
         self.step = 0
         self.groups: dict[int, RolloutGroup] = {}
         self._dropped: dict[int, RolloutGroup] = {}
+        self._sampled: set[int] = set()
+        self._complete: set[int] = set()
 
     def begin(self, step: int) -> None:
         if self.groups and step > self.step:
@@ -192,22 +194,29 @@ class RolloutBuffer:
         group.index, self.groups[index] = index, group
         return group
 
+    def note_sampled(self, group: RolloutGroup) -> None:
+        if group.index is not None and group.is_sampled:
+            self._sampled.add(group.index)
+
     def filter(self, group: RolloutGroup) -> None:
-        """Apply dynamic sampling: drop a complete group of equal rewards, while rounds are left."""
+        """Take in a complete group. Dynamic sampling may drop one of equal rewards."""
+        if group.index is None:
+            return
+        self._complete.add(group.index)
         may_drop = len(self._dropped) < (self._rounds - 1) * self.backlog.per_step
-        if may_drop and group.index is not None and not group.has_reward_variance:
+        if may_drop and not group.has_reward_variance:
             self._dropped[group.index] = self._remove(group.index)
 
     def is_sampled(self) -> bool:
         """Return whether the step's batch waits for nothing but scores."""
-        return bool(self.backlog.choose(self.step, lambda index: self.groups[index].is_sampled))
+        return bool(self._chosen_among(self._sampled))
 
     def is_complete(self) -> bool:
-        return bool(self._chosen())
+        return bool(self._chosen_among(self._complete))
 
     def take(self) -> tuple[list[RolloutGroup], list[RolloutGroup], dict[str, float]]:
         """Remove the step's groups. Return those to train on, all that were drawn, and metrics."""
-        chosen = {index: self._remove(index) for index in self._chosen()}
+        chosen = {index: self._remove(index) for index in self._chosen_among(self._complete)}
         drawn = [group for _, group in sorted((chosen | self._dropped).items())]
         complete = [group for group in self.groups.values() if group.is_complete]
         metrics: dict[str, float] = {
@@ -223,11 +232,15 @@ class RolloutBuffer:
             self.filter(group)  # Again, since the new step has rounds of its own.
         return kept or drawn[: self.backlog.per_step], drawn, metrics
 
-    def _chosen(self) -> list[int]:
-        return self.backlog.choose(self.step, lambda index: self.groups[index].is_complete) or []
+    def _chosen_among(self, ready: set[int]) -> list[int]:
+        if len(ready) < self.backlog.per_step:  # Choosing looks at every group.
+            return []
+        return self.backlog.choose(self.step, ready.__contains__) or []
 
     def _remove(self, index: int) -> RolloutGroup:
         self.backlog.remove(index)
+        self._sampled.discard(index)
+        self._complete.discard(index)
         return self.groups.pop(index)
 
     def _sampling_metrics(self, drawn: list[RolloutGroup], kept: int) -> dict[str, float]:

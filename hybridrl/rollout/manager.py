@@ -13,8 +13,8 @@ them generating from the end of one `next_batch` until the next weight sync.
 import dataclasses
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 from hybridrl.cluster.group import Pending
@@ -65,7 +65,7 @@ class RolloutManager:
         self._is_synced = False
         """Whether the generators are awake, and the trainer has had no turn since their sync."""
         self._generates_ahead = False
-        self._background: tuple[threading.Thread, Future[None]] | None = None
+        self._background: tuple[threading.Thread, threading.Event] | None = None
         self._background_error: Exception | None = None
         self.begin_step(1)
 
@@ -193,7 +193,7 @@ class RolloutManager:
                 error.resharding = True
                 raise
             for rank in router.call(updated, GeneratorWorker.wake_cache):
-                router.replicas[rank].has_weights = True
+                router.note_weights(rank)
             self._is_synced, self._version = True, version
 
     def _generate(
@@ -204,11 +204,15 @@ class RolloutManager:
         start = time.monotonic()
         router.submit(groups or ())
         watched = buffer.groups.values() if groups is None else groups
+        others = router.episodes_finished - sum(len(each.episodes) for each in watched)
+        incomplete = deque(groups or ())
         total = sum(len(each.requests) for each in groups or ())
         total = total or buffer.backlog.per_step * buffer.params.n
 
         def is_complete() -> bool:
-            return buffer.is_complete() if groups is None else all(x.is_complete for x in groups)
+            while incomplete and incomplete[0].is_complete:
+                incomplete.popleft()
+            return buffer.is_complete() if groups is None else not incomplete
 
         with self._display.activity(activity, total) as show:
             while not is_complete():
@@ -218,13 +222,13 @@ class RolloutManager:
                         if self._watchdog.is_abandoning:
                             raise StopRequested("Generation was abandoned.")
                         router.collect()
-                        show(min(total, sum(len(each.episodes) for each in watched)))
+                        show(min(total, router.episodes_finished - others))
                         if is_complete() or router.lacks_weights:
                             break
                         # Colocated generators start no new group if they are about to sleep.
                         admits = groups is None and not (colocated and buffer.is_sampled())
                         router.dispatch(version if admits else None)
-                        router.wait(router.calls)
+                        router.wait()
         if activity == "generate":
             self._waited_s += time.monotonic() - start
 
@@ -239,17 +243,18 @@ class RolloutManager:
 
     def _start_background(self) -> None:
         if self._generates_ahead:
-            stop: Future[None] = Future()
+            stop = threading.Event()
             thread = threading.Thread(None, self._generate_ahead, "rollouts", [stop], daemon=True)
             self._background = thread, stop
             thread.start()
 
-    def _generate_ahead(self, stop: Future[None]) -> None:
+    def _generate_ahead(self, stop: threading.Event) -> None:
         try:
-            while not (stop.done() or self._watchdog.is_abandoning):
+            while not (stop.is_set() or self._watchdog.is_abandoning):
                 self._router.collect()
                 self._router.dispatch(self._version)
-                Pending.wait_for_any_or(self._router.calls, stop)
+                if not stop.is_set():  # Otherwise `collect` may have cleared its ring of the bell.
+                    self._router.bell.wait()
         except Exception as error:
             self._background_error = error
 
@@ -257,7 +262,8 @@ class RolloutManager:
         """Take the router back from the background thread, and raise any error that it met."""
         if self._background:
             (thread, stop), self._background = self._background, None
-            stop.set_result(None)
+            stop.set()
+            self._router.bell.set()
             thread.join()
         if self._background_error and raising:
             raise self._background_error

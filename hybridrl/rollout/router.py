@@ -1,13 +1,15 @@
 """The router: it sends groups to generators that have room, and finished episodes to the rewards.
 
 The router outlives steps, and never blocks except in `wait`, `drain` and the calls that use them.
-Only one thread may use it at a time.
+Only one thread may use it at a time. Its work grows with the calls that end, not with the ranks.
 """
 
 import logging
+import threading
+import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from hybridrl.backends.engine import Request
@@ -15,11 +17,11 @@ from hybridrl.cluster.group import Pending
 from hybridrl.core.batch import Episode
 from hybridrl.core.errors import DeviceMemoryError, WorkerLostError
 from hybridrl.core.redaction import redacted
-from hybridrl.core.sampling import decode_turn
 from hybridrl.rollout.buffer import RolloutBuffer, RolloutGroup
-from hybridrl.tasks.rewards import Score, Scorer
-from hybridrl.tasks.rewards.score import FirstFailures, Response, TrainingProgress
-from hybridrl.tasks.rewards.shaping import no_verifier
+from hybridrl.rollout.ranks import Ranks, ReplicaState, WorkerState
+from hybridrl.rollout.scoring import Scoring
+from hybridrl.tasks.rewards import Score
+from hybridrl.tasks.rewards.score import FirstFailures
 from hybridrl.workers.generator import GeneratorGroup, RunnerStatus
 from hybridrl.workers.rewards import RewardsGroup
 
@@ -35,45 +37,8 @@ class RoutingLimits:
     overlap_scoring: bool = True
     max_restarts: int = 0
     """How many dead replicas the router starts again. A further death ends all workers."""
-
-
-@dataclass
-class WorkerState:
-    """The work that one rank holds. At most one call to it is in flight, so more waits here."""
-
-    rank: int
-    held: dict[str, RolloutGroup] = field(default_factory=dict)
-    """The group of each unfinished request, by the request's id."""
-    unsent: list[Any] = field(default_factory=list)
-    call: Pending[Any] | None = None
-    result: Any = None
-    """What the last call returned."""
-
-    def send(self, workers: GeneratorGroup | RewardsGroup) -> None:
-        """Start the next call, if the rank has work and no call is in flight."""
-        if self.held and not self.call:
-            unsent, self.unsent = self.unsent, []
-            self.call = workers.advance(self.rank, unsent)
-
-    def poll(self) -> bool:
-        """Return whether the call in flight has ended. If it failed, raise its error."""
-        if not (self.call and self.call.done()):
-            return False
-        call, self.call = self.call, None
-        self.result = call.result()
-        return True
-
-
-@dataclass
-class ReplicaState(WorkerState):
-    is_up: bool = True
-    has_weights: bool = False
-    waiting: int = 0
-    """Episodes that are with their environment, and take no room in the engine."""
-
-    @property
-    def decoding(self) -> int:
-        return len(self.held) - self.waiting
+    listen_s: float = 0.0
+    """How long a wait may take before the watchdog, which looks at every call, takes it over."""
 
 
 class Router:
@@ -82,26 +47,33 @@ class Router:
         generators: GeneratorGroup,
         rewards: RewardsGroup,
         buffer: RolloutBuffer,
-        scoring: "Scoring",
+        scoring: Scoring,
         limits: RoutingLimits,
     ) -> None:
-        self.generators, self._rewards = generators, rewards
+        self.generators = generators
         self._buffer, self._scoring, self._limits = buffer, scoring, limits
+        self.bell = threading.Event()
+        """It is set when a call ends, and cleared by `collect`."""
         self.replicas = [ReplicaState(rank) for rank in range(len(generators))]
-        self._scorers = [WorkerState(rank) for rank in range(len(rewards))]
+        self._replicas = Ranks(generators, self.replicas, self.bell)
+        self._scorers = Ranks(rewards, [WorkerState(n) for n in range(len(rewards))], self.bell)
+        for scorer in self._scorers.states:
+            self._scorers.set_load(scorer.rank, 0)
+        self._unsynced = set(range(len(generators)))
+        self._in_flight, self._watched_at = 0, 0.0
         self._queue: deque[tuple[RolloutGroup, list[Request]]] = deque()
         self._warn = FirstFailures()
-        self.restarts = 0
+        self.restarts = self.episodes_finished = 0
         self.busy_s = 0.0
 
     @property
     def lacks_weights(self) -> bool:
         """Whether a replica has started and has had no weight sync yet."""
-        return any(each.is_up and not each.has_weights for each in self.replicas)
+        return bool(self._unsynced)
 
-    @property
-    def calls(self) -> list[Pending[Any]]:
-        return [each.call for each in (*self.replicas, *self._scorers) if each.call]
+    def note_weights(self, rank: int) -> None:
+        self.replicas[rank].has_weights = True
+        self._note_load(self.replicas[rank])
 
     def submit(self, groups: Iterable[RolloutGroup]) -> None:
         for group in groups:
@@ -114,21 +86,28 @@ class Router:
         Given the generators' `version`, also admit new groups from the buffer while there is room.
         """
         self._place_groups(version)
-        for replica in self.replicas:
-            if replica.has_weights:
-                replica.send(self.generators)
-        if self._limits.overlap_scoring or not any(each.held for each in self.replicas):
-            for scorer in self._scorers:
-                scorer.send(self._rewards)
+        self._replicas.send()
+        if self._limits.overlap_scoring or not self._in_flight:
+            self._scorers.send()
 
     def collect(self) -> None:
         """Take in the results of the calls that have ended."""
+        self.bell.clear()
         self._collect_episodes()
-        for scorer in self._scorers:
+        while self._scorers.ended:
+            scorer = self._scorers.ended.popleft()
             for key, score in scorer.result if scorer.poll() else ():
                 self._add_score(scorer.held.pop(key), key, score)
+            self._scorers.set_load(scorer.rank, len(scorer.held))
 
-    def wait(self, calls: list[Pending[Any]]) -> None:
+    def wait(self) -> None:
+        """Wait until a call ends. Now and then the watchdog waits, which finds hangs and stops."""
+        left_s = self._watched_at + self._limits.listen_s - time.monotonic()
+        if left_s <= 0 or not self.bell.wait(left_s):
+            self._wait_for([x.call for x in (*self.replicas, *self._scorers.states) if x.call])
+            self._watched_at = time.monotonic()
+
+    def _wait_for(self, calls: list[Pending[Any]]) -> None:
         """Wait until one of `calls` ends. A replica's death is left for `collect` to handle."""
         try:
             Pending.wait_for_any(calls)
@@ -141,7 +120,7 @@ class Router:
         """Wait until `beside` has ended and no running replica has a call. Return their ranks."""
         while any(each.call and each.is_up for each in self.replicas):
             calls = [each.call for each in self.replicas if each.call]
-            self.wait([*calls, beside] if beside and not beside.done() else calls)
+            self._wait_for([*calls, beside] if beside and not beside.done() else calls)
             if beside and beside.done():
                 beside.result()
             self._collect_episodes()
@@ -165,7 +144,7 @@ class Router:
         """Wait for a call to each of some drained replicas. Return the survivors' results."""
         called = [self.replicas[rank] for rank in calls]
         for replica in called:
-            replica.call = calls[replica.rank]
+            self._replicas.watch(replica, calls[replica.rank])
         self.drain(beside)
         return {each.rank: each.result for each in called if each is self.replicas[each.rank]}
 
@@ -176,12 +155,10 @@ class Router:
 
     def _place_groups(self, version: int | None) -> None:
         """Give each group whole to the least loaded replica, which computes its prompt once."""
-        limits, replicas = self._limits, [each for each in self.replicas if each.has_weights]
-        in_flight = sum(len(each.held) for each in replicas)
-        decoding = sum(each.decoding for each in replicas)
-        while replicas:
+        limits = self._limits
+        while replica := self._replicas.least_loaded():
+            in_flight, decoding = self._in_flight, self._replicas.total_load
             size = len(self._queue[0][1]) if self._queue else self._buffer.params.n
-            replica = min(replicas, key=lambda each: each.decoding)
             if replica.decoding and replica.decoding + size > limits.sequences_per_replica:
                 return
             if in_flight and in_flight + size > (limits.max_concurrent or in_flight + size):
@@ -193,10 +170,17 @@ class Router:
             group, requests = self._queue.popleft()
             replica.unsent += [(request, group.prompt) for request in requests]
             replica.held |= {request.id: group for request in requests}
-            in_flight, decoding = in_flight + size, decoding + size
+            self._in_flight += len(requests)
+            self._note_load(replica)
+
+    def _note_load(self, replica: ReplicaState) -> None:
+        self._replicas.set_load(replica.rank, replica.decoding if replica.has_weights else None)
+        is_unsynced = replica.is_up and not replica.has_weights
+        (self._unsynced.add if is_unsynced else self._unsynced.discard)(replica.rank)
 
     def _collect_episodes(self) -> None:
-        for replica in self.replicas:
+        while self._replicas.ended:
+            replica = self._replicas.ended.popleft()
             try:
                 if not replica.poll():
                     continue
@@ -208,15 +192,19 @@ class Router:
                 replica.waiting, self.busy_s = status.waiting, self.busy_s + status.busy_s
                 for key, episode in status.finished:
                     self._add_episode(replica.held.pop(key), key, episode)
+            self._note_load(replica)
 
     def _add_episode(self, group: RolloutGroup, key: str, episode: Episode) -> None:
         for problem in episode.problems:
             self._warn(problem)
         group.episodes[key], episode.response = episode, self._scoring.decode(episode)
-        responses = self._scoring.responses(group, key)
-        scorer = min(self._scorers, key=lambda each: len(each.held))
+        self._in_flight, self.episodes_finished = self._in_flight - 1, self.episodes_finished + 1
+        self._buffer.note_sampled(group)
+        responses, scorer = self._scoring.responses(group, key), self._scorers.least_loaded()
+        assert scorer
         scorer.unsent += responses
         scorer.held |= {response.id: group for response in responses}
+        self._scorers.set_load(scorer.rank, len(scorer.held))
 
     def _add_score(self, group: RolloutGroup, key: str, score: Score) -> None:
         if score.error:  # The driver may know secrets that the worker does not.
@@ -239,66 +227,7 @@ class Router:
             f"{error} Its {len(groups)} groups go to the next free replica while it starts again "
             f"(restart {self.restarts} of {self._limits.max_restarts})."
         )
-        starting = self.generators.restart(dead.rank)
-        self.replicas[dead.rank] = ReplicaState(dead.rank, call=starting, is_up=False)
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """Turns finished episodes into the input of the reward functions."""
-
-    scorer: Scorer
-    tokenizer: Any
-    stop_tokens: Collection[int] = ()
-    steps: int = 1
-    epochs_per_step: float = 0.0
-
-    def prepare(self, group: RolloutGroup) -> None:
-        """Note on the group how it is to be scored, and all that scoring it again would need."""
-        prompt, bindings = group.prompt, self.scorer.bindings(group.prompt)
-        group.is_scored_together = any(x.needs_group for x in bindings)
-        group.columns = {name: cell for x in bindings for name, cell in x.columns().items()}
-        unverified = [x.part.name for x in bindings] == [no_verifier.__name__]
-        context: dict[str, Any] = {
-            "own_reward": no_verifier.__name__ if unverified else prompt.reward,
-            "opens_reasoning": prompt.opens_reasoning,
-            "reasoning_marks": list(prompt.reasoning_marks),
-            "prompt_was_text": prompt.prompt_was_text,
-        }
-        if any(x.form == "trl" for x in bindings):
-            context["progress"] = self._progress(group)._asdict()
-        group.context = {name: value for name, value in context.items() if value}
-
-    def decode(self, episode: Episode) -> str:
-        """Return the text to judge: the last of several turns, or all but the stop token."""
-        if any(each["role"] == "assistant" for each in episode.turns):
-            return episode.response
-        tokens = episode.tokens[episode.loss_mask.argmax() :].tolist()
-        return decode_turn(self.tokenizer, tokens, self.stop_tokens)
-
-    def responses(self, group: RolloutGroup, key: str) -> list[Response]:
-        """Return the responses that can be scored now that the episode `key` has finished."""
-        if not group.is_scored_together:
-            return [self._response(group, key)]
-        return [self._response(group, x.id) for x in group.requests] if group.is_sampled else []
-
-    def _response(self, group: RolloutGroup, key: str) -> Response:
-        episode = group.episodes[key]
-        response = Response(
-            key,
-            group.prompt,
-            episode.response,
-            episode.sampled,
-            episode.finish_reason,
-            self._progress(group),
-            earned=list(episode.turn_rewards.values()),
-            failure=episode.failure,
-        )
-        if not group.is_scored_together:
-            return response
-        ids = episode.tokens[episode.loss_mask.argmax() :].tolist()
-        return response._replace(together=len(group.requests), token_ids=ids, turns=episode.turns)
-
-    def _progress(self, group: RolloutGroup) -> TrainingProgress:
-        epoch = group.version * self.epochs_per_step
-        return TrainingProgress(group.step, group.version, self.steps, epoch)
+        self._in_flight -= len(dead.held)
+        self.replicas[dead.rank] = fresh = ReplicaState(dead.rank, is_up=False)
+        self._note_load(fresh)
+        self._replicas.watch(fresh, self.generators.restart(dead.rank))

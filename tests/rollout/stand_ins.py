@@ -16,7 +16,8 @@ from hybridrl.outputs.monitoring.display import Display
 from hybridrl.outputs.monitoring.profiling import Stopwatch
 from hybridrl.rollout.buffer import Backlog, RolloutBuffer
 from hybridrl.rollout.manager import RolloutManager
-from hybridrl.rollout.router import Router, RoutingLimits, Scoring
+from hybridrl.rollout.router import Router, RoutingLimits
+from hybridrl.rollout.scoring import Scoring
 from hybridrl.rollout.source import Position
 from hybridrl.tasks.rewards import Score, Scorer
 from hybridrl.workers.generator import GeneratorWorker, RunnerStatus

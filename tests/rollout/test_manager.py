@@ -7,6 +7,7 @@ import pytest
 
 from hybridrl.core.errors import RunError, StopRequested, WorkerLostError
 from hybridrl.core.sampling import seed_of
+from hybridrl.rollout.ranks import ReplicaState, WorkerState
 from hybridrl.rollout.router import RoutingLimits
 from tests.rollout.stand_ins import Cluster, length_of, prompts_of
 
@@ -48,6 +49,16 @@ def test_under_delays_deaths_and_resumes_the_bound_holds_and_no_prompt_is_lost(f
                 cluster = Cluster(steps, seed=seed, start=start, **settings)
         assert sorted(trained) == list(range(steps * settings["per_step"])), seed
     assert all(seen[name] for name in ("spanning", "overtaken", "deaths", "owed")), seen
+
+
+def test_the_router_looks_only_at_replicas_whose_call_has_ended(monkeypatch):
+    looks, poll = [], WorkerState.poll
+    monkeypatch.setattr(WorkerState, "poll", lambda state: looks.append(state) or poll(state))
+    cluster = Cluster(1, per_step=40, replicas=40)
+    cluster.step(1)
+    replicas = [each for each in looks if isinstance(each, ReplicaState)]
+    ended = [each for each in cluster.events if each.endswith(" done") and each != "send done"]
+    assert len(replicas) == len(ended) > 200
 
 
 def test_unfinished_groups_carry_over_so_that_the_engine_takes_fewer_steps():
