@@ -1,4 +1,4 @@
-"""Times hybridrl and TRL one after the other, on the same model, prompts, sizes and precision.
+"""Times hybridrl and TRL by turns, on the same model, prompts, sizes and precision.
 
     python scripts/benchmark.py GSM8K.jsonl [--workloads a b c] [--sides hybridrl trl trl-vllm]
 
@@ -6,14 +6,17 @@
   b  as a, with equal rewards in half of the groups
   c  as a, with prompts of about 1,000 tokens
 
-A side can also be `off:SAVING`, which is hybridrl with that saving switched off. One device is
-used, a GPU if there is one. Needs the `benchmark` extra, and an otherwise idle machine.
+In each of five rounds, every side starts anew, warms up on greetings, and takes one timed step on
+that round's prompts. Every other round has them in reverse order. A side can also be `off:SAVING`,
+which is hybridrl with that saving switched off. One device is used, a GPU if there is one. Needs
+the `benchmark` extra, and an otherwise idle machine.
 """
 
 import argparse
 import contextlib
 import json
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -26,6 +29,7 @@ import transformers
 
 HERE = Path(__file__).parent
 GPU = torch.cuda.is_available()
+Figures = dict[str, float]
 
 
 def matmul_peak() -> float:
@@ -40,8 +44,8 @@ def matmul_peak() -> float:
     return 2 * size**3 / best
 
 
-def write_prompts(options: argparse.Namespace, workload: str, path: Path) -> list[int]:
-    """A step of greetings to warm up on, then the measured steps'. Returns their lengths."""
+def write_prompts(options: argparse.Namespace, workload: str, number: int, path: Path) -> list[int]:
+    """A step of greetings to warm up on, then round `number`'s prompts. Returns their lengths."""
     problems = [json.loads(line) for line in options.gsm8k.read_text().splitlines()]
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
 
@@ -50,7 +54,8 @@ def write_prompts(options: argparse.Namespace, workload: str, path: Path) -> lis
         return len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
 
     texts = []
-    for _ in range(options.steps * options.prompts):
+    del problems[: number * options.prompts]
+    for _ in range(options.prompts):
         text = problems.pop(0)["question"]
         while workload == "c" and length(text) < 930:  # Each prompt has worked examples of its own.
             example = problems.pop()
@@ -65,9 +70,13 @@ def write_prompts(options: argparse.Namespace, workload: str, path: Path) -> lis
     return [length(text) for text in texts]
 
 
-def watch(command: list[Any], folder: Path) -> dict[str, int]:
-    """Run it. Returns the peak resident memory of its whole tree, and of the trainer's process."""
-    peaks = {"tree_bytes": 0, "trainer_bytes": 0}
+def watch(command: list[Any], folder: Path) -> dict[str, float]:
+    """Run it. Returns the peak resident memory of its whole tree, and of the trainer's process.
+
+    Also returns when it began, and when a hybridrl run had logged its first step.
+    """
+    peaks = {"tree_bytes": 0, "trainer_bytes": 0, "began": time.time()}
+    metrics = folder / "run/metrics.jsonl"
     environment = {
         **os.environ,
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"),
@@ -75,6 +84,8 @@ def watch(command: list[Any], folder: Path) -> dict[str, int]:
     with (folder / "output.log").open("w") as log:
         root = psutil.Popen([sys.executable, *command], stdout=log, stderr=log, env=environment)
         while root.poll() is None:
+            if metrics.exists() and metrics.stat().st_size:
+                peaks.setdefault("logged", time.time())
             with contextlib.suppress(psutil.Error, OSError, IndexError):
                 tree = [root, *root.children(recursive=True)]
                 peaks["tree_bytes"] = max(
@@ -99,7 +110,7 @@ def run_hybridrl(job: dict[str, Any], folder: Path, settings: list[str]) -> dict
         "rollout.prompts_per_step": job["prompts"],
         "rollout.group_size": job["group_size"],
         "rollout.max_new_tokens": job["new_tokens"],
-        "train.steps": job["steps"] + 1,
+        "train.steps": 2,
         "cluster.devices": 1,
         "run.dir": folder / "run",
     }
@@ -107,13 +118,15 @@ def run_hybridrl(job: dict[str, Any], folder: Path, settings: list[str]) -> dict
     peaks = watch(["-m", "hybridrl", "train", *overrides, *settings], folder)
     steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     on_device = steps[-1].get("memory/trainer/device_peak_bytes")
-    return {"steps": steps[1:], "device_bytes": on_device, **peaks}
+    start_s = peaks["logged"] - steps[0]["time/step"] - peaks["began"]
+    return {"step": steps[1], "start_s": start_s, "device_bytes": on_device, **peaks}
 
 
 def run_trl(job: dict[str, Any], folder: Path, vllm: bool) -> dict[str, Any]:
     given = json.dumps({**job, "folder": str(folder), "vllm": vllm})
     peaks = watch([HERE / "benchmark_trl.py", given], folder)
-    return json.loads((folder / "result.json").read_text()) | peaks
+    result = json.loads((folder / "result.json").read_text())
+    return result | peaks | {"start_s": result.get("first_step_began", 0) - peaks["began"]}
 
 
 def measure(side: str, job: dict[str, Any], settings: list[str]) -> dict[str, Any]:
@@ -135,7 +148,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", nargs="+", default=list("abc"), choices=list("abc"))
     parser.add_argument("--sides", nargs="+", default=["hybridrl", "trl", "trl-vllm"])
-    parser.add_argument("--steps", type=int, default=1, help="measured, after one to warm up")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--trl-microbatch", type=int, help="default: the fastest in a short trial")
@@ -146,47 +159,55 @@ def main() -> None:
         config = transformers.AutoConfig.from_pretrained(options.model)
         weights = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     peak = matmul_peak()
-    print(f"Matmul peak: {peak / 1e9:.0f} GFLOP/s. Times are seconds a step, and memory is GiB.")
-    columns = ["tokens/s", "ratio", "step", "generate", "train", "other"]
-    columns += ["tokens", "FLOPs", "tree", "trainer"]
-    print(f"{'':22}" + "".join(f"{name:>9}" for name in columns), flush=True)
+    print(f"Matmul peak: {peak / 1e9:.0f} GFLOP/s. Each figure is a median, with its range.")
     for workload in options.workloads:
-        with tempfile.NamedTemporaryFile(suffix=".jsonl") as data:
-            lengths = write_prompts(options, workload, Path(data.name))
-            job = {
-                **{
-                    name: getattr(options, name)
-                    for name in ("model", "steps", "prompts", "new_tokens")
-                },
-                "data": data.name,
-                "group_size": 8,
-                "length": max(lengths) + options.new_tokens,
-                "microbatch": options.trl_microbatch,
-            }
-            first = None
-            for side in options.sides:
-                try:
-                    result = measure(side, job, options.set)
-                except RuntimeError as error:
-                    print(f"({workload}) {side} did not run:\n{error}", flush=True)
-                    continue
-                step, generate, train, tokens = (
-                    sum(each[name] for each in result["steps"]) / options.steps
-                    for name in ("time/step", "time/generate", "time/train", "tokens/sampled")
-                )
-                first = first or tokens / step
-                # 2 a weight to generate and 6 to train, for each token, and for each prompt once.
-                trained = 0.5 if workload == "b" else 1
-                flops = (2 + 6 * trained) * weights * (tokens + sum(lengths) / options.steps)
-                trainer = result["device_bytes"] or result["trainer_bytes"]
-                note = f"  micro-batch {job['microbatch']}" if side.startswith("trl") else ""
-                print(
-                    f"({workload}) {side:18}{tokens / step:9.1f}{first * step / tokens:8.2f}x"
-                    f"{step:9.1f}{generate:9.1f}{train:9.1f}{1 - (generate + train) / step:9.1%}"
-                    f"{tokens:9.0f}{flops / step / peak:9.0%}"
-                    f"{result['tree_bytes'] / 2**30:9.2f}{trainer / 2**30:9.2f}{note}",
-                    flush=True,
-                )
+        rounds: dict[str, list[Figures]] = {side: [] for side in options.sides}
+        microbatch = options.trl_microbatch
+        for number in range(options.rounds):
+            with tempfile.NamedTemporaryFile(suffix=".jsonl") as data:
+                lengths = write_prompts(options, workload, number, Path(data.name))
+                job = {name: getattr(options, name) for name in ("model", "prompts", "new_tokens")}
+                job |= {"data": data.name, "group_size": 8, "microbatch": microbatch}
+                job["length"] = max(lengths) + options.new_tokens
+                for side in options.sides[:: -1 if number % 2 else 1]:
+                    found = figures_of(measure(side, job, options.set))
+                    # 2 a weight to generate and 6 to train, for each token and each prompt once.
+                    flops = (
+                        (5 if workload == "b" else 8) * weights * (found["tokens"] + sum(lengths))
+                    )
+                    found["% of the matmul peak"] = 100 * flops / found["step, s"] / peak
+                    rounds[side].append(found)
+                    print(
+                        f"({workload}) {number + 1}, {side}: {json.dumps(found)}", file=sys.stderr
+                    )
+                microbatch = job["microbatch"]
+        report(workload, rounds, microbatch)
+
+
+def figures_of(result: dict[str, Any]) -> Figures:
+    step = result["step"]
+    return {
+        "tokens/s": step["tokens/sampled"] / step["time/step"],
+        "tokens": step["tokens/sampled"],
+        **{f"{name}, s": step[f"time/{name}"] for name in ("step", "generate", "train")},
+        "command to the end of a first step, s": result["start_s"] + step["time/step"],
+        "trainer, GiB": (result["device_bytes"] or result["trainer_bytes"]) / 2**30,
+        "all processes, GiB": result["tree_bytes"] / 2**30,
+    }
+
+
+def report(workload: str, rounds: dict[str, list[Figures]], microbatch: int | None) -> None:
+    """Print each side's figures, and how many times as fast the first side was in each round."""
+    first = next(iter(rounds.values()))
+    for side, own in rounds.items():
+        print(f"({workload}) {side}" + f", micro-batch {microbatch}" * side.startswith("trl"))
+        columns = {name: [each[name] for each in own] for name in own[0]}
+        if own is not first:
+            pairs = zip(first, own, strict=True)
+            columns["ratio"] = [ours["tokens/s"] / theirs["tokens/s"] for ours, theirs in pairs]
+        for name, values in columns.items():
+            middle = statistics.median(values)
+            print(f"  {name:40}{middle:9.2f} ({min(values):.2f} to {max(values):.2f})", flush=True)
 
 
 if __name__ == "__main__":

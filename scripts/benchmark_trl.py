@@ -70,7 +70,7 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         gradient_accumulation_steps=size // job["microbatch"],
         num_generations=job["group_size"],
         max_completion_length=job["new_tokens"],
-        max_steps=job["steps"] + 1,
+        max_steps=2,
         shuffle_dataset=False,
         use_vllm=job["vllm"],
         vllm_max_model_length=job["length"] + 64,
@@ -101,7 +101,7 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            steps.append({"start": now()})
+            steps.append({"start": now(), "began": time.time()})
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             step = steps[-1]
@@ -110,7 +110,8 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
 
     data = datasets.Dataset.from_list(rows)
     Timed(job["model"], rewards, config, train_dataset=data, callbacks=[Clock()]).train()
-    return {"steps": steps[1:], "device_bytes": torch.cuda.max_memory_allocated() if gpu else None}
+    on_device = torch.cuda.max_memory_allocated() if gpu else None
+    return {"step": steps[1], "first_step_began": steps[0]["began"], "device_bytes": on_device}
 
 
 if __name__ == "__main__":
