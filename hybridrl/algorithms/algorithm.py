@@ -48,9 +48,7 @@ class Algorithm:
         self._advantage = _choose(settings.advantage, built_in, "algorithm.advantage")
         loss = _choose(settings.loss, _LOSSES, "algorithm.loss")
         self.objective = objectives.PolicyObjective(settings, loss, sampling)
-        self._needs_old_logprobs = (
-            updates_per_step * passes_per_step > 1 or "reuse_logprobs" in savings_off
-        )
+        self._first_to_score = int(passes_per_step == 1 and "reuse_logprobs" not in savings_off)
         # A loss or an objective of the user's own may be more than a multiple of the advantage.
         self._skips_groups = (
             settings.loss in _LOSSES
@@ -114,7 +112,7 @@ class Algorithm:
         """Return the batch of each of a step's optimizer steps, for the policy or the critic.
 
         Also returns the function that makes metrics of their statistics and the learning rate.
-        A step with one update needs no call of `old_logprobs`: its own forward pass gives them.
+        A first update that is not repeated needs no `old_logprobs`: its forward pass gives them.
         """
         for role, name in objective.roles.items():
             if name not in batch:
@@ -122,8 +120,9 @@ class Algorithm:
         batch = batch.with_tokens(current=_current_tokens(batch, step))
         parts = self.updates(batch, for_policy=objective is self.objective)
         parts = [part.only("tokens", "loss_mask", *objective.fields) for part in parts]
-        if self._needs_old_logprobs and "old_logprobs" in objective.fields:
-            parts = [part.merge(old) for part, old in zip(parts, old_logprobs(parts), strict=True)]
+        if "old_logprobs" in objective.fields and (later := parts[self._first_to_score :]):
+            pairs = zip(later, old_logprobs(later), strict=True)
+            parts[self._first_to_score :] = [part.merge(old) for part, old in pairs]
         return parts * self._passes, lambda updates, lr: objective.metrics(updates, parts, lr)
 
     def _rows_of_updates(self, groups: Tensor) -> list[Tensor]:

@@ -95,3 +95,15 @@ def test_a_token_after_stale_routes_does_not_count_in_the_gap(inputs, expected):
     batch = algorithm.with_advantages(Batch.of(rows))
     updates, _ = algorithm.plan_step(batch, 2, objective, lambda parts: parts)
     assert updates[0]["current"].tolist() == [*expected, 0, 1, 1]
+
+
+@pytest.mark.parametrize(("passes", "scored"), [(1, [False, True]), (2, [True] * 4)])
+def test_a_first_update_gets_old_logprobs_only_if_it_is_repeated(passes, scored):
+    def old_logprobs(parts):
+        return [part.only().with_tokens(old_logprobs=part["logprobs"]) for part in parts]
+
+    algorithm = Algorithm(AlgorithmSettings(), 4, updates_per_step=2, passes_per_step=passes)
+    batch = Batch.of([Episode.of([1, 2, 3], [0, 1, 1], reward=each) for each in (0.0, 1.0)])
+    batch = batch.with_tokens(advantages=torch.ones(6))
+    updates, _ = algorithm.plan_step(batch, 1, algorithm.objective, old_logprobs)
+    assert ["old_logprobs" in each for each in updates] == scored

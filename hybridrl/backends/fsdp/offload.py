@@ -21,6 +21,8 @@ class Offloader:
         self._frozen = [isinstance(t, torch.nn.Parameter) and not t.requires_grad for t in tensors]
         self._device = device
         self._copies: dict[int, list[Tensor]] = {}
+        self._may_have_changed = True
+        """Since they were last copied to the host."""
         self.offloaded = False
 
     def offload(self) -> None:
@@ -30,7 +32,7 @@ class Offloader:
 
     def _offload(self) -> None:
         for index, storage in enumerate(self._storages):
-            if index in self._copies and self._frozen[index]:
+            if index in self._copies and (self._frozen[index] or not self._may_have_changed):
                 continue
             pieces, pinned = self._pieces(storage), self._device.type == "cuda"
             if index not in self._copies:
@@ -44,10 +46,12 @@ class Offloader:
         for storage in self._storages:
             self._free(storage)
         release_cached_memory(self._device)
-        self.offloaded = True
+        self.offloaded, self._may_have_changed = True, False
 
-    def onload(self) -> None:
+    def onload(self, may_change: bool = True) -> None:
+        """Bring the tensors back. If none `may_change`, the next offload copies nothing."""
         with WEIGHTS:
+            self._may_have_changed |= may_change
             for index in range(len(self._storages)) if self.offloaded else ():
                 self._restore(index)
             self.offloaded = False

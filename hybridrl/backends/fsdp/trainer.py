@@ -120,7 +120,7 @@ class FsdpTrainer:
         return {"grad_norm": norm, "skipped": float(not finite)}
 
     def dry_run(self, batch: Batch, sampling: SamplingParams) -> None:
-        self.model.offloader.onload()
+        self.model.offloader.onload(may_change=False)
         self.optimizer.fill_in_gradients()
         packer, microbatches = self.microbatches(batch)
         in_flight = [max(microbatches, key=len)] * self.config.layout.pipeline
@@ -176,14 +176,17 @@ class FsdpTrainer:
             return loss.sum() * float(self.optimizer.loss_scale)
 
         share_of: Loss = objective
+        sampling = objective.sampling
+        if "kept_log_mass" in objective.fields and "kept_log_mass" in batch:
+            sampling = SamplingParams(sampling.temperature)  # The filters sort every row of logits.
         chosen = self.microbatches(batch, unit=objective.unit, fields=objective.fields)
         limit = self.config.tokens_per_microbatch
         if objective.unit != "token" and all_reduce_max(chosen[0].largest_tree() > limit):
-            output = self.forward(batch, objective.sampling, should_stop=should_stop)
+            output = self.forward(batch, sampling, should_stop=should_stop)
             batch = with_slopes(batch, output, objective, self.config.device, count)
             share_of, chosen = linear_loss, self.microbatches(batch, fields=SLOPES)
         with self.model.routing.counting(self.config.device) as counts:
-            self._run(*chosen, objective.sampling, loss_of, should_stop)
+            self._run(*chosen, sampling, loss_of, should_stop)
         return counts | {name: float(value) for name, value in sums.items()}
 
     def _run(
@@ -197,7 +200,7 @@ class FsdpTrainer:
         """Run each micro-batch forward, and backward from the loss that `finish` returns."""
         model, stage, config = self.model, self.model.stage, self.config
         head = OutputHead(sampling, config.tokens_per_head_chunk, self._head_kernels)
-        model.offloader.onload()
+        model.offloader.onload(may_change=False)
 
         def run_stage(number: int) -> Tensor:
             """Run one micro-batch of a pipeline's round. Only the last stage calls `finish`."""

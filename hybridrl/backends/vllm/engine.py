@@ -148,6 +148,7 @@ class VllmEngine:
                 stop_token_ids=list(self._settings.stop_tokens),
                 detokenize=False,  # Its own tokenizer may read the same files differently.
                 logprobs=0,
+                flat_logprobs=True,  # Otherwise each token gets a dictionary and an object.
                 output_kind=RequestOutputKind["CUMULATIVE" if streams else "FINAL_ONLY"],
                 routed_experts_prompt_start=routes_from,
                 skip_reading_prefix_cache=not self._settings.share_prompts,
@@ -214,7 +215,8 @@ class VllmEngine:
     def _completion(self, key: str, reason: Literal["stop", "length", "abort"]) -> Completion:
         sample = self._open[key].sample
         tokens = list(sample.token_ids)
-        logprobs = [sample.logprobs[place][token].logprob for place, token in enumerate(tokens)]
+        # Each place's first entry is that of the token that was sampled.
+        logprobs = [sample.logprobs.logprobs[at] for at in sample.logprobs.start_indices]
         return Completion(key, tokens, logprobs, reason, routes=self._routes(key))
 
     def _routes(self, key: str) -> np.ndarray | None:

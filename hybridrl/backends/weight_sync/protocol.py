@@ -1,7 +1,7 @@
 """Both sides of weight sync on one device, which talk over a private Unix socket.
 
-The sender fills one shared bucket while the receiver reads the other. The receiver joins the
-pieces, verifies each tensor's checksum, and hands it to the engine.
+The sender fills one shared bucket while the receiver reads the other. The receiver copies a
+bucket's pieces out, verifies each tensor that they complete, and hands those to the engine.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import itertools
 import secrets
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
@@ -110,6 +111,11 @@ def checksum(data: Tensor) -> Tensor:
     return (terms * torch.arange(1, 2 * len(terms) + 1, 2, device=data.device)).sum()
 
 
+def _on_host(checksums: Sequence[Tensor]) -> list[int]:
+    """Fetch them together, since each fetch waits for the GPU."""
+    return torch.stack(list(checksums)).tolist() if checksums else []
+
+
 def fill_buckets(
     tensors: Iterable[tuple[str, Tensor]], buckets: Sequence[Tensor], transport: Transport
 ) -> Iterator[list[Piece]]:
@@ -120,7 +126,8 @@ def fill_buckets(
 
     def contents() -> list[Piece]:
         transport.synchronize(bucket.device)
-        return [piece._replace(checksum=int(piece.checksum)) for piece in pieces]
+        sums = _on_host([piece.checksum for piece in pieces])
+        return [piece._replace(checksum=each) for piece, each in zip(pieces, sums, strict=True)]
 
     for name, tensor in tensors:
         data = as_bytes(tensor)
@@ -271,15 +278,19 @@ def _tensors(
     read = 0
     while (pieces := recv_message(connection, timeout_s, "trainer")) is not None:
         bucket = buckets[read % BUCKETS]
+        whole: deque[tuple[Piece, Tensor]] = deque()
         for piece in pieces:
             if piece.start == 0:
                 tensor = torch.empty(piece.shape, dtype=piece.dtype, device=device)
             target = as_bytes(tensor)[piece.start : piece.start + piece.size]
             transport.copy(target, bucket[piece.offset : piece.offset + piece.size])
-            transport.synchronize(device)
             if piece.start + piece.size == tensor.nbytes:
-                if int(checksum(as_bytes(tensor))) != piece.checksum:
-                    raise WeightUpdateError(f"{piece.name} changed on its way to the engine.")
-                yield piece.name, tensor
-        connection.send("done")
+                whole.append((piece, tensor))
+        transport.synchronize(device)
+        for index, found in enumerate(_on_host([checksum(as_bytes(each)) for _, each in whole])):
+            if found != (piece := whole[index][0]).checksum:
+                raise WeightUpdateError(f"{piece.name} changed on its way to the engine.")
+        connection.send("done")  # The trainer fills the bucket again while the engine loads.
         read += 1
+        while whole:
+            yield whole[0][0].name, whole.popleft()[1]

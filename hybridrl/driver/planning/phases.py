@@ -68,7 +68,7 @@ def _dedicated(job: Job, choices: ResolvedConfig, devices: range) -> Placement:
     engine = Usage(engine=job.engine.weight_bytes(), kv_cache=choices.kv_cache_bytes)
     relay = Usage(buckets=BUCKETS * choices.bucket_bytes)
     phases = {
-        "reshard": engine.plus(relay, Usage(gathered=job.engine.loading_bytes())),
+        "reshard": engine.plus(relay, _loading(job, choices)),
         "generate": engine.plus(
             relay, Usage(activations=job.engine.step_bytes(choices.max_sequences))
         ),
@@ -123,7 +123,7 @@ def _phases(
             )
         phases["reshard"] = resident().plus(sending)
     if generates:
-        resharding = phases["reshard"].plus(Usage(gathered=job.engine.loading_bytes()))
+        resharding = phases["reshard"].plus(_loading(job, choices))
         decoding = resident().plus(Usage(activations=job.engine.step_bytes(choices.max_sequences)))
         phases["reshard"] = resharding._replace(engine=engine.engine)
         phases["generate"] = decoding._replace(engine=engine.engine, kv_cache=cache.kv_cache)
@@ -139,6 +139,11 @@ def _phases(
             phases[f"{role} backward"] = resident(role).plus(max(backward, key=sum))
             phases[f"{role} step"] = resident(role, True).plus(Usage(gradients=memory.gradients))
     return phases
+
+
+def _loading(job: Job, choices: ResolvedConfig) -> Usage:
+    """Count what weight sync adds to the engine, which copies a bucket out before it loads any."""
+    return Usage(gathered=job.engine.loading_bytes() + choices.bucket_bytes)
 
 
 def _sending(job: Job, bucket_bytes: int) -> Usage:

@@ -68,6 +68,14 @@ def test_one_flipped_bit_stops_the_update():
         sent(awkward_tensors().items(), receive_all, Corrupting())
 
 
+def test_each_side_waits_for_the_device_once_a_bucket_however_many_tensors_it_holds(monkeypatch):
+    waits = []
+    monkeypatch.setattr(SharedMemory, "synchronize", lambda *_: waits.append(None))
+    tensors = {str(number): torch.full((8,), float(number)) for number in range(200)}
+    torch.testing.assert_close(sent(tensors.items(), receive_all, bucket_bytes=4096), tensors)
+    assert len(waits) == 2 * 2
+
+
 def test_the_checksum_feels_the_order_of_blocks():
     data = as_bytes(torch.randn(2, 1024))
     assert checksum(data) != checksum(data.roll(4096))
