@@ -38,7 +38,7 @@ def groups_as_trees_and_calls(groups: int) -> tuple[Any, Any]:
     for group in range(groups):
         question = draw.integers(1000, size=OBSERVED_TOKENS)
         for number in range(GROUP_SIZE):
-            tree, ends = Episode.of([*system, *question], group=group), []
+            tree, ends = Episode.of([*system, *question], group=group), list[int]()
             for turn in range(TURNS + number % 2):
                 if turn:
                     after = ends[FORK_AFTER - 1] if turn == TURNS else ends[-1]

@@ -191,7 +191,7 @@ def _scorable(
 ) -> Prompts:
     """Leave out the rows that cannot be scored, and say what became of the others' columns.
 
-    `players` give the columns that an environment or an agent reads.
+    `players` give the columns that an environment or an agent reads, and raise if one is missing.
     """
 
     def readers(prompt: Prompt) -> dict[str, Mapping[str, Any]]:
@@ -200,6 +200,8 @@ def _scorable(
 
     def check(prompt: Prompt) -> None:
         scorer.check(prompt)
+        for columns_of in players.values():
+            columns_of(prompt)
         column_report.add(prompt)
 
     column_report = ColumnReport(readers)

@@ -9,11 +9,12 @@ import importlib.util
 import inspect
 import io
 import itertools
+import os
 import re
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,7 +38,13 @@ def scoring_code(recipe: Recipe) -> list[Any]:
     named = [part.name for part in recipe.reward]
     own = [source.reward for source in recipe.data.train or ()]
     played = recipe.environment.name, recipe.environment.agent, *recipe.environment.tools
-    return [x for x in (*named, *own, *played) if x]
+    return [x for x in (*named, *own, *played, *_scripts_in(recipe.environment.command)) if x]
+
+
+def _scripts_in(command: str | Sequence[str] | None) -> list[str]:
+    """Name the Python files that a command's words name, so that an edit of one is noticed."""
+    words = re.split(r"""[\s'";&|]+""", command) if isinstance(command, str) else command or ()
+    return [f"{word}:__main__" for word in words if word.endswith(".py") and os.path.isfile(word)]
 
 
 def training_code(recipe: Recipe) -> list[Any]:

@@ -55,7 +55,7 @@ class _ToolOutcome(BaseModel):
 _Block = Annotated[TextPart | _Thinking | _ToolUse | _ToolOutcome, Field(discriminator="type")]
 
 
-class _Turn(BaseModel):
+class _AnthropicMessage(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: str | list[_Block]
 
@@ -77,7 +77,7 @@ class _OutputConfig(BaseModel):
 
 
 class _MessagesRequest(BaseModel):
-    messages: Annotated[list[_Turn], Field(min_length=1)]
+    messages: Annotated[list[_AnthropicMessage], Field(min_length=1)]
     model: str | None = None
     system: str | list[TextPart] | None = None
     tools: list[_AnthropicTool] | None = None

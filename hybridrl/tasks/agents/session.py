@@ -49,7 +49,7 @@ class AgentSession:
         self._open: set[asyncio.Future[list[Ending]]] = set()
         self._active_at = time.monotonic()
         self.ignored: set[str] = set()
-        self.has_tools = False
+        self.has_tools = self._is_closed = False
         self.first_call: asyncio.Future[None] = asyncio.Future()
         self.engine_failure: asyncio.Future[BaseException] = asyncio.Future()
 
@@ -67,6 +67,7 @@ class AgentSession:
     def begin(self, call: Call) -> OpenCall:
         """Start sampling, or raise Refusal."""
         limits = self._limits
+        self._refuse_if_closed()
         if not self.first_call.done():
             self.first_call.set_result(None)
         if self._samples.total() + call.samples > limits.calls:
@@ -99,6 +100,7 @@ class AgentSession:
 
     def deliver(self, call: OpenCall) -> list[Reply]:
         """Return a sampled call's replies. The first time, add them to the episode."""
+        self._refuse_if_closed()
         if call.prompt:
             for turn, ending in zip(call.turns, call.sampling.result(), strict=True):
                 call.replies.append(self._history.add(call.prompt, turn, ending))
@@ -114,10 +116,15 @@ class AgentSession:
             self._episode.problems.append(redacted(said))
 
     async def close(self) -> None:
-        """Give up the calls that the agent has not waited for."""
+        """Give up the calls that the agent has not waited for, and take no more."""
+        self._is_closed = True
         for sampling in (unfinished := list(self._open)):
             sampling.cancel()
         await asyncio.gather(*unfinished, return_exceptions=True)
+
+    def _refuse_if_closed(self) -> None:
+        if self._is_closed:
+            raise ConnectionAbortedError("The episode has ended.")
 
     def _note_end(self, sampling: asyncio.Future[list[Ending]]) -> None:
         self._open.discard(sampling)

@@ -28,10 +28,10 @@ def test_the_tokens_spread_over_the_experts(world, tiny_model):
 @pytest.mark.parametrize(
     ("prompt", "new", "group_size", "groups", "limit", "expected"),
     [
-        (21, 10, 4, 9, 120, [20, 10, 10, 10, 10] * 2),
-        (21, 10, 16, 1, 70, [20, 10, 10, 10, 10, 10]),
+        (21, 10, 4, 9, 120, [30, 9, 9, 9] * 2),
+        (21, 10, 16, 1, 70, [30, 9, 9, 9, 9]),
         (21, 10, 4, 9, 16, [30]),
-        (2, 2, 2, 200, 1000, [1, 2, 2] * 200),  # Random prompts this short would often be equal.
+        (2, 2, 2, 200, 1000, [3, 1] * 200),  # Random prompts this short would often be equal.
     ],
 )
 def test_the_microbatch_is_full_and_holds_each_groups_prompt_once(

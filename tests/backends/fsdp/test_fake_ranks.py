@@ -195,5 +195,6 @@ def test_a_rank_has_its_groups_and_shards_and_rehearses(rank, layout, findings, 
         own = len(dealt[at]) if at < len(dealt) else 0
         assert shards[f"{blocks[0]}.mlp.experts.down_proj"] == own * one
 
-    passes = [(name, MICROBATCH_TOKENS // layout.sequence) for name in blocks] * layout.pipeline
+    fed = MICROBATCH_TOKENS - 2  # Each response is counted with its prompt's last token.
+    passes = [(name, -(-fed // layout.sequence)) for name in blocks] * layout.pipeline
     assert found["inputs"] == passes and found["backward"] == set(blocks)

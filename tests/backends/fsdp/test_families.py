@@ -142,7 +142,7 @@ def test_a_shared_prompt_goes_through_a_recurrent_layer_once(folder_of, world):
     layer = trainer.blocks()[0].linear_attn
     layer.register_forward_hook(lambda _, __, output: seen.append(output.shape[:2]))
     logprobs_of(trainer, make_rows([(50, (4,) * 8)]))
-    assert seen == [(1, 49 + 8 * 4)]
+    assert seen == [(1, 50 + 8 * 3)]
 
 
 def test_padded_batches_hold_rows_of_like_length_within_the_limit(folder_of, world):

@@ -12,6 +12,7 @@ import transformers
 import hybridrl
 from hybridrl.driver.manual_evaluation import evaluate_stored
 from hybridrl.driver.scoring import score_file
+from hybridrl.driver.user_code import UserCode
 from tests import published, reference, tiny
 from tests.backends.fsdp.more_families import ALL_FAMILIES
 from tests.driver.test_routing_replay import BIAS, PERTURBED, SHIFT
@@ -188,6 +189,15 @@ def test_a_command_trains_and_is_evaluated_with_its_own_reward(tiny_model, tmp_p
     )
     sampled = sum(sum(row["loss_mask"]) for row in lines(tmp_path / "eval/exam.jsonl"))
     assert summary["eval/exam/score"] == summary["eval/exam/length"] == sampled
+
+
+def test_an_edit_of_a_commands_script_is_a_change_of_the_runs_code(tmp_path):
+    script, found = tmp_path / "play.py", []
+    recipe = hybridrl.Recipe.load({"environment.command": f"python '{script}' --fast absent.py"})
+    for text in ("print(1)", "print(1)  # One.", "print(2)"):
+        script.write_text(text)
+        found.append(UserCode.of(recipe).definitions["play.py:__main__"])
+    assert found[0] == found[1] != found[2]
 
 
 def test_an_agent_that_fails_ends_its_own_episode_and_is_counted(tiny_model, tmp_path, caplog):
