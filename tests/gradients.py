@@ -9,13 +9,13 @@ LR = 0.05
 SGD = {"train": {"optimizer": "sgd", "lr": LR, "max_grad_norm": 0}}
 
 
-def check_steps(model, run, steps=2, **settings):
+def check_steps(model, run, steps=2, lr=LR, **settings):
     policy = reference.load(model)
     for step in range(1, steps + 1):
         scored = [each for each in rollouts(run, step) if each["reward"] is not None]
         logged = [each["advantage"] for each in scored]
         assert logged == pytest.approx(reference.grpo_advantages(scored), abs=1e-5)
-        counts = reference.grpo_step(policy, scored, LR, initial=reference.load(model), **settings)
+        counts = reference.grpo_step(policy, scored, lr, initial=reference.load(model), **settings)
     start, exported = (reference.load(each).state_dict() for each in (model, run / "model"))
     reference.assert_same_change(start, policy.state_dict(), exported)
     return counts

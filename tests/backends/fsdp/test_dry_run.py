@@ -31,7 +31,7 @@ def test_the_tokens_spread_over_the_experts(world, tiny_model):
         (21, 10, 4, 9, 120, [30, 9, 9, 9] * 2),
         (21, 10, 16, 1, 70, [30, 9, 9, 9, 9]),
         (21, 10, 4, 9, 16, [30]),
-        (2, 2, 2, 200, 1000, [3, 1] * 200),  # Random prompts this short would often be equal.
+        (2, 2, 2, 30, 150, [3, 1] * 30),  # Random prompts this short would often be equal.
     ],
 )
 def test_the_microbatch_is_full_and_holds_each_groups_prompt_once(

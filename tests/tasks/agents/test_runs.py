@@ -100,8 +100,9 @@ def test_gspo_gives_it_on_trees_that_are_larger_than_a_micro_batch(kind, tiny_mo
 )
 def test_a_hybrid_model_gives_it_too(family, layout, tmp_path):
     model = published.save_model(tmp_path / "model", family)
-    run = train(model, tmp_path, SGD, FORKS, layout)
-    check_steps(model, run)
+    # At a lower rate A_log moves by so little that storing it in float32 loses 1e-3 of that.
+    run = train(model, tmp_path, SGD, FORKS, layout, {"train.lr": 0.3})
+    check_steps(model, run, lr=0.3)
     assert_usage_is_what_was_trained(run)
     assert largest_gap(run) < 1e-4
 
