@@ -22,13 +22,18 @@ from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.config.reward import AUTO
 from hybridrl.core.errors import InputError
 from hybridrl.core.prompt import Prompt
-from hybridrl.core.redaction import redacted
 from hybridrl.core.sampling import Generate, seed_of
 from hybridrl.tasks.agents.encoding import AgentChat
 from hybridrl.tasks.agents.history import CallHistory
 from hybridrl.tasks.agents.serving import CommandHost, FunctionHost
 from hybridrl.tasks.agents.session import AgentSession, CallLimits
-from hybridrl.tasks.environments.pool import EpisodePool, as_failure, send_by_value, sendable
+from hybridrl.tasks.environments.pool import (
+    EpisodePool,
+    as_failure,
+    record_failure,
+    send_by_value,
+    sendable,
+)
 from hybridrl.tasks.isolation.fork_server import LOAD_TIMEOUT_S, ProcessLimits
 from hybridrl.tasks.isolation.serving import Handler
 from hybridrl.tasks.isolation.supervisor import Failure, UserProcess
@@ -39,10 +44,7 @@ if TYPE_CHECKING:
 _KEY = "environment.agent"
 _ENDPOINT = {"base_url", "api_key"}
 _FOR_EVER_S = 1e9
-_HINTS = {
-    "timeout": "\nThat is the time with no call of the model open. Raise it if the agent needs to.",
-    "memory": "\nIf it needs that much, raise environment.memory or lower rollout.max_concurrent.",
-}
+_TIMEOUT_HINT = "\nThat is the time with no call of the model open. Raise it if the agent needs to."
 
 
 class AgentRunner:
@@ -99,22 +101,18 @@ class AgentRunner:
         return {name: cell for name, cell in row.items() if wanted is None or name in wanted}
 
     async def start(self, debug: bool) -> None:
-        """Start the server, and load the user's code. Call this on the episodes' event loop."""
+        """Load the user's code, and start the server. Call this on the episodes' event loop."""
         from hybridrl.tasks.agents.server import AgentServer  # aiohttp is slow to import.
 
         limits = ProcessLimits("environment", self._timeout_s, self._memory_bytes, True, debug)
         self._pool = EpisodePool(self._load, limits)
         self._server = AgentServer(self._model_name, self.chat.context_tokens)
         self._starting = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
+        await self._pool.load()
         await self._server.start()
-        try:
-            await self._pool.release(await self._pool.take(0), healthy=True)
-        except BaseException:
-            await self.close()
-            raise
 
     async def close(self) -> None:
-        self._pool.supervisor.close()
+        await self._pool.close()
         await self._server.close()
 
     def describe_calls(self) -> str:
@@ -146,9 +144,7 @@ class AgentRunner:
         elif self._needs_reward and not prompt.reward and not isinstance(result, Failure):
             result = Failure("error", "gave no number, and the recipe has no `reward`. Add either")
         if isinstance(result, Failure):
-            said = redacted(f"{self._name} {result}{_HINTS.get(result.status, '')}")
-            episode.problems.append(said)
-            episode.failure = result.status, said
+            record_failure(episode, self._name, result, _TIMEOUT_HINT)
 
     async def _play(
         self, prompt: Prompt, access: "Access", seed: int

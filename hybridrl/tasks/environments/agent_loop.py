@@ -25,7 +25,13 @@ from hybridrl.tasks.data.messages import Message, continued
 from hybridrl.tasks.environments import built_in
 from hybridrl.tasks.environments.chat import CHARACTERS_A_TOKEN, Chat, schema_of
 from hybridrl.tasks.environments.environment import Environment, Feedback
-from hybridrl.tasks.environments.pool import EpisodePool, as_failure, send_by_value, sendable
+from hybridrl.tasks.environments.pool import (
+    EpisodePool,
+    as_failure,
+    record_failure,
+    send_by_value,
+    sendable,
+)
 from hybridrl.tasks.environments.serving import Code, EnvironmentHost, resolve
 from hybridrl.tasks.environments.tool_calls import ToolCall
 from hybridrl.tasks.environments.tools import Tool, ToolResult
@@ -37,10 +43,7 @@ log = logging.getLogger(__name__)
 
 # A late call is cancelled inside its process. The process is ended only if it does not answer.
 GRACE_S = 2.0
-_HINTS = {
-    "timeout": "\nRaise environment.timeout_s, or give the call a time limit of its own.",
-    "memory": "\nIf it needs that much, raise environment.memory or lower rollout.max_concurrent.",
-}
+_TIMEOUT_HINT = "\nRaise environment.timeout_s, or give the call a time limit of its own."
 
 
 class AgentLoop:
@@ -90,15 +93,10 @@ class AgentLoop:
         limits = ProcessLimits("environment", spec.timeout_s, self._memory_bytes, True, debug)
         self._pool = EpisodePool(self._load, limits)
         if spec.class_name or not all(spec.tools.values()):
-            try:
-                await self._pool.release(await self._pool.take(0), healthy=True)
-            except BaseException:
-                await self.close()
-                raise
+            await self._pool.load()
 
     async def close(self) -> None:
-        self._pool.supervisor.close()
-        await asyncio.sleep(0)  # The connections close in the loop's next round.
+        await self._pool.close()
 
     def describe_calls(self) -> str:
         return self._pool.supervisor.describe_calls()
@@ -307,7 +305,5 @@ class EnvironmentSession:
         return result
 
     def _ended(self, name: str, failure: Failure) -> EpisodeEnded:
-        said = redacted(f"{name} {failure}{_HINTS.get(failure.status, '')}")
-        self._episode.problems.append(said)
-        self._episode.failure = self._episode.failure or (failure.status, said)
+        record_failure(self._episode, name, failure, _TIMEOUT_HINT)
         return EpisodeEnded()

@@ -9,8 +9,10 @@ from typing import Any
 
 import cloudpickle
 
+from hybridrl.core.batch import Episode
 from hybridrl.core.errors import HybridRLError, InputError, RunError
 from hybridrl.core.plugins import SerializedCode
+from hybridrl.core.redaction import redacted
 from hybridrl.tasks.environments.serving import EpisodeError
 from hybridrl.tasks.isolation.fork_server import LOAD_TIMEOUT_S, ProcessLimits, spare_bytes
 from hybridrl.tasks.isolation.serving import Handler
@@ -19,6 +21,7 @@ from hybridrl.tasks.isolation.supervisor import Failure, NoProcessError, Supervi
 MOST_PROCESSES = 1024
 _RESERVE_BYTES = 2**28
 _TIDYING_S = 5.0
+_MEMORY_HINT = "\nIf it needs that much, raise environment.memory or lower rollout.max_concurrent."
 
 
 def sendable(value: object, finder: Callable[[], Any] | None = None) -> SerializedCode:
@@ -49,6 +52,14 @@ def as_failure(result: Any) -> Any:
     return result
 
 
+def record_failure(episode: Episode, name: str, failure: Failure, timeout_hint: str) -> None:
+    """Fail the episode, with what to do about it. Its first failure gives its status."""
+    hint = {"timeout": timeout_hint, "memory": _MEMORY_HINT}.get(failure.status, "")
+    said = redacted(f"{name} {failure}{hint}")
+    episode.problems.append(said)
+    episode.failure = episode.failure or (failure.status, said)
+
+
 class EpisodePool:
     """A generator's processes for the user's code, one for each episode under way."""
 
@@ -62,6 +73,18 @@ class EpisodePool:
         self._released = asyncio.Event()
         # A few at a time, so that the memory of those that load shows before more start.
         self._taking = asyncio.Semaphore(min(8, len(os.sched_getaffinity(0))))
+
+    async def load(self) -> None:
+        """Load the user's code now, so that a fault in it is found before the first episode."""
+        try:
+            await self.release(await self.take(0), healthy=True)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        self.supervisor.close()
+        await asyncio.sleep(0)  # The connections close in the loop's next round.
 
     async def take(self, seed: int) -> UserProcess:
         """Wait for a process, and begin an episode in it. The wait counts against no time limit."""
