@@ -55,6 +55,13 @@ def with_variables(values: Mapping[str, Any]) -> dict[str, Any]:
     return dict(_mapped(_mapped(values, (), _expanded), (), _marked))
 
 
+def remember_variables() -> None:
+    """Hide the secrets among this process's variables, which the user's programs inherit."""
+    for name, value in os.environ.items():
+        if is_secret(name, value):
+            remember(value)
+
+
 def without_secrets(values: Mapping[str, Any], key: Key = ()) -> dict[str, Any]:
     """Return a recipe's values as they may be stored, shown and sent."""
     return dict(_mapped(values, key, _stored))

@@ -17,6 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hybridrl.core import plugins
+from hybridrl.core.config.secrets import remember_variables
 from hybridrl.core.errors import HybridRLError, InputError, RunError
 from hybridrl.core.plugins import SerializedCode
 from hybridrl.tasks.environments.environment import Environment, Feedback
@@ -43,6 +44,7 @@ class EpisodeHost:
 
     def __init__(self) -> None:
         """Call this once the code is loaded."""
+        remember_variables()  # Here too, since a long error is cut before it leaves.
         self._generators = _random_generators()
         self._at_rest: set[object] = set()
 

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TextIO
 
+from hybridrl.core.config.secrets import remember_variables
 from hybridrl.core.errors import RunError
 from hybridrl.core.processes import stop_signals_blocked
 from hybridrl.core.redaction import redacted, unfinished_secret
@@ -298,6 +299,7 @@ class Supervisor:
             self._processes.popitem()[1].note_end(None, None)
 
     def _start_server(self) -> subprocess.Popen[bytes]:
+        remember_variables()
         limits, loop = self._limits, asyncio.get_running_loop()
         variables = {"OMP_NUM_THREADS": "1", **os.environ}
         if limits.episodes:

@@ -192,6 +192,17 @@ def test_a_command_trains_and_is_evaluated_with_its_own_reward(tiny_model, tmp_p
     assert summary["eval/exam/score"] == summary["eval/exam/length"] == sampled
 
 
+def test_an_inherited_secret_is_in_no_error_or_log(tiny_model, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr("hybridrl.core.redaction._known", set())
+    monkeypatch.setenv("SERVICE_TOKEN", "made-up-value")
+    settings = {"environment.command": "echo with $SERVICE_TOKEN; exit 1"}
+    with pytest.raises(hybridrl.RunError) as caught:
+        train(tiny_model(), tmp_path, settings, {"rollout.prompts_per_step": 1})
+    logged = capfd.readouterr().err
+    assert "with ***" in caught.value.args[0] and "with ***" in logged
+    assert "made-up-value" not in caught.value.args[0] + logged
+
+
 def test_an_edit_of_a_commands_script_is_a_change_of_the_runs_code(tmp_path):
     script, found = tmp_path / "play.py", []
     recipe = hybridrl.Recipe.load({"environment.command": f"python '{script}' --fast absent.py"})
