@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hybridrl.core.batch import Batch
 from hybridrl.core.layout import ParallelDims
 from hybridrl.core.microbatch import ModelOutput, Objective
+from hybridrl.core.resolved import Kept
 from hybridrl.core.sampling import SamplingParams
 
 COMPUTED = "tokens/computed"
@@ -31,6 +32,7 @@ class RuntimeConfig:
     tokens_per_head_chunk: int = 256
     recomputed_layers: int = 0
     offload: Literal["none", "optimizer", "all"] = "none"
+    keeps: tuple[Kept, ...] = ()
     share_prompts: bool = True
     compile: bool = False
     replays_routes: bool = False
@@ -56,6 +58,7 @@ class Trainer(Protocol):
 
     All ranks call each method together, and ranks with the same `data_rank` pass the same rows.
     A row may be a tree. A method brings back what it needs from the host, until the next `offload`.
+    Only the optimizer's state leaves sooner, to make room for a pass, unless the config keeps it.
     """
 
     data_rank: int

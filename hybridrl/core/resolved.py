@@ -5,6 +5,13 @@ from typing import Literal
 
 from hybridrl.core.layout import ParallelDims
 
+Kept = Literal["logits", "gathered", "optimizer"]
+"""What a trained model can keep on its device, to save making or fetching it again.
+
+They are the logits, from the forward to the backward pass; the weights that FSDP has gathered or
+cast, between micro-batches; and an offloaded optimizer's state, between a step's updates.
+"""
+
 
 @dataclass(frozen=True)
 class ResolvedConfig:
@@ -29,3 +36,4 @@ class ResolvedConfig:
     """The last devices, which only generate. With 0, the policy's devices generate."""
     least_kv_cache_bytes: int = 0
     """What one longest sequence takes."""
+    keeps: tuple[Kept, ...] = ()

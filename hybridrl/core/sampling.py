@@ -72,6 +72,24 @@ def filtered(logits: Tensor, sampling: SamplingParams) -> Tensor:
     return logits
 
 
+def kept_log_mass(likeliest: Tensor, sampling: SamplingParams) -> tuple[Tensor, Tensor]:
+    """Find the log of the probability that `filtered` keeps, from the likeliest tokens alone.
+
+    `likeliest` [rows, count] is each row's largest log-probabilities. Also returns whether each
+    row's result is certain, which it is if the filters drop any of them, and hence all the rest.
+    """
+    descending = likeliest.sort(descending=True).values
+    masses, total, is_known = descending.exp(), descending.new_ones(()), None
+    keeps = torch.ones_like(descending, dtype=torch.bool)
+    if 0 < sampling.top_k < descending.shape[1]:
+        keeps = descending >= descending[:, sampling.top_k - 1, None]
+        total, is_known = (masses * keeps).sum(1, keepdim=True), ~keeps[:, -1]
+    if sampling.top_p < 1:
+        keeps[:, 1:] &= masses.cumsum(1)[:, :-1] < sampling.top_p * total
+    kept = descending.masked_fill(~keeps, -torch.inf).logsumexp(1)
+    return kept, ~keeps[:, -1] if is_known is None else is_known
+
+
 def drawn(logprobs: Tensor, generators: Sequence[torch.Generator | None]) -> Tensor:
     """Sample a token from each row of [rows, vocabulary].
 

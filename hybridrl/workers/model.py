@@ -55,6 +55,7 @@ class ModelWorker(Worker):
             tokens_per_head_chunk=choices.tokens_per_head_chunk,
             recomputed_layers=choices.recomputed_layers if optimizer else 0,
             offload=choices.offload,
+            keeps=choices.keeps if optimizer else (),
             share_prompts=context.share_prompts,
             compile=context.compile,
             replays_routes=self.is_sampled_from and context.routing_replay,
@@ -101,15 +102,23 @@ class TrainedWorker(ModelWorker):
         """Take one optimizer step on this rank's rows. Returns statistics over all ranks."""
         should_stop = self.should_abandon_call if may_stop else None
         moving = functools.partial(setattr, self.heartbeat, "moving", True)
+        another_follows = False
         try:
             statistics = self.trainer.forward_backward(batch, objective, should_stop)
-            return statistics | self.trainer.optimizer_step(lr, should_stop, before_step=moving)
+            statistics |= self.trainer.optimizer_step(lr, should_stop, before_step=moving)
+            another_follows = self.trainer.updates < max(self._step_after, default=0)
+            return statistics
         finally:
-            self.trainer.offload()
+            if not another_follows:  # Nothing else needs the device between a step's updates.
+                self.trainer.offload()
 
     def old_logprobs(self, batch: Batch) -> Batch:
-        """Score the batch before the step's first update, for the ratios of its later ones."""
-        logprobs, _, kept_log_mass, _ = self._forward(batch)
+        """Score the batch before the step's first update, for the ratios of its later ones.
+
+        The updates follow at once, so the weights stay on the device.
+        """
+        sampling, should_stop = self.context.sampling, self.should_abandon_call
+        logprobs, _, kept_log_mass, _ = self.trainer.forward(batch, sampling, False, should_stop)
         assert logprobs is not None and kept_log_mass is not None
         return batch.only().with_tokens(
             old_logprobs=spread(batch, logprobs), kept_log_mass=spread(batch, kept_log_mass)

@@ -1,4 +1,4 @@
-"""The output head, a slice of the vocabulary at a time, so that whole logits never exist."""
+"""The output head, a slice of the vocabulary at a time, so that whole logits need not exist."""
 
 import functools
 import logging
@@ -12,9 +12,13 @@ from torch.nn.functional import linear
 
 from hybridrl.core.devices import move_triton_cache
 from hybridrl.core.microbatch import ModelOutput
-from hybridrl.core.sampling import SamplingParams, filtered
+from hybridrl.core.sampling import SamplingParams, filtered, kept_log_mass
 
 log = logging.getLogger(__name__)
+
+_CANDIDATES = 256
+"""Beyond top-k, so many of a token's likeliest ids are searched for the filters' threshold."""
+_SORT_BYTES_PER_CHUNK_BYTE = 8
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class OutputHead:
     """At most this many tokens' worth of logits exist at once."""
     kernels: Any = None
     """What `triton_kernels` gave, or None for PyTorch's operators."""
+    keeps_logits: bool = False
+    """Whether all logits wait for the backward pass instead, which saves a matmul out of four."""
     scale: float = 1.0
     soft_cap: float | None = None
     """The model's logits are soft_cap * tanh(scale * x / soft_cap), where x is the matmul's."""
@@ -38,13 +44,17 @@ class OutputHead:
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
     ) -> ModelOutput:
         """Score `labels` [tokens], from `hidden` [tokens, width] and `weight` [ids, width]."""
-        logprobs, entropy = _Chunked.apply(hidden, weight, bias, labels, self)
+        logprobs, entropy, likeliest = _Chunked.apply(hidden, weight, bias, labels, self)
+        if not self.sampling.is_filtered:
+            return ModelOutput(logprobs, entropy, torch.zeros_like(logprobs))
         with torch.no_grad():
-            parts = hidden.split(self.tokens_per_chunk)
-            kept = torch.zeros_like(logprobs)
-            if self.sampling.is_filtered:  # The filters rank whole rows of logits.
-                logits = (self._temper(linear(x, weight, bias)) for x in parts)
-                kept = torch.cat([self._kept(each.log_softmax(-1)) for each in logits])
+            kept, is_known = kept_log_mass(likeliest, self.sampling)
+            # Only where the filters keep more ids than these is a whole row made again and sorted.
+            count = max(1, self.tokens_per_chunk // _SORT_BYTES_PER_CHUNK_BYTE)
+            if likeliest.shape[1] < len(weight) and len(open_rows := (~is_known).nonzero()[:, 0]):
+                for rows in open_rows.split(count):
+                    logits = self.temper(linear(hidden[rows], weight, bias))
+                    kept[rows] = self._kept(logits.log_softmax(-1))
         return ModelOutput(logprobs, entropy, kept)
 
     def from_logits(self, logits: Tensor, labels: Tensor) -> ModelOutput:
@@ -56,9 +66,10 @@ class OutputHead:
             kept = self._kept(logprobs.detach())
         return ModelOutput(chosen, -(logprobs.exp() * logprobs).sum(-1), kept)
 
-    def _temper(self, raw: Tensor) -> Tensor:
-        """Turn the matmul's output into float32 logits over the temperature, in place."""
-        logits, (divisor, cap) = raw.float(), self.tempered
+    def temper(self, raw: Tensor, in_place: bool = True) -> Tensor:
+        """Turn the matmul's output into float32 logits over the temperature."""
+        divisor, cap = self.tempered
+        logits = raw.to(torch.float32, copy=not in_place and (divisor, cap) != (1, 0))
         if cap:
             return logits.div_(divisor * cap).tanh_().mul_(cap)
         return logits if divisor == 1 else logits.div_(divisor)
@@ -66,30 +77,31 @@ class OutputHead:
     def _kept(self, logprobs: Tensor) -> Tensor:
         return filtered(logprobs, self.sampling).logsumexp(-1)
 
-    def chunks(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Yield each slice of the vocabulary, its logits over the temperature, and scratch space.
+    def likeliest(self, logits: Tensor) -> Tensor:
+        """Take the largest of each row, in no order, among which the filters mostly cut."""
+        count = min(self.sampling.top_k + _CANDIDATES, logits.shape[1])
+        return logits.topk(count, sorted=False).values
 
-        Cut this way, the weight is read and its gradient written once, and not once a chunk. Two
-        buffers serve all chunks: on a CPU, fresh pages cost a third as much as the matmul.
-        Triton's kernels need no scratch space, and take the matmul's output as it is.
+    def chunks(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, keeps: bool = False
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Yield each slice of the vocabulary, and its logits as the matmul gives them.
+
+        Cut this way, the weight is read and its gradient written once, and not once a chunk. Unless
+        the caller `keeps` them, one buffer serves all chunks: on a CPU, fresh pages cost a third as
+        much as the matmul.
         """
-        tokens, size, fused = len(hidden), len(weight), bool(self.kernels)
+        tokens, size = len(hidden), len(weight)
         width = self.tokens_per_chunk * size // max(1, tokens)
-        alignment = 16 if fused else 8  # For Triton's wide loads, and for tensor cores.
+        alignment = 16 if self.kernels else 8  # For Triton's wide loads, and for tensor cores.
         width = size if width >= size else max(alignment, width - width % alignment)
-        raw = hidden.new_empty(tokens * width)
-        scratch = hidden.new_empty(0 if fused else tokens * width, dtype=torch.float32)
+        buffer = hidden.new_empty(0 if keeps else tokens * width)
         for start in range(0, size, width):
             part = slice(start, min(size, start + width))
             shape, count = (tokens, part.stop - start), tokens * (part.stop - start)
-            logits = torch.mm(hidden, weight[part].T, out=raw[:count].view(shape))
-            logits = logits if bias is None else logits.add_(bias[part])
-            if fused:
-                yield part, logits, scratch
-            else:
-                yield part, self._temper(logits), scratch[:count].view(shape)
+            out = hidden.new_empty(shape) if keeps else buffer[:count].view(shape)
+            raw = torch.mm(hidden, weight[part].T, out=out)
+            yield part, raw if bias is None else raw.add_(bias[part])
 
 
 @functools.cache
@@ -112,8 +124,27 @@ def _within(labels: Tensor, part: slice) -> tuple[Tensor, Tensor]:
     return columns, columns + part.start == labels[:, None]
 
 
+def _summarise(raw: Tensor, labels: Tensor, part: slice, head: OutputHead) -> tuple[Tensor, ...]:
+    """Do what `head_kernels.summarise` does, with PyTorch's operators."""
+    logits = head.temper(raw, in_place=not head.keeps_logits)
+    columns, is_label = _within(labels, part)
+    logit, local = logits.gather(1, columns), logits.log_softmax(-1)
+    log_mass = logit - local.gather(1, columns)
+    weights = local.exp() if logits is raw and head.keeps_logits else torch.exp(local, out=logits)
+    return logit * is_label, log_mass, -weights.mul_(local).sum(1, keepdim=True)
+
+
+def _taken(kept: list[tuple[slice, Tensor]]) -> Iterator[tuple[slice, Tensor]]:
+    """Empty the list as it is read, so that each slice's memory is free for the gradients."""
+    while kept:
+        yield kept.pop()
+
+
 class _Chunked(torch.autograd.Function):
-    """Keeps no logits for the backward pass, and computes each chunk's again there."""
+    """The backward pass computes each chunk's logits again, unless the head keeps them.
+
+    Under a filter, the third output is the log-probabilities of each token's likeliest ids.
+    """
 
     @staticmethod
     def forward(
@@ -123,18 +154,17 @@ class _Chunked(torch.autograd.Function):
         bias: Tensor | None,
         labels: Tensor,
         head: OutputHead,
-    ) -> tuple[Tensor, Tensor]:
-        found, kernels = [], head.kernels
-        for part, logits, scratch in head.chunks(hidden, weight, bias):
-            if kernels:
-                found.append(kernels.summarise(logits, labels - part.start, *head.tempered))
-                continue
-            columns, is_label = _within(labels, part)
-            local = torch.log_softmax(logits, -1, out=scratch)
-            logit = logits.gather(1, columns)
-            log_mass = logit - local.gather(1, columns)
-            entropy = -torch.exp(local, out=logits).mul_(local).sum(1, keepdim=True)
-            found.append((logit * is_label, log_mass, entropy))
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        found, ctx.kept, likeliest = [], [], hidden.new_empty(len(hidden), 0)
+        for part, raw in head.chunks(hidden, weight, bias, head.keeps_logits):
+            if head.sampling.is_filtered:
+                likeliest = head.likeliest(torch.cat([likeliest, head.likeliest(raw)], 1))
+            if head.keeps_logits:
+                ctx.kept.append((part, raw))
+            if head.kernels:
+                found.append(head.kernels.summarise(raw, labels - part.start, *head.tempered))
+            else:
+                found.append(_summarise(raw, labels, part, head))
         chosen, log_masses, entropies = (torch.cat(each, 1) for each in zip(*found, strict=True))
         log_total = log_masses.logsumexp(1, keepdim=True)
         log_shares = log_masses - log_total
@@ -143,12 +173,14 @@ class _Chunked(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, labels, log_total, entropy)
         ctx.head = head
         ctx.set_materialize_grads(False)
-        return chosen.sum(1) - log_total[:, 0], entropy
+        likeliest = head.temper(likeliest).sub_(log_total)
+        ctx.mark_non_differentiable(likeliest)
+        return chosen.sum(1) - log_total[:, 0], entropy, likeliest
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels, log_total, entropy = ctx.saved_tensors
-        d_logprobs, d_entropy = gradients
+        d_logprobs, d_entropy, _ = gradients
         if d_logprobs is None:
             d_logprobs = torch.zeros_like(entropy)
         kernels, (divisor, cap) = ctx.head.kernels, ctx.head.tempered
@@ -160,16 +192,17 @@ class _Chunked(torch.autograd.Function):
             torch.empty_like(each) if needed else None
             for each, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
-        for part, logits, scratch in ctx.head.chunks(hidden, weight, bias):
+        for part, raw in _taken(ctx.kept) if ctx.kept else ctx.head.chunks(hidden, weight, bias):
             # d logprob / d logit = onehot - p, and d entropy / d logit = -p (log p + entropy).
             if kernels:
-                d_logits = kernels.differentiate(logits, labels - part.start, divisor, terms, cap)
+                d_logits = kernels.differentiate(raw, labels - part.start, divisor, terms, cap)
             else:
+                logits = ctx.head.temper(raw)
                 slope = (logits / cap).square_().neg_().add_(1) if cap else None
                 logprobs, factor = logits.sub_(log_total), -d_logprobs
                 if d_entropy is not None:
-                    surprise = torch.add(logprobs, entropy[:, None], out=scratch)
-                    factor = surprise.mul_(-d_entropy[:, None] / divisor).add_(factor)
+                    factor = logprobs + entropy[:, None]
+                    factor.mul_(-d_entropy[:, None] / divisor).sub_(d_logprobs)
                 columns, is_label = _within(labels, part)
                 d_logits = logprobs.exp_().mul_(factor)
                 d_logits.scatter_add_(1, columns, d_logprobs * is_label)

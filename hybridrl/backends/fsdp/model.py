@@ -94,6 +94,7 @@ class ShardedModel:
         for weight in new_head:
             weight.zero_()
         self._rewrite_blocks()
+        self._kept_units = sharding.keep_gathered(self.root) if "gathered" in config.keeps else []
         # FSDP settles its storages in the first forward pass, so these come after it.
         self.tensors = self._own_tensors()
         self.offloader = Offloader(self.module.parameters(), config.device)
@@ -144,6 +145,15 @@ class ShardedModel:
             return tensor
 
         return to_checkpoint(self._whole, from_its_stage, dtype)
+
+    @contextlib.contextmanager
+    def staying_gathered(self) -> Iterator[None]:
+        """Run micro-batches in this context. Gathered weights that they keep are freed after it."""
+        try:
+            yield
+        finally:
+            for unit in self._kept_units:
+                unit.reshard()
 
     @contextlib.contextmanager
     def without_adapters(self) -> Iterator[None]:

@@ -85,6 +85,15 @@ def shard(root: nn.Module, blocks: list[nn.Module], mesh: Mesh, dtype: torch.dty
             units[0].set_modules_to_forward_prefetch(following)
 
 
+def keep_gathered(root: nn.Module) -> list[FSDPModule]:
+    """Have every unit keep its gathered weights until its `reshard`. Returns the units."""
+    units = [each for each in root.modules() if isinstance(each, FSDPModule)]
+    for unit in units:
+        unit.set_reshard_after_forward(False, recurse=False)
+        unit.set_reshard_after_backward(False, recurse=False)
+    return units
+
+
 def allocate(model: nn.Module, device: torch.device) -> None:
     """Give parameters memory on `device`, and move the buffers there."""
     buffers = dict(model.named_buffers(remove_duplicate=False))

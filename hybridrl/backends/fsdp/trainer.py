@@ -50,9 +50,13 @@ class FsdpTrainer:
         self.updates, self.is_consistent = 0, True
         self._accumulated: list[tuple[Batch, Objective]] = []
         self._offloaders = [self.model.offloader] if config.offload == "all" else []
+        self._leaves_for_a_pass: Offloader | None = None
         if optimizer:
             self.optimizer = ShardedOptimizer(self.model, optimizer)
-            self._offloaders += [self.optimizer.offloader] if config.offload != "none" else []
+        if optimizer and config.offload != "none":
+            self._offloaders.append(self.optimizer.offloader)
+            if "optimizer" not in config.keeps:
+                self._leaves_for_a_pass = self.optimizer.offloader
         self.offload()
 
     @torch.no_grad()
@@ -121,6 +125,8 @@ class FsdpTrainer:
 
     def dry_run(self, batch: Batch, sampling: SamplingParams) -> None:
         self.model.offloader.onload(may_change=False)
+        if "optimizer" in self.config.keeps:
+            self.optimizer.offloader.onload(may_change=False)
         self.optimizer.fill_in_gradients()
         packer, microbatches = self.microbatches(batch)
         in_flight = [max(microbatches, key=len)] * self.config.layout.pipeline
@@ -199,7 +205,10 @@ class FsdpTrainer:
     ) -> None:
         """Run each micro-batch forward, and backward from the loss that `finish` returns."""
         model, stage, config = self.model, self.model.stage, self.config
-        head = OutputHead(sampling, config.tokens_per_head_chunk, self._head_kernels)
+        keeps_logits = "logits" in config.keeps and torch.is_grad_enabled()
+        head = OutputHead(sampling, config.tokens_per_head_chunk, self._head_kernels, keeps_logits)
+        if self._leaves_for_a_pass:
+            self._leaves_for_a_pass.offload()
         model.offloader.onload(may_change=False)
 
         def run_stage(number: int) -> Tensor:
@@ -210,16 +219,19 @@ class FsdpTrainer:
             loss = finish(part[number], packed[number], model.forward(packed[number], head))
             return torch.zeros(1, device=config.device) if loss is None else loss.float().reshape(1)
 
-        for part in stage.rounds(microbatches) if stage else ([each] for each in microbatches):
-            stop_if(should_stop)
-            packed = [packer.pack(pieces, config.device) for pieces in part]
-            if stage:
-                longest = max(each.inputs["input_ids"].numel() for each in packed)
-                length = -(-longest // config.layout.sequence)
-                stage.run(len(part), length, run_stage)
-            elif (loss := finish(part[0], packed[0], model.forward(packed[0], head))) is not None:
-                loss.backward()
-            config.on_progress()
+        with model.staying_gathered():
+            for part in stage.rounds(microbatches) if stage else ([each] for each in microbatches):
+                stop_if(should_stop)
+                packed = [packer.pack(pieces, config.device) for pieces in part]
+                if stage:
+                    longest = max(each.inputs["input_ids"].numel() for each in packed)
+                    length = -(-longest // config.layout.sequence)
+                    stage.run(len(part), length, run_stage)
+                else:
+                    loss = finish(part[0], packed[0], model.forward(packed[0], head))
+                    if loss is not None:
+                        loss.backward()
+                config.on_progress()
 
     def _drop_gradient(self) -> None:
         self._accumulated.clear()

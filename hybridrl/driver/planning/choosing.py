@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Literal
 
 from hybridrl.core.errors import InputError
-from hybridrl.core.resolved import ResolvedConfig
+from hybridrl.core.resolved import Kept, ResolvedConfig
 from hybridrl.core.units import GIB, MIB, ceil_div, whole_pages
 from hybridrl.driver.planning.job import TRAINED_ROLES, Job
 from hybridrl.driver.planning.phases import plan_with
 from hybridrl.driver.planning.plan import Plan
+from hybridrl.driver.planning.trainer_memory import trainer_memory
 
 Offload = Literal["none", "optimizer", "all"]
 
@@ -31,7 +32,7 @@ def best_plan(job: Job) -> Plan:
     """Choose the fastest plan that fits, or else the one that misses by least."""
     plans = list(_lean_plans(job))
     if fitting := [_spent(job, plan.choices) for plan in plans if plan.fits]:
-        return plan_with(job, min(fitting, key=lambda choices: _slowdown(job, choices)))
+        return _with_keeps(job, min(fitting, key=lambda choices: _slowdown(job, choices)))
     return min(reversed(plans), key=lambda plan: plan.missing_bytes)
 
 
@@ -111,6 +112,23 @@ def _spent(job: Job, choices: ResolvedConfig) -> ResolvedConfig:
         too_large = bisect.bisect(sizes, False, key=lambda n: not plan_with(job, sized(n)).fits)
         return sized(sizes[too_large - 1])
     return choices
+
+
+def _with_keeps(job: Job, choices: ResolvedConfig) -> Plan:
+    """Keep whatever else fits, unless the user has said what to offload or to recompute."""
+    train, plan = job.recipe.train, plan_with(job, choices)
+    trained = [trainer_memory(job, role, stage=0) for role in job.shapes if job.trains(role)]
+    spends = train.recomputed_layers == "auto" and bool(trained)
+    updates = train.updates_per_step * train.passes_per_step
+    useful: dict[Kept, bool] = {
+        "optimizer": train.offload == "auto" and choices.offload != "none" and updates > 1,
+        "gathered": spends and any(each.uses_fsdp for each in trained),
+        "logits": spends and "chunk_head" not in job.recipe.run.savings_off,
+    }
+    for name in (name for name in useful if useful[name]):
+        fuller = plan_with(job, replace(choices, keeps=(*plan.choices.keeps, name)))
+        plan = fuller if fuller.fits else plan
+    return plan
 
 
 def _slowdown(job: Job, choices: ResolvedConfig) -> float:
@@ -217,6 +235,10 @@ def with_less_memory(
     if choices.tokens_per_microbatch > choices.max_tokens:
         tokens = max(choices.max_tokens, choices.tokens_per_microbatch // 2)
         said = f"train.tokens_per_microbatch={tokens}"
-        return replace(choices, tokens_per_microbatch=tokens), said
-    leanest = replace(choices, recomputed_layers=layers, offload="all")
+        if choices.keeps:
+            said += f", train.recomputed_layers={choices.recomputed_layers}"
+        if "optimizer" in choices.keeps:
+            said += f", train.offload={choices.offload}"
+        return replace(choices, tokens_per_microbatch=tokens, keeps=()), said
+    leanest = replace(choices, recomputed_layers=layers, offload="all", keeps=())
     return leanest, "train.recomputed_layers=all and train.offload=all"

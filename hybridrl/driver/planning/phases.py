@@ -97,7 +97,7 @@ def _sends_afar(job: Job, roles: Sequence[str]) -> bool:
 def _phases(
     job: Job, choices: ResolvedConfig, roles: Sequence[str], stage: int, generates: bool
 ) -> dict[str, Usage]:
-    memories = {role: trainer_memory(job, role, stage) for role in roles}
+    memories = {role: trainer_memory(job, role, stage, choices.keeps) for role in roles}
     extra = job.extra_bytes if "policy" in roles else {}
     engine = Usage(engine=job.engine.weight_bytes())
     cache = Usage(kv_cache=choices.kv_cache_bytes)
@@ -136,7 +136,8 @@ def _phases(
         if role in roles and job.trains(role):
             memory, batches = memories[role], hardest_microbatches(job, role, *limits)
             backward = [memory.backward(each, choices.recomputed_layers) for each in batches]
-            phases[f"{role} backward"] = resident(role).plus(max(backward, key=sum))
+            held = resident(role, stepping="optimizer" in choices.keeps)
+            phases[f"{role} backward"] = held.plus(max(backward, key=sum))
             phases[f"{role} step"] = resident(role, True).plus(Usage(gradients=memory.gradients))
     return phases
 

@@ -8,6 +8,7 @@ from hybridrl.backends.fsdp.attention import QUERIES_PER_BLOCK
 from hybridrl.backends.fsdp.scans import CHUNK_TOKENS
 from hybridrl.backends.hf.shape import Shape
 from hybridrl.core.layout import MICROBATCHES_PER_STAGE, ParallelDims
+from hybridrl.core.resolved import Kept
 from hybridrl.core.units import FLOAT32, ceil_div
 from hybridrl.driver.planning.job import Job
 from hybridrl.driver.planning.plan import Usage
@@ -41,6 +42,7 @@ class TrainerMemory:
     trainable: bool
     adamw: bool
     kernel: Kernel
+    keeps: tuple[Kept, ...] = ()
 
     @property
     def trains_all(self) -> bool:
@@ -76,7 +78,7 @@ class TrainerMemory:
             Usage(gathered=root, activations=hidden + self._logits(batch)),
         )
         buffers = 2 * batch.in_round * hidden * (self.layout.pipeline > 1)
-        return max(moments, key=sum).plus(Usage(activations=buffers))
+        return max(moments, key=sum).plus(Usage(gathered=self._kept_blocks, activations=buffers))
 
     def backward(self, batch: Microbatch, recomputed_layers: int) -> Usage:
         """Count what a forward and backward pass adds, with earlier gradients present."""
@@ -95,14 +97,15 @@ class TrainerMemory:
             activations=saved
             + last_norm
             + (2 * size + FLOAT32) * states  # With their gradient, and one slice's part of it.
-            + self._logits(batch, backward=True),
+            + self._logits(batch, backward=True)
+            + self._kept_logits(batch),
         )
 
         trained = shape.block if self.trains_all else self._adapters_in_block
         top = saved + (layer if recomputed == shape.layers else 0)
         working = top + 2 * hidden + 2 * size * shape.mlp_width * batch.tokens
         outer = shape.root if self.trains_all else 0
-        if self._uses_fsdp:
+        if self.uses_fsdp:
             # A layer's float32 gradient waits for its reduction while the next layer's is computed.
             waiting = root + prefetched + size * head + FLOAT32 * trained
             reducing = FLOAT32 * outer + max(size * outer, FLOAT32 * outer // self.ranks)
@@ -128,10 +131,11 @@ class TrainerMemory:
         neighbours = (self.stage > 0) + (self.stage < self.layout.pipeline - 1)
         others = ahead * (saved + hidden) + neighbours * batch.in_round * hidden
         fullest = max(in_head, *moments, key=sum)
-        return fullest.plus(Usage(gradients=self.gradients, activations=others))
+        kept = self._kept_blocks
+        return fullest.plus(Usage(gradients=self.gradients, gathered=kept, activations=others))
 
     @property
-    def _uses_fsdp(self) -> bool:
+    def uses_fsdp(self) -> bool:
         """It is left out where there is nothing to gather or cast."""
         casts = self.trainable and self.itemsize < FLOAT32
         return self.ranks > 1 or casts
@@ -142,11 +146,15 @@ class TrainerMemory:
 
     @property
     def _root_bytes(self) -> int:
-        return self.itemsize * self.shape.root * self._uses_fsdp
+        return self.itemsize * self.shape.root * self.uses_fsdp
 
     @property
     def _block_bytes(self) -> int:
-        return self.itemsize * (self.shape.block + self._adapters_in_block) * self._uses_fsdp
+        return self.itemsize * (self.shape.block + self._adapters_in_block) * self.uses_fsdp
+
+    @property
+    def _kept_blocks(self) -> int:
+        return self.shape.layers * self._block_bytes * ("gathered" in self.keeps)
 
     @property
     def _root_in_transit(self) -> int:
@@ -217,6 +225,10 @@ class TrainerMemory:
         queries = batch.scored * self.layout.sequence * self.layout.tensor
         return self.itemsize * queries * batch.longest if masked else 0
 
+    def _kept_logits(self, batch: Microbatch) -> int:
+        keeps = "logits" in self.keeps and self.shape.head > 0
+        return self.itemsize * batch.scored * self.shape.vocabulary * keeps
+
     def _logits(self, batch: Microbatch, backward: bool = False) -> int:
         if not self.shape.head:
             return 0
@@ -228,7 +240,9 @@ class TrainerMemory:
         return chunk * self.shape.vocabulary * copies
 
 
-def trainer_memory(job: Job, role: str, stage: int | None = None) -> TrainerMemory:
+def trainer_memory(
+    job: Job, role: str, stage: int | None = None, keeps: tuple[Kept, ...] = ()
+) -> TrainerMemory:
     """Describe a role's memory on a rank. With no `stage`, the rank holds the whole model."""
     layout = ParallelDims() if stage is None else job.layout_of(role)
     return TrainerMemory(
@@ -240,6 +254,7 @@ def trainer_memory(job: Job, role: str, stage: int | None = None) -> TrainerMemo
         trainable=job.trains(role),
         adamw=job.recipe.train.optimizer == "adamw",
         kernel=_kernel(job),
+        keeps=keeps if job.trains(role) else (),
     )
 
 

@@ -142,6 +142,7 @@ def step_in_each(cases, folders, kind):
     results, device = [], own_device(kind)
     for index, (model, layout) in enumerate(cases):
         sizes = {"tokens_per_microbatch": 60, "recomputed_layers": index % 2, "offload": "all"}
+        sizes["keeps"] = ("gathered", "logits") if index % 3 else ()
         trainer = make_trainer(folders[model], device=device, layout=layout, **sizes)
         rows = own_rows(layout, dist.get_rank(), dist.get_world_size())
         trainer.dry_run(batch_of(make_rows([(3, (4,))])), SAMPLING)

@@ -135,6 +135,7 @@ def _phases(recipe, source, choices, kernel, rows, held=None):
         tokens_per_microbatch=choices.tokens_per_microbatch,
         tokens_per_head_chunk=choices.tokens_per_head_chunk,
         recomputed_layers=choices.recomputed_layers,
+        keeps=choices.keeps,
         share_prompts="share_prompts" not in recipe.run.savings_off,
         layout=choices.layout,
     )

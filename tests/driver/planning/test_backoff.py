@@ -27,6 +27,7 @@ def test_a_trainer_gives_up_its_microbatch_and_then_recomputes(plan_of):
     planned = plan_of("SmolLM2-135M", "rollout.max_new_tokens=128", 100).choices
     once, often = backed_off(planned, "policy", 1), backed_off(planned, "policy", 20)
     assert (once.tokens_per_microbatch, once.offload) == (640, "none")
+    assert planned.keeps and not once.keeps
     assert (often.tokens_per_microbatch, often.recomputed_layers, often.offload) == (228, 30, "all")
     assert often.kv_cache_bytes == planned.kv_cache_bytes
 

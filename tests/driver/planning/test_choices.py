@@ -9,6 +9,8 @@ from tests.driver.planning.shapes import GIB, H100_NODE, L4, LAPTOP, T4
 SMOL = "SmolLM2-135M"
 STEP = "rollout.prompts_per_step=4 rollout.max_new_tokens=128"
 SMOL_TOKEN_BYTES = 2 * 30 * 3 * 64 * 4
+LARGE_CACHE = "rollout.kv_cache=14GiB"  # Only generation then needs the optimizer to leave.
+ALL = ("optimizer", "gathered", "logits")
 
 
 @pytest.mark.parametrize(
@@ -141,3 +143,19 @@ def test_buckets_are_whole_pages_and_no_larger_than_the_model(plan_of):
 @pytest.mark.parametrize(("on", "dtype"), [(LAPTOP, "float32"), (T4, "float16"), (L4, "bfloat16")])
 def test_compute_type_follows_the_device(plan_of, on, dtype):
     assert plan_of(SMOL, STEP, on=on).choices.dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "on", "keeps"),
+    [
+        (SMOL, "", LAPTOP, ("logits",)),
+        (SMOL, "train.recomputed_layers=0", LAPTOP, ()),
+        (SMOL, "train.updates_per_step=2", L4, ("gathered", "logits")),
+        ("Qwen2.5-7B", "model.lora_rank=16", L4, ()),
+        ("Qwen2.5-0.5B", f"{LARGE_CACHE} train.updates_per_step=2", L4, ALL),
+        ("Qwen2.5-0.5B", LARGE_CACHE, L4, ALL[1:]),
+    ],
+)
+def test_spare_memory_keeps_what_would_be_made_again(plan_of, name, settings, on, keeps):
+    plan = plan_of(name, f"{STEP} {settings}", 100, on=on)
+    assert plan.fits and plan.choices.keeps == keeps
