@@ -1,7 +1,7 @@
 """Both ends of a remote call: the driver's `ActorHandle`, and the `WorkerActor` that runs it.
 
 An actor is one process. It holds a worker of each role that shares its device. It must not import
-PyTorch before its environment variables are set.
+PyTorch before its environment variables are set, unless a server that had them has forked it.
 """
 
 import contextlib
@@ -127,10 +127,13 @@ class ActorHandle:
 class RayHandle(ActorHandle):
     """Holds a Ray actor, which runs its calls one at a time, in the order made."""
 
-    def __init__(self, name: str, placement: Any, bundle: int, gpu: bool) -> None:
+    def __init__(
+        self, name: str, placement: Any, bundle: int, gpu: bool, runtime_env: Any = None
+    ) -> None:
         self.key = f"hybridrl/{uuid.uuid4().hex}"
         self.name = self.label = name
         self.bundle, self._placement, self._gpu = bundle, placement, gpu
+        self._runtime_env = runtime_env
         self._setup: list[tuple[str, str, Any]] = []
         """The calls up to the one that created its first worker. A restart repeats them."""
         self._start()
@@ -145,6 +148,7 @@ class RayHandle(ActorHandle):
         options = ray.remote(WorkerActor).options(
             num_cpus=0 if self._gpu else 0.01,
             num_gpus=0.01 if self._gpu else 0,
+            runtime_env=self._runtime_env,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, self.bundle),
         )
         self._actor = options.remote()

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from hybridrl.cluster import network
+from hybridrl.cluster import network, preloading
 from hybridrl.cluster.actor import ActorHandle, RayHandle, RemoteCall
 from hybridrl.cluster.placement import PlacementSpec, reserve
 from hybridrl.cluster.rendezvous import Rendezvous
@@ -53,7 +53,7 @@ class ResourcePool:
         interface: str | None = None,
         restarting: bool = False,
     ) -> None:
-        self.device_type, self.debug = device_type, debug
+        self.device_type, self.debug, self._devices = device_type, debug, devices
         self._log_dir, self._interface = log_dir, interface
         self.watchdog = Watchdog(
             None if debug else timeout_s, stop or threading.Event(), device_type == "cuda"
@@ -228,8 +228,9 @@ class ResourcePool:
             self.watchdog.processes.append(process)
             return [process]
         gpu = self.device_type == "cuda"
+        forked = None if gpu else preloading.runtime_env(name, self._devices)
         processes = [
-            RayHandle(f"{name} {index}", self._placement, bundle, gpu)
+            RayHandle(f"{name} {index}", self._placement, bundle, gpu, forked)
             for index, bundle in enumerate(bundles)
         ]
         calls = []
@@ -261,11 +262,8 @@ class ResourcePool:
         if self.device_type == "cuda" and not trains:
             threads = 1  # Next to a GPU's trainer, more would only spin.
         variables = {
-            **network.passed_on(os.environ),
-            "OMP_NUM_THREADS": str(threads),
+            **preloading.library_variables(threads),
             "CUDA_VISIBLE_DEVICES": ",".join(each.info.gpu for each in devices if each.info.gpu),
-            "TOKENIZERS_PARALLELISM": "false",
-            "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for large tensors, which then fault less.
             **allocator_variables(os.environ, trains),
         }
         if len(self.devices_per_node) == 1:

@@ -5,12 +5,15 @@ hold in another release. Ray is imported late, since commands that start no work
 """
 
 import contextlib
+import inspect
 import logging
 import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
+
+from hybridrl.cluster import setup_worker
 
 OBJECT_STORE_BYTES = 2**29  # Only batches pass through it. Weights never do.
 
@@ -34,7 +37,7 @@ def connect(address: str, **options: Any) -> None:
 
 def start_local(cpus: int, folder: str) -> None:
     """Start a Ray of one node, with its files in `folder`, and connect to it."""
-    with _without_side_services():
+    with _without_side_services(), _with_own_setup_script():
         connect(
             "local",
             num_cpus=cpus,
@@ -93,6 +96,20 @@ def _without_side_services() -> Iterator[None]:
         mock.patch.object(Node, "start_log_monitor"),
     ):
         yield
+
+
+def _with_own_setup_script() -> contextlib.AbstractContextManager[object]:
+    """Have the raylet start workers through `setup_worker`, which can ask a fork server."""
+    from ray._private import services
+
+    start_raylet = services.start_raylet
+
+    def start(*args: Any, **options: Any) -> Any:
+        call = inspect.signature(start_raylet).bind(*args, **options)
+        call.arguments["setup_worker_path"] = setup_worker.__file__
+        return start_raylet(*call.args, **call.kwargs)
+
+    return mock.patch.object(services, "start_raylet", start)
 
 
 def free_resources() -> dict[str, dict[str, float]]:

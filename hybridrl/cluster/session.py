@@ -1,16 +1,17 @@
 """Starting a private Ray that talks to nothing outside this machine, or joining a cluster."""
 
 import contextlib
+import importlib
 import os
 import secrets
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 from unittest import mock
 
-from hybridrl.cluster import network, ray_compat, reaper
+from hybridrl.cluster import network, preloading, ray_compat, reaper
 from hybridrl.core.errors import HybridRLError, InputError, RunError
 from hybridrl.core.processes import stop_signals_blocked
 
@@ -22,19 +23,21 @@ _NODE_TIMEOUT_S = 300.0
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None = None, cpus: int = 1) -> Iterator[None]:
+def ray_session(
+    address: str | None = None, cpus: int = 1, preload: Mapping[str, str] | None = None
+) -> Iterator[None]:
     """Join the cluster at `address` for the block, or else start a private Ray.
 
-    If this process is already connected to a Ray, that one is used and left running.
+    If this process is already connected to a Ray, that one is used and left running. A private
+    Ray gets a fork server for each stage in `preload`, as `preloading.fork_servers` describes.
     """
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
-    import ray
-
-    if ray.is_initialized():
+    # The fork servers do not wait for Ray's import.
+    if "ray" in sys.modules and importlib.import_module("ray").is_initialized():
         yield
         return
     address = address or os.environ.get(LAUNCHED)
-    with _joined(address) if address else _private(cpus):
+    with _joined(address) if address else _private(cpus, preload):
         yield
 
 
@@ -127,10 +130,20 @@ def _joined(address: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _private(cpus: int) -> Iterator[None]:
+def _private(cpus: int, preload: Mapping[str, str] | None) -> Iterator[None]:
     # Given no token, Ray would write one into the home folder. It reads it once in a process.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     with ray_folder() as environment, contextlib.ExitStack() as stack:
+        if preload:
+            with mock.patch.dict(os.environ, environment):
+                stack.enter_context(
+                    preloading.fork_servers(preload, environment["RAY_TMPDIR"], cpus)
+                )
+            # Ray would start plain workers in advance, which no forked actor can use.
+            environment |= {
+                "RAY_prestart_worker_first_driver": "0",
+                "RAY_enable_worker_prestart": "0",
+            }
         stack.enter_context(ray_compat.without_address_lookup())
         stack.callback(ray_compat.kill_local)
         # Slurm and systemd signal every process, and Ray's must live to see the last save.

@@ -12,6 +12,7 @@ from hybridrl.algorithms.schedule import Schedule
 from hybridrl.backends.engine import EngineSettings
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig
+from hybridrl.cluster import preloading
 from hybridrl.cluster.group import Pending
 from hybridrl.cluster.pool import ResourcePool
 from hybridrl.core.microbatch import Objective
@@ -31,6 +32,7 @@ from hybridrl.rollout.source import BatchSource, Position
 from hybridrl.rollout.weight_sync import GapProbe, WeightSync
 from hybridrl.workers.context import Context
 from hybridrl.workers.generator import GeneratorGroup, GeneratorWorker
+from hybridrl.workers.libraries import import_for_models
 from hybridrl.workers.model import TrainedGroup, TrainedWorker, Training
 from hybridrl.workers.policy import PolicyGroup, PolicyWorker
 from hybridrl.workers.relay import RelayGroup, RelayWorker
@@ -93,20 +95,24 @@ class Builder:
             record_routes=recipe.train.routing_replay,
             engine_args=engine_args(recipe.rollout, choices.engine),
         )
+        for process in self._all.processes:  # The trainers import while the rest starts.
+            process.apply(import_for_models)
+        if choices.engine != "vllm":
+            preloading.dismiss("generator")
+        timeout_s = None if recipe.cluster.debug else recipe.cluster.timeout_s
+        nodes = self._all.spawn_per_node("rewards")
+        rewards = RewardsGroup(
+            nodes, RewardsWorker, prepared.scorer, recipe.scoring, prepared.examples, timeout_s
+        )
         dedicated = self._pools.get("generator")
         replicas = (dedicated or self._shared).spawn("generator", settings.tensor_parallel)
         call_s = _INTERRUPTIBLE_CALL_S if recipe.rollout.max_staleness else _CALL_S
-        timeout_s = None if recipe.cluster.debug else recipe.cluster.timeout_s
         arguments = recipe.rollout.stop_strings, prepared.agent_loop, call_s, timeout_s
         generators = GeneratorGroup(replicas, GeneratorWorker, choices.engine, settings, *arguments)
         relays = None
         if dedicated:
             replicas.allow_restarts()
             relays = RelayGroup(dedicated, RelayWorker, self.context, settings.tensor_parallel)
-        nodes = self._all.spawn_per_node("rewards")
-        rewards = RewardsGroup(
-            nodes, RewardsWorker, prepared.scorer, recipe.scoring, prepared.examples, timeout_s
-        )
         rewards.ready.result()  # A reward that cannot work is found before any model loads.
         if choices.device_type == "cuda":  # The engine must have slept before a trainer allocates.
             generators.ready.result()

@@ -259,7 +259,8 @@ def started(
             )
             importing.start()
             stack.callback(importing.join)  # Python may abort if it exits in the middle of it.
-            stack.enter_context(ray_session(recipe.cluster.address, recipe.cluster.devices or 1))
+            address, devices = recipe.cluster.address, recipe.cluster.devices or 1
+            stack.enter_context(ray_session(address, devices, preload=_libraries_of(recipe)))
             importing.join()
             if recipe.checkpoint.url:
                 check_url(recipe.checkpoint.url, on_nodes=True)
@@ -267,6 +268,14 @@ def started(
 
         joined = not recipe.cluster.debug and (recipe.cluster.address or LAUNCHED in os.environ)
         yield prepare(recipe, _cluster_hardware() if joined else None, frozen, first_rules)
+
+
+def _libraries_of(recipe: Recipe) -> dict[str, str]:
+    """Name the function that imports the libraries of each kind of process."""
+    trainer = generator = "hybridrl.workers.libraries:import_for_models"
+    if recipe.rollout.engine != "transformers" and not recipe.rollout.replay:
+        generator = "hybridrl.workers.libraries:import_vllm_for_cpu"
+    return {"trainer": trainer, "generator": generator}
 
 
 def _cluster_hardware() -> "Hardware":
