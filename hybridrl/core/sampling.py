@@ -90,12 +90,17 @@ def kept_log_mass(likeliest: Tensor, sampling: SamplingParams) -> tuple[Tensor, 
     return kept, ~keeps[:, -1] if is_known is None else is_known
 
 
+def uniforms(generators: Sequence[torch.Generator | None]) -> Tensor:
+    """Draw a float64 number in [0, 1) from each generator."""
+    return torch.cat([torch.rand(1, generator=each, dtype=torch.double) for each in generators])
+
+
 def drawn(logprobs: Tensor, generators: Sequence[torch.Generator | None]) -> Tensor:
     """Sample a token from each row of [rows, vocabulary].
 
     A row uses one random number, made on the host, so its own seed alone decides its token.
     """
-    uniform = torch.cat([torch.rand(1, generator=each, dtype=torch.double) for each in generators])
+    uniform = uniforms(generators)
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.double)
     levels = uniform.to(logprobs.device, non_blocking=True)[:, None] * cumulative[:, -1:]
     return torch.searchsorted(cumulative, levels, right=True)[:, 0]

@@ -3,17 +3,23 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import _custom_ops, ir
+from vllm import _custom_ops, envs, ir
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 from vllm.v1.sample import sampler as sampling
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
-from hybridrl.core.sampling import drawn
+from hybridrl.backends.vllm import cpu_kernels
+from hybridrl.core.sampling import drawn, uniforms
 
 _TYPICAL_BATCH = 32
 _ONEDNN = torch.ops.mkldnn  # Its operators for packed weights have only private names.
@@ -23,7 +29,7 @@ _ROTARY_KERNEL = _custom_ops.rotary_embedding
 @contextlib.contextmanager
 def reloading(runner: Any) -> Iterator[None]:
     """Pack the weights that the block loads for the CPU's kernels, and install those kernels."""
-    model = runner.get_model()
+    model, kernels = runner.get_model(), _kernels()
     for layer in model.modules():
         if hasattr(layer, "w13_weight"):  # vLLM packs experts only when it builds their kernel.
             layer.quant_method.moe_kernel = None
@@ -34,19 +40,74 @@ def reloading(runner: Any) -> Iterator[None]:
     _custom_ops.rotary_embedding = _rotate
     # Nothing reads a sampled token's rank, and vLLM would compile a kernel to count it.
     sampling.batched_count_greater_than = lambda x, _: torch.ones(len(x), dtype=torch.int64)
-    if not torch.backends.mkldnn.is_available():
-        return
-    # A matmul would repack its weights in every call, which is a third of a decoding step.
     for layer in model.modules():
         # vLLM keeps a recurrent layer's convolution in a linear layer, with a third dimension.
         matrix = isinstance(layer, LinearBase | ParallelLMHead) and layer.weight.ndim == 2
         if matrix and layer.weight.dtype == torch.float32:
-            packed = _ONEDNN._reorder_linear_weight(layer.weight, _TYPICAL_BATCH)  # noqa: SLF001
-            if hasattr(layer, "packed_weight"):
-                layer.packed_weight.copy_(packed)  # New ones fragment the heap by gigabytes.
-            else:
-                layer.packed_weight = packed
-            layer.cpu_linear = functools.partial(_packed_linear, layer.packed_weight)
+            _speed_up_linear(layer, kernels)
+        elif kernels and type(layer) is SiluAndMul:
+            layer.forward = kernels.silu_and_mul
+        elif kernels and isinstance(layer, Attention) and _is_plain(layer.impl):
+            layer.impl.forward = functools.partial(_attend, kernels)
+            layer.use_direct_call = True  # The way through PyTorch's dispatcher is for compiling.
+
+
+@functools.cache
+def _kernels() -> cpu_kernels.Kernels | None:
+    return cpu_kernels.load(Path(envs.VLLM_CACHE_ROOT, "hybridrl"))
+
+
+def _speed_up_linear(layer: Any, kernels: cpu_kernels.Kernels | None) -> None:
+    """Replace PyTorch's matmul, which spends a third of a decoding step on repacking weights."""
+    weight = layer.weight.detach()  # vLLM's class of parameters slows every access down.
+    widest = torch.backends.cpu.get_cpu_capability() == "AVX2"  # oneDNN can use wider vectors.
+    if kernels and widest and weight.is_contiguous() and weight.shape[1] % 2 == 0:
+        layer.cpu_linear = lambda x, _, bias: kernels.linear(x, weight, bias)
+    elif torch.backends.mkldnn.is_available():
+        packed = _ONEDNN._reorder_linear_weight(weight, _TYPICAL_BATCH)  # noqa: SLF001
+        if hasattr(layer, "packed_weight"):
+            layer.packed_weight.copy_(packed)  # New ones fragment the heap by gigabytes.
+        else:
+            layer.packed_weight = packed
+        layer.cpu_linear = functools.partial(_packed_linear, layer.packed_weight)
+
+
+def _is_plain(attention: Any) -> bool:
+    """Tell whether a layer takes a softmax of scaled products and nothing else."""
+    return (
+        type(attention) is CPUAttentionBackendImpl
+        and attention.attn_type == AttentionType.DECODER
+        and attention.alibi_slopes is None
+        and attention.sinks is None
+        and not attention.logits_soft_cap
+    )
+
+
+def _attend(
+    kernels: cpu_kernels.Kernels,
+    layer: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: Tensor,
+    batch: Any,
+    output: Tensor,
+    **scales: Any,
+) -> Tensor:
+    """Stand in for vLLM's attention, which fetches a shared prompt again for each sample."""
+    impl = layer.impl
+    suited = (
+        batch is not None
+        and batch.causal
+        and query.dtype == cache.dtype == torch.float32
+        and layer.isa == "vec"  # This names the cache's layout, and implies a suitable head size.
+        and cache.shape[2] == cpu_kernels.BLOCK_TOKENS
+    )
+    if not suited:
+        return type(impl).forward(impl, layer, query, key, value, cache, batch, output, **scales)
+    sequences = batch.query_start_loc, batch.seq_lens, batch.block_table
+    kernels.attention(query, cache, output, *sequences, impl.sliding_window, impl.scale)
+    return output
 
 
 def _rotate(positions: Tensor, query: Tensor, key: Tensor | None, *args: Any) -> None:
@@ -70,10 +131,13 @@ def _sample(
     p: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Draw one random number a token, where vLLM draws one for every word of the vocabulary."""
-    logprobs = apply_top_k_top_p(logits, k, p).log_softmax(-1, dtype=torch.float32)
+    logits = apply_top_k_top_p(logits, k, p)
     # vLLM does not use what is drawn for a greedy row, which has no generator, or within a prompt.
     unused = runner.discard_request_mask.np
     own = [None if unused[row] else generators.get(row) for row in range(len(logits))]
+    if kernels := _kernels():
+        return kernels.sample(logits, uniforms(own))
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
     return drawn(logprobs, own), logprobs
 
 

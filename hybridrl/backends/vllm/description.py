@@ -144,7 +144,7 @@ class VllmDescription(EngineDescription):
     def weight_bytes(self) -> int:
         shape, held = self.shape, self.shape.parameters
         if not self.on_gpu and self.itemsize == FLOAT32:
-            # Each matrix but the embedding and the experts is held again, packed for the CPU.
+            # Where oneDNN multiplies, it packs a copy of each matrix but embedding and experts.
             held += shape.layers * (shape.block - shape.expert_block) + shape.head
         return ceil_div(held * self.itemsize, self.tensor_parallel)
 

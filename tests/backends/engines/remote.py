@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import multiprocessing
 import pickle
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -33,6 +34,22 @@ def _packed_addresses(stepper):
     return [torch.ops.mkldnn.data_ptr(layer.packed_weight) for layer in layers]
 
 
+def _without_own_kernels(stepper):
+    """Act as on a machine with no compiler. It must come before the first update."""
+    from hybridrl.backends.vllm import cpu
+
+    cpu._kernels = lambda: None
+
+
+def _calls_of_vllms_attention(stepper):
+    """Count them from the first time that this is asked."""
+    from vllm import _custom_ops as ops
+
+    if not isinstance(ops.cpu_attention_with_kv_cache, mock.Mock):
+        ops.cpu_attention_with_kv_cache = mock.Mock(wraps=ops.cpu_attention_with_kv_cache)
+    return ops.cpu_attention_with_kv_cache.call_count
+
+
 async def _generate(engine, requests, interrupt=None):
     """With `interrupt`, call that method once the first request has ended."""
     engine.resume()
@@ -57,7 +74,8 @@ def _serve(connection, name, settings):
     torch.set_num_threads(1)
     engine = selection.start_engine(name, settings)
     scenarios = {"generate": _generate, "held_back": _held_back}
-    inside = {"poison": _poison, "packed_addresses": _packed_addresses}
+    probes = _poison, _packed_addresses, _without_own_kernels, _calls_of_vllms_attention
+    inside = {probe.__name__[1:]: probe for probe in probes}
     with asyncio.Runner() as runner:
         while (call := connection.recv())[0] != "close":
             try:

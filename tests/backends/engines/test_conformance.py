@@ -10,6 +10,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from hybridrl.backends.engine import Request
 from hybridrl.backends.selection import ENGINES
+from hybridrl.backends.vllm import cpu_kernels
 from hybridrl.core.errors import InputError, WeightUpdateError
 from hybridrl.core.sampling import SamplingParams
 from tests import reference, tiny
@@ -124,11 +125,25 @@ def test_an_update_replaces_the_weights_and_all_that_was_cached(engine, tiny_mod
     assert {each.version for each in completions} == {7}
 
 
+@pytest.mark.skipif(not cpu_kernels.CAN_RUN, reason="needs AVX2")
 @pytest.mark.parametrize("started", [pytest.param("vllm", marks=needs_vllm)], indirect=True)
-def test_an_update_reuses_the_memory_of_the_packed_weights(engine, folder):
-    before = engine.packed_addresses()
-    engine.load(folder)
-    assert before and engine.packed_addresses() == before
+def test_vllm_decodes_with_our_own_kernels(engine, folder):
+    before = engine.calls_of_vllms_attention()
+    assert_logprobs_of(folder, engine.generate(requests(10)))
+    assert engine.calls_of_vllms_attention() == before
+    assert bool(engine.packed_addresses()) == (torch.backends.cpu.get_cpu_capability() != "AVX2")
+
+
+@needs_vllm
+def test_without_those_kernels_an_update_reuses_the_memory_of_packed_weights(folder, tiny_model):
+    other = tiny_model("mistral", initializer_range=0.15, seed=1)
+    with RemoteEngine("vllm", folder) as engine:
+        engine.without_own_kernels()
+        engine.load(folder)
+        before = engine.packed_addresses()
+        engine.load(other)
+        assert before and engine.packed_addresses() == before
+        assert_logprobs_of(other, engine.generate(requests(2)))
 
 
 def test_nothing_depends_on_memory_that_sleep_gives_up(engine, folder):
