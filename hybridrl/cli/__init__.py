@@ -1,7 +1,6 @@
 """The `hybridrl` command. This package only parses arguments and prints."""
 
 import argparse
-import gc
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from importlib.metadata import version
 
 from hybridrl.cli.commands import COMMANDS
 from hybridrl.cluster.signals import stop_on_signals
+from hybridrl.core.collector import collect_rarely
 from hybridrl.core.errors import HybridRLError
 from hybridrl.core.processes import STOP_SIGNALS
 from hybridrl.core.terminal import ReaderLeft, guarded_output, printable
@@ -17,7 +17,7 @@ from hybridrl.outputs.monitoring.display import show_messages
 
 def main(argv: Sequence[str] | None = None) -> int:
     if is_program := argv is None:
-        gc.set_threshold(50_000)  # At the default, collections take a fifth of PyTorch's import.
+        collect_rarely()
     argv = list(sys.argv[1:] if argv is None else argv)
     listing = "\n".join(f"  {name:8}{command.__doc__}" for name, command in COMMANDS.items())
     parser = argparse.ArgumentParser(

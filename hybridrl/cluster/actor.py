@@ -6,7 +6,6 @@ PyTorch before its environment variables are set, unless a server that had them 
 
 import contextlib
 import ctypes
-import gc
 import itertools
 import math
 import os
@@ -31,6 +30,7 @@ from hybridrl.cluster.network import name_of
 from hybridrl.cluster.ray_compat import kv_delete, kv_get, kv_put
 from hybridrl.cluster.worker import HEARTBEAT, ActivityCounter, Heartbeat, Phase, Worker
 from hybridrl.core import plugins
+from hybridrl.core.collector import collect_rarely
 from hybridrl.core.errors import DeviceMemoryError, HybridRLError, WorkerError, is_out_of_memory
 from hybridrl.core.processes import WEIGHTS, die_with_parent, outlive_stop_signals, working_frame
 from hybridrl.core.redaction import remember
@@ -312,7 +312,7 @@ class WorkerActor:
         die_with_parent()
         self._key, self._stop_key = key, stop_key
         outlive_stop_signals(lambda *_: setattr(self, "_signalled_s", time.monotonic()))
-        gc.set_threshold(50_000)  # At the default, collections take a fifth of PyTorch's import.
+        collect_rarely()
         sys.stdout = self._printed
         sys.path += [entry for entry in path if entry not in sys.path]
         for secret in secrets:

@@ -129,6 +129,8 @@ def main(stages: str) -> None:
     os.setpgid(0, 0)  # Ray kills a worker's group when the worker ends.
     torch.seed()  # Or all forks would draw the same numbers.
     numpy.random.seed()
+    # As vLLM shuts down it would thaw and collect the server's objects, and so copy their pages.
+    gc.unfreeze = lambda: None
     gc.enable()
     runpy.run_path(sys.argv[0], run_name="__main__")
 

@@ -23,6 +23,7 @@ from hybridrl.cluster.placement import nodes_with
 from hybridrl.cluster.session import LAUNCHED, on_every_node, ray_session
 from hybridrl.cluster.signals import stop_on_signals
 from hybridrl.core import plugins, run_files
+from hybridrl.core.collector import importing_for_good
 from hybridrl.core.config import secrets
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.config.reward import AUTO
@@ -254,9 +255,7 @@ def started(
         if not recipe.cluster.debug:
             # PyTorch and transformers load while Ray starts. Ray gets the main thread, since its
             # processes end with the thread that started them.
-            importing = threading.Thread(
-                target=importlib.import_module, args=("hybridrl.driver.run",), daemon=True
-            )
+            importing = threading.Thread(target=_import_libraries, daemon=True)
             importing.start()
             stack.callback(importing.join)  # Python may abort if it exits in the middle of it.
             address, devices = recipe.cluster.address, recipe.cluster.devices or 1
@@ -268,6 +267,11 @@ def started(
 
         joined = not recipe.cluster.debug and (recipe.cluster.address or LAUNCHED in os.environ)
         yield prepare(recipe, _cluster_hardware() if joined else None, frozen, first_rules)
+
+
+def _import_libraries() -> None:
+    with importing_for_good():
+        importlib.import_module("hybridrl.driver.run")
 
 
 def _libraries_of(recipe: Recipe) -> dict[str, str]:
