@@ -10,8 +10,13 @@ _FOR_MODELS = (
     "hybridrl.backends.fsdp.trainer",
     "hybridrl.outputs.checkpoints.shards",
     "transformers.modeling_layers",
+    "transformers.masking_utils",
 )
-_FOR_VLLM_ON_CPU = ("vllm.v1.engine.llm_engine", "vllm.v1.worker.cpu_worker")
+_FOR_VLLM_ON_CPU = (
+    "vllm.v1.engine.llm_engine",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.model_executor.layers.quantization.online.base",
+)
 
 
 def import_for_models() -> None:
