@@ -53,3 +53,10 @@ def test_the_growth_benchmark_reports_each_kind_of_case():
     kinds = [line.partition(":")[0] for line in done.stdout.splitlines()[2:]]
     assert kinds == ["| calls", "| gae", "| queue", "| report"], done.stderr
     assert not re.search(r"\b(nan|inf)\b", done.stdout)
+
+
+def test_the_startup_benchmark_gives_medians_ranges_and_their_ratio():
+    table = runpy.run_path(str(ROOT / "scripts/benchmark_startup.py"))["table"]
+    rows = table("old", [(8, 10), (9, 40), (7, 20)], [(2, 5), (3, 4), (1, 9)]).splitlines()
+    assert rows[2].endswith("| 8.0 (7.0 to 9.0) | 2.0 (1.0 to 3.0) | 0.25 |")
+    assert rows[3].endswith("exit | 20.0 (10.0 to 40.0) | 5.0 (4.0 to 9.0) | 0.25 |")
