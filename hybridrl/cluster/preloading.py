@@ -48,16 +48,18 @@ def library_variables(threads: int) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def fork_servers(stages: Mapping[str, str], folder: str, devices: int) -> Iterator[None]:
+def fork_servers(
+    stages: Mapping[str, str], node: Mapping[str, str], devices: int
+) -> Iterator[None]:
     """Run a server for each stage, for the workers of so many CPU devices. Do not wait for them.
 
     `stages` maps the name of the processes that a server forks to the `module:function` that
     imports their libraries. Names with the same function share a server. The first server also
-    forks the processes of a stage that has failed.
+    forks the processes of a stage that has failed. `node` has the variables of Ray's node.
     """
-    variables = _variables_for(devices)
+    folder, variables = node["RAY_TMPDIR"], _variables_for(devices)
     # The server must see the GPUs to know that it is not wanted.
-    environment = os.environ | {k: v for k, v in variables.items() if k != "CUDA_VISIBLE_DEVICES"}
+    own = {name: each for name, each in variables.items() if name != "CUDA_VISIBLE_DEVICES"}
     paths = {function: f"{folder}/fork-{name}" for name, function in stages.items()}
     with contextlib.ExitStack() as stack, stop_signals_blocked():
         listeners = {}
@@ -72,7 +74,7 @@ def fork_servers(stages: Mapping[str, str], folder: str, devices: int) -> Iterat
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=environment,
+            env={**os.environ, **node, **own},
             pass_fds=list(listeners.values()),
             start_new_session=True,
         )

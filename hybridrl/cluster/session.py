@@ -135,10 +135,7 @@ def _private(cpus: int, preload: Mapping[str, str] | None) -> Iterator[None]:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     with ray_folder() as environment, contextlib.ExitStack() as stack:
         if preload:
-            with mock.patch.dict(os.environ, environment):
-                stack.enter_context(
-                    preloading.fork_servers(preload, environment["RAY_TMPDIR"], cpus)
-                )
+            stack.enter_context(preloading.fork_servers(preload, environment, cpus))
             # Ray would start plain workers in advance, which no forked actor can use.
             environment |= {
                 "RAY_prestart_worker_first_driver": "0",

@@ -42,7 +42,7 @@ def test_nothing_is_forked_on_a_machine_with_a_gpu(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(preloading, "_sockets", {})
     monkeypatch.setattr(preloading, "_imported_under", {})
-    with preloading.fork_servers({"trainer": STAGES["trainer"]}, str(tmp_path), 1):
+    with preloading.fork_servers(STAGES, {"RAY_TMPDIR": str(tmp_path)}, 1):
         assert not setup_worker.ask(str(tmp_path / "fork-trainer"), [["worker.py"], {}])
     assert (tmp_path / "fork.log").read_text() == ""
 
