@@ -92,8 +92,31 @@ def configure(settings: EngineSettings) -> Any:
 class _OpenRequest:
     request: Request
     stop_strings: StopStrings
-    sample: Any = None
-    """vLLM's latest output for it."""
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    logprobs: list[float] = dataclasses.field(default_factory=list)
+    routes: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+
+class _CoreOutputs:
+    """Takes the tokens of vLLM's core before its output processor can, which is slow at it.
+
+    That shares a thread with the scheduler, and on a GPU this thread limits decoding.
+    """
+
+    def __init__(self, processor: Any) -> None:
+        self._process, processor.process_outputs = processor.process_outputs, self._keep
+        self._kept: list[Any] = []
+
+    def _keep(self, outputs: list[Any], *, iteration_stats: Any, **options: Any) -> Any:
+        self._kept = outputs
+        if iteration_stats is None:  # Unless it logs statistics, it only has requests to forget.
+            outputs = [each for each in outputs if each.finish_reason is not None]
+        return self._process(outputs, iteration_stats=iteration_stats, **options)
+
+    def take(self) -> list[Any]:
+        """Return the last step's outputs."""
+        kept, self._kept = self._kept, []
+        return kept
 
 
 class VllmEngine:
@@ -127,14 +150,14 @@ class VllmEngine:
             ) from None
         if records_on_cpu:
             cpu_routes.hash_blocks(self._engine.engine_core.engine_core)
+        self._outputs = _CoreOutputs(self._engine.output_processor)
         self._open: dict[str, _OpenRequest] = {}
+        """By vLLM's own ids."""
 
     def add(self, requests: Sequence[Request]) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         for request in requests:
-            # vLLM reports nothing for an aborted request, so that needs every step's output.
-            streams = self._settings.partial_rollouts or request.stop_strings
             routes_from = (
                 len(request.tokens) if request.routes_from is None else request.routes_from
             )
@@ -148,36 +171,44 @@ class VllmEngine:
                 stop_token_ids=list(self._settings.stop_tokens),
                 detokenize=False,  # Its own tokenizer may read the same files differently.
                 logprobs=0,
-                flat_logprobs=True,  # Otherwise each token gets a dictionary and an object.
-                output_kind=RequestOutputKind["CUMULATIVE" if streams else "FINAL_ONLY"],
+                output_kind=RequestOutputKind.FINAL_ONLY,
                 routed_experts_prompt_start=routes_from,
                 skip_reading_prefix_cache=not self._settings.share_prompts,
             )
             prompt = {"type": "token", "prompt_token_ids": list(request.tokens)}
-            self._engine.add_request(request.id, prompt, parameters)
-            self._open[request.id] = _OpenRequest(request, StopStrings(request, self._settings))
+            key = self._engine.add_request(request.id, prompt, parameters)
+            self._open[key] = _OpenRequest(request, StopStrings(request, self._settings))
 
     @_noticing_deaths
     def step(self) -> list[Completion]:
+        if not self._open:
+            return []
+        self._engine.step()
         completions = []
-        for output in self._engine.step() if self._open else []:
-            key, sample = output.request_id, output.outputs[0]
-            reason, self._open[key].sample = sample.finish_reason, sample
+        for output in self._outputs.take():
+            if (own := self._open.get(output.request_id)) is None:
+                continue
+            reason: Any = None if output.finish_reason is None else str(output.finish_reason)
             if reason not in (None, "stop", "length"):
                 raise WorkerLostError(f"vLLM ended a request with '{reason}'.")
-            if self._open[key].stop_strings.end(sample.token_ids):
-                reason = "stop"
+            if output.routed_experts is not None:
+                own.routes.append(output.routed_experts)
+            if output.new_token_ids:
+                own.tokens += output.new_token_ids
+                # Each place's first entry is that of the token that was sampled.
+                own.logprobs += output.new_logprobs.logprobs[:, 0].tolist()
+                if own.stop_strings.end(own.tokens):
+                    reason = "stop"
             if reason:
-                completions.append(self._completion(key, reason))
-                del self._open[key]
+                completions.append(self._completion(self._open.pop(output.request_id), reason))
                 if not output.finished:
-                    self._engine.abort_request([key])
+                    self._engine.abort_request([output.request_id], internal=True)
         return completions
 
     @_noticing_deaths
     def abort(self) -> list[Completion]:
-        partial = [self._completion(key, "abort") for key, x in self._open.items() if x.sample]
-        self._engine.abort_request(list(self._open))
+        partial = [self._completion(each, "abort") for each in self._open.values() if each.tokens]
+        self._engine.abort_request(list(self._open), internal=True)
         self._open.clear()
         # A step that was scheduled ahead must end before the weights change under it.
         while self._engine.engine_core.engine_core.batch_queue:
@@ -212,20 +243,11 @@ class VllmEngine:
         if not (alone and self._engine.is_sleeping()):
             self._engine.engine_core.shutdown()
 
-    def _completion(self, key: str, reason: Literal["stop", "length", "abort"]) -> Completion:
-        sample = self._open[key].sample
-        tokens = list(sample.token_ids)
-        # Each place's first entry is that of the token that was sampled.
-        logprobs = [sample.logprobs.logprobs[at] for at in sample.logprobs.start_indices]
-        return Completion(key, tokens, logprobs, reason, routes=self._routes(key))
-
-    def _routes(self, key: str) -> np.ndarray | None:
-        if not self._routed_layers or self._open[key].request.routes_from is None:
-            return None
-        runs = [self._open[key].sample.routed_experts]
-        if not self._open[key].sample.finish_reason:  # vLLM hands them out only at the end.
-            outputs = self._engine.output_processor
-            runs = outputs.request_states[outputs.external_req_ids[key][0]].routed_experts_chunks
-        if not runs or runs[0] is None:
-            return None
-        return np.concatenate(runs)[:, self._routed_layers]  # It has rows for dense layers too.
+    def _completion(
+        self, own: _OpenRequest, reason: Literal["stop", "length", "abort"]
+    ) -> Completion:
+        routes = None
+        if own.routes and own.request.routes_from is not None:
+            # vLLM has rows for dense layers too.
+            routes = np.concatenate(own.routes)[:, self._routed_layers]
+        return Completion(own.request.id, own.tokens, own.logprobs, reason, routes=routes)

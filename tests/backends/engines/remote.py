@@ -50,6 +50,12 @@ def _calls_of_vllms_attention(stepper):
     return ops.cpu_attention_with_kv_cache.call_count
 
 
+def _requests_in_vllm(stepper):
+    engine = stepper._engine
+    scheduler = engine.engine_core.engine_core.scheduler
+    return engine.get_num_unfinished_requests() + scheduler.get_num_unfinished_requests()
+
+
 async def _generate(engine, requests, interrupt=None):
     """With `interrupt`, call that method once the first request has ended."""
     engine.resume()
@@ -74,7 +80,13 @@ def _serve(connection, name, settings):
     torch.set_num_threads(1)
     engine = selection.start_engine(name, settings)
     scenarios = {"generate": _generate, "held_back": _held_back}
-    probes = _poison, _packed_addresses, _without_own_kernels, _calls_of_vllms_attention
+    probes = (
+        _poison,
+        _packed_addresses,
+        _without_own_kernels,
+        _calls_of_vllms_attention,
+        _requests_in_vllm,
+    )
     inside = {probe.__name__[1:]: probe for probe in probes}
     with asyncio.Runner() as runner:
         while (call := connection.recv())[0] != "close":
@@ -95,7 +107,8 @@ def _serve(connection, name, settings):
 class RemoteEngine:
     def __init__(self, name, folder, device=CPU, dtype=torch.float32, **settings):
         settings = {"stop_tokens": (EOS, SECOND_EOS), "kv_cache_bytes": 2**25, **settings}
-        settings = EngineSettings(ModelSource(folder), device, dtype, 256, **settings)
+        settings.setdefault("max_tokens", 256)
+        settings = EngineSettings(ModelSource(folder), device, dtype, **settings)
         self._device = device
         self._connection, theirs = multiprocessing.Pipe()
         self._ended = ranks.start(_serve, theirs, name, settings)

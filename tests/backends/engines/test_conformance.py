@@ -134,8 +134,17 @@ def test_vllm_decodes_with_our_own_kernels(engine, folder):
     assert bool(engine.packed_addresses()) == (torch.backends.cpu.get_cpu_capability() != "AVX2")
 
 
+@pytest.mark.parametrize("started", [pytest.param("vllm", marks=needs_vllm)], indirect=True)
+def test_vllm_forgets_a_request_however_it_ends(engine):
+    stopped = [replace(each, stop_strings=STOP_STRINGS) for each in requests(8, 40)]
+    assert "stop" in {each.finish_reason for each in engine.generate([FOUR_TOKENS, *stopped])}
+    assert engine.requests_in_vllm() == 0
+    engine.generate([FOUR_TOKENS, *requests(8, 150)], "pause")
+    assert engine.requests_in_vllm() == 0
+
+
 @needs_vllm
-def test_without_those_kernels_an_update_reuses_the_memory_of_packed_weights(folder, tiny_model):
+def test_without_own_kernels_an_update_reuses_the_memory_of_packed_weights(folder, tiny_model):
     other = tiny_model("mistral", initializer_range=0.15, seed=1)
     with RemoteEngine("vllm", folder) as engine:
         engine.without_own_kernels()

@@ -1,6 +1,7 @@
 """The calls that only do something on a GPU, held to the installed vLLM's signatures."""
 
 import inspect
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -47,6 +48,16 @@ def calls_of_a_gpu_step(folder):
     with pytest.raises(WeightUpdateError, match="old weights"):
         engine.update_weights("stream")
     return [(name, kwargs) for name, _, kwargs in calls if "." not in name and "(" not in name]
+
+
+@pytest.mark.parametrize("statistics", [None, "logged"])
+def test_vllm_processes_only_last_outputs_unless_it_logs_statistics(statistics):
+    processor = SimpleNamespace(process_outputs=lambda outputs, iteration_stats: outputs)
+    taken = vllm_engine._CoreOutputs(processor)
+    outputs = [SimpleNamespace(finish_reason=reason) for reason in (None, 0, None)]  # 0 is "stop".
+    processed = processor.process_outputs(outputs, iteration_stats=statistics)
+    assert processed == (outputs if statistics else outputs[1:2])
+    assert (taken.take(), taken.take()) == (outputs, [])
 
 
 @needs_vllm

@@ -52,14 +52,14 @@ def samples_after_updates(folders, dtype, cache_bytes):
         sent(tensors, update, transport, 2**15, CPU)
         found.append([])
         for prompt in PROMPTS:
-            outputs, step = [], engine._engine.step
-            engine._engine.step = lambda o=outputs, step=step: o.extend(new := step()) or new
+            outputs, take = [], engine._outputs.take
+            engine._outputs.take = lambda o=outputs, take=take: o.extend(new := take()) or new
             engine.add(requests(GROUP, prompt=prompt))
             ended = []
             while len(ended) < GROUP:
                 ended += engine.step()
-            engine._engine.step = step
-            found[-1].append((ended, outputs[0].num_cached_tokens))
+            engine._outputs.take = take
+            found[-1].append((ended, outputs[0].prefill_stats.num_cached_tokens))
     return found
 
 
