@@ -53,9 +53,8 @@ class EngineDescription(ABC):
         """Say why it cannot run this model on this kind of device, and what to do about it."""
         return None
 
-    @property
-    def has_cuda_graphs(self) -> bool:
-        return False
+    def cuda_graph_bytes(self, sequences: int) -> int:
+        return 0
 
     @property
     @abstractmethod
@@ -78,6 +77,10 @@ class EngineDescription(ABC):
     def sequences_in(self, cache_bytes: int, most: int) -> int:
         """Count how many of `most` sequences it can decode at once with such a cache."""
 
+    def batched_tokens(self, cache_bytes: int) -> int | None:
+        """Choose the tokens of a forward pass to go with such a cache. None is its least."""
+        return None
+
     def weight_bytes(self) -> int:
         return ceil_div(self.shape.parameters * self.itemsize, self.tensor_parallel)
 
@@ -86,5 +89,5 @@ class EngineDescription(ABC):
         return self.shape.largest_transfer * self.itemsize
 
     @abstractmethod
-    def step_bytes(self, sequences: int) -> int:
+    def step_bytes(self, sequences: int, batched_tokens: int | None) -> int:
         """Count what decoding adds to the weights and the cache."""

@@ -39,9 +39,9 @@ class EngineSettings:
     tensor_parallel: int = 1
     kv_cache_bytes: int = 2**28
     max_sequences: int = 256
+    batched_tokens: int | None = None
+    """The most tokens in one forward pass, if there is memory for more than the engine's least."""
     share_prompts: bool = True
-    partial_rollouts: bool = True
-    """Whether a pause must return the tokens sampled so far, which may cost time in every step."""
     record_routes: bool = False
     """Whether a mixture of experts reports the experts that it chose."""
     engine_args: Mapping[str, Any] = field(default_factory=dict)

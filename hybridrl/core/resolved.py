@@ -37,3 +37,5 @@ class ResolvedConfig:
     least_kv_cache_bytes: int = 0
     """What one longest sequence takes."""
     keeps: tuple[Kept, ...] = ()
+    batched_tokens: int | None = None
+    """The most tokens in an engine's forward pass, if there is memory for more than its least."""

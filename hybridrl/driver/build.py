@@ -90,8 +90,8 @@ class Builder:
             tensor_parallel=recipe.rollout.tensor_parallel,
             kv_cache_bytes=choices.kv_cache_bytes,
             max_sequences=choices.max_sequences,
+            batched_tokens=choices.batched_tokens,
             share_prompts=self.context.share_prompts,
-            partial_rollouts=recipe.rollout.max_staleness > 0,
             record_routes=recipe.train.routing_replay,
             engine_args=engine_args(recipe.rollout, choices.engine),
         )

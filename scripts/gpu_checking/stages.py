@@ -36,5 +36,6 @@ STAGES = (
         (*_RUNS, "vllm"),
         gpus=2,
     ),
+    Stage("decoding", "tests/gpu/test_decoding.py", 465, (*_RUNS, "vllm")),
     Stage("example", "tests/gpu/test_example.py", 465, (*_RUNS, "vllm", "datasets"), uses_hub=True),
 )

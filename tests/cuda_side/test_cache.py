@@ -92,6 +92,16 @@ def test_the_smallest_planned_cache_is_enough_and_not_much_more(
     assert least <= description.least_cache_bytes() <= 1.35 * least
 
 
+@pytest.mark.parametrize("family", ["gpt-oss", "Gemma 4"])
+def test_a_cache_that_gets_a_larger_batch_has_room_for_it_in_its_windows(on_card, planned, family):
+    settings, description = planned(family, 8000)
+    least = on_card(
+        "H100", least_that_vllm_takes, dataclasses.replace(settings, batched_tokens=4096)
+    )
+    assert description.least_cache_bytes() < least <= description._caches_for_larger_batches[4096]
+    assert description.batched_tokens(least - 1) is None
+
+
 def sample_groups(settings, groups, size, prompt_tokens):
     """Return the steps, the preemptions and the largest share of the cache in use."""
     worker = {"worker_cls": "tests.cuda_side.paged_worker.PagedWorker", "worker_extension_cls": ""}

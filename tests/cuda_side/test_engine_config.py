@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from hybridrl.backends.vllm import arguments
 from tests.cuda_side.cards import CARDS, needs_cuda_build, settings_for
 from tests.cuda_side.families import FAMILIES
 from tests.driver.planning.shapes import save_config
@@ -66,6 +67,23 @@ def test_vllm_takes_the_arguments_and_keeps_its_fast_paths(
     }
 
 
+def sizes_for(settings):
+    from tests.cuda_side.cuda_models import config_for
+
+    config = config_for(settings)
+    graphs = config.compilation_config.cudagraph_capture_sizes
+    return config.scheduler_config.max_num_batched_tokens, graphs
+
+
+def test_a_large_batch_has_vllms_own_graphs_and_more_up_to_its_size(on_card, checkpoint):
+    small, large = (
+        on_card("H100", sizes_for, settings_for(checkpoint("llama"), **sizes))
+        for sizes in ({}, {"max_sequences": 700, "batched_tokens": 16384})
+    )
+    assert small[0] == 2048 and small[1][-1] == arguments.GRAPHED_SEQUENCES
+    assert large == (16384, [*small[1], 544, 576, 608, 640, 672, 700])
+
+
 def kernels_of(settings):
     """Name the kernels that a model's attention and experts have been given."""
     from tests.cuda_side.cuda_models import Model
@@ -105,8 +123,6 @@ def views_of_flashinfer(toolkit):
     from unittest import mock
 
     from vllm.utils.flashinfer import has_flashinfer
-
-    from hybridrl.backends.vllm import arguments
 
     with mock.patch.dict(os.environ, PATH=toolkit, CUDA_HOME=toolkit):
         os.environ.update(arguments.environment("cuda"))

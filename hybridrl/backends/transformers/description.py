@@ -44,7 +44,7 @@ class TransformersDescription(EngineDescription):
         # Without CUDA graphs, launching a pass costs the same for any batch.
         return min(wanted, 1024 if self.on_gpu else 128)
 
-    def step_bytes(self, sequences: int) -> int:
+    def step_bytes(self, sequences: int, batched_tokens: int | None) -> int:
         """Count a pass, the cache of its prompts before it moves into slots, and the logits."""
         shape, device_type = self.shape, "cuda" if self.on_gpu else "cpu"
         # A later turn, or a response that an update has interrupted, comes back as a prompt.

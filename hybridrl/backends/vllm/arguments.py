@@ -19,6 +19,9 @@ from hybridrl.backends.vllm.support import caches_prefixes_on_cpu
 from hybridrl.core.errors import RunError
 
 BATCHED_TOKENS = 2048
+"""The tokens in a forward pass, unless the plan has found memory for more."""
+GRAPHED_SEQUENCES = 512
+"""The largest batch for which vLLM captures a CUDA graph unless it is told otherwise."""
 CPU_BLOCK_TOKENS = 32
 """Samples share their prompt in whole blocks, and vLLM's default on a CPU is 128 tokens."""
 
@@ -27,6 +30,7 @@ _CACHES = {
     "TRITON_CACHE_DIR": "triton",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
 }
+_GRAPH_ARGS = {"compilation_config", "max_cudagraph_capture_size"}
 _USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
 _ATTENTION_WITHOUT_FLASHINFER = {
     "backend_per_kind": {
@@ -125,7 +129,9 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         "worker_extension_cls": "hybridrl.backends.vllm.worker.WeightReceiver",
         "max_model_len": settings.max_tokens,
         "max_num_seqs": settings.max_sequences,
-        "max_num_batched_tokens": max(BATCHED_TOKENS, settings.max_sequences),
+        "max_num_batched_tokens": max(
+            settings.batched_tokens or BATCHED_TOKENS, settings.max_sequences
+        ),
         "kv_cache_memory_bytes": settings.kv_cache_bytes,
         # With the cache's size given, this is only the share that must be free at the start.
         "gpu_memory_utilization": 0.1,
@@ -142,6 +148,8 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         arguments["enable_sleep_mode"] = True
         # Under cluster.debug the trainer is in this process, and needs its classes uncompiled.
         arguments["enforce_eager"] = torch.distributed.is_initialized()
+        if settings.max_sequences > GRAPHED_SEQUENCES and not _GRAPH_ARGS & {*settings.engine_args}:
+            arguments["cudagraph_capture_sizes"] = _graph_sizes(settings.max_sequences)
         text = settings.source.config().get_text_config()
         if any(getattr(text, f"linear_{x}_head_dim", 128) != 128 for x in ("key", "value")):
             arguments["gdn_prefill_backend"] = "triton"  # On an H100, the default takes no other.
@@ -159,6 +167,12 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
             BATCHED_TOKENS, settings.max_sequences, settings.max_tokens
         )
     return arguments | dict(settings.engine_args)
+
+
+def _graph_sizes(sequences: int) -> list[int]:
+    """Continue vLLM's own sizes to a full batch, which would otherwise decode with no graph."""
+    own = [1, 2, 4, *range(8, 256, 8), *range(256, GRAPHED_SEQUENCES, 16)]
+    return [*own, *range(GRAPHED_SEQUENCES, sequences, 32), sequences]
 
 
 def _as_vllm_reads_it(source: ModelSource, config: Any) -> Any:

@@ -9,17 +9,24 @@ from hybridrl.backends.engine import Engine, EngineSettings, ThreadedEngine
 from hybridrl.backends.vllm.arguments import (
     BATCHED_TOKENS,
     CPU_BLOCK_TOKENS,
+    GRAPHED_SEQUENCES,
     check_compiler,
     flashinfer_can_run,
 )
 from hybridrl.backends.vllm.cache import BlockPool
 from hybridrl.backends.vllm.engine import VllmEngine
 from hybridrl.backends.vllm.support import Support, caches_prefixes_on_cpu
-from hybridrl.core.units import FLOAT32, ceil_div
+from hybridrl.core.units import FLOAT32, GIB, ceil_div
 
 VOCABULARY_MULTIPLE = 64
 """vLLM pads the embedding to a multiple of this many rows."""
 _COPIES_OF_LOGITS = 6
+_CUDA_GRAPH_BYTES = GIB
+"""For batches of up to `GRAPHED_SEQUENCES`. It has not been measured."""
+# These are vLLM's own limits on a small GPU and on an H100.
+_FEW_SEQUENCES, _MANY_SEQUENCES = 256, 1024
+_LARGER_BATCHES = (16384, 8192, 4096)
+_CACHE_SHARE_FOR_BATCHES = 1 / 8
 _RESERVED_ARGS = {
     "model": "model.path",
     "revision": "model.revision",
@@ -93,12 +100,21 @@ class VllmDescription(EngineDescription):
     def _support(self) -> Support:
         return Support(vllm_folder(), self.shape.served, self.dtype)
 
-    @property
-    def has_cuda_graphs(self) -> bool:
-        return not self.args.get("enforce_eager")
+    def cuda_graph_bytes(self, sequences: int) -> int:
+        if self.args.get("enforce_eager"):
+            return 0
+        return _CUDA_GRAPH_BYTES * max(sequences, GRAPHED_SEQUENCES) // GRAPHED_SEQUENCES
 
     @functools.cached_property
     def _pool(self) -> BlockPool:
+        return self._pool_for(self._least_batched_tokens)
+
+    @functools.cached_property
+    def _caches_for_larger_batches(self) -> dict[int, int]:
+        """The least cache for each, since a sliding window must also hold a pass's tokens."""
+        return {n: self._pool_for(n).least_bytes(self.max_tokens) for n in _LARGER_BATCHES}
+
+    def _pool_for(self, batched_tokens: int) -> BlockPool:
         served = self._support.built
         latent = any(layer.expanded for layer in served.attention)
         if self.on_gpu:  # The kernels for latent attention take blocks of up to 128 tokens.
@@ -112,12 +128,12 @@ class VllmDescription(EngineDescription):
             self.tensor_parallel,
             block_tokens=self.args.get("block_size") or block_tokens,
             # On a GPU the next step is scheduled while one runs.
-            tokens_in_flight=self._batched_tokens * (2 if self.on_gpu else 1),
+            tokens_in_flight=batched_tokens * (2 if self.on_gpu else 1),
             caches_prefixes=self.args.get("enable_prefix_caching", caches_prefixes),
         )
 
     @property
-    def _batched_tokens(self) -> int:
+    def _least_batched_tokens(self) -> int:
         whole_prompt = 0 if self.on_gpu else self.max_tokens
         return self.args.get("max_num_batched_tokens") or max(BATCHED_TOKENS, whole_prompt)
 
@@ -135,11 +151,28 @@ class VllmDescription(EngineDescription):
         return self._pool.filled_bytes(sequences, prompts, shared_tokens, tokens)
 
     def sequences_in(self, cache_bytes: int, most: int) -> int:
+        if most > _FEW_SEQUENCES:  # The logits of more are only worth it if they fit half grown.
+            filled = self.filled_bytes(most, most, 0, ceil_div(self.max_tokens, 2))
+            most = min(most, max(_FEW_SEQUENCES, most * cache_bytes // filled))
         room = self._pool.most_sequences(cache_bytes)
         return self.args.get("max_num_seqs") or min(most, room or most)
 
     def max_sequences(self, wanted: int) -> int:
-        return self.args.get("max_num_seqs") or min(wanted, 256 if self.on_gpu else 128)
+        return self.args.get("max_num_seqs") or min(wanted, _MANY_SEQUENCES if self.on_gpu else 128)
+
+    def batched_tokens(self, cache_bytes: int) -> int | None:
+        """Spend a share of the cache's size on prefilling in fewer passes.
+
+        That matters most under staleness, where each update has every open response prefilled.
+        """
+        if not self.on_gpu or self.args.get("max_num_batched_tokens"):
+            return None
+        least = self.step_bytes(0, None) + self._pool.least_bytes(self.max_tokens)
+        for tokens, cache in self._caches_for_larger_batches.items():
+            further = self.step_bytes(0, tokens) + cache - least
+            if cache <= cache_bytes and further <= _CACHE_SHARE_FOR_BATCHES * cache_bytes:
+                return tokens
+        return None
 
     def weight_bytes(self) -> int:
         shape, held = self.shape, self.shape.parameters
@@ -156,7 +189,8 @@ class VllmDescription(EngineDescription):
             held += self.shape.root
         return held * self.itemsize
 
-    def step_bytes(self, sequences: int) -> int:
+    def step_bytes(self, sequences: int, batched_tokens: int | None) -> int:
         logits = _COPIES_OF_LOGITS * FLOAT32 * sequences * self.shape.vocabulary
-        forward = self.shape.forward_bytes(self._batched_tokens, self.itemsize)
+        tokens = batched_tokens or self._least_batched_tokens
+        forward = self.shape.forward_bytes(tokens, self.itemsize)
         return forward // self.tensor_parallel + logits

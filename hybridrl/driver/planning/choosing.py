@@ -86,6 +86,7 @@ def _leanest(job: Job, offload: Offload, tokens: int) -> ResolvedConfig:
         offload=offload,
         kv_cache_bytes=cache,
         max_sequences=_sequences(job, cache),
+        batched_tokens=job.engine.batched_tokens(cache),
         bucket_bytes=_bucket_bytes(job),
         layout=job.recipe.train.layout,
         generator_devices=job.recipe.rollout.devices,
@@ -107,7 +108,10 @@ def _spent(job: Job, choices: ResolvedConfig) -> ResolvedConfig:
         sizes = range(choices.kv_cache_bytes, most + 1, job.engine.block_bytes)
 
         def sized(cache: int) -> ResolvedConfig:
-            return replace(choices, kv_cache_bytes=cache, max_sequences=_sequences(job, cache))
+            sequences, tokens = _sequences(job, cache), job.engine.batched_tokens(cache)
+            return replace(
+                choices, kv_cache_bytes=cache, max_sequences=sequences, batched_tokens=tokens
+            )
 
         too_large = bisect.bisect(sizes, False, key=lambda n: not plan_with(job, sized(n)).fits)
         return sized(sizes[too_large - 1])
@@ -227,7 +231,7 @@ def with_less_memory(
     if role == "generator":  # The trainer has freed its activations by then.
         half = max(choices.least_kv_cache_bytes, choices.kv_cache_bytes // 2)
         fewer = max(1, choices.max_sequences // 2)
-        smaller = replace(choices, kv_cache_bytes=half, max_sequences=fewer)
+        smaller = replace(choices, kv_cache_bytes=half, max_sequences=fewer, batched_tokens=None)
         said = f"rollout.kv_cache={-(-half // MIB)}MiB and {fewer} sequences at a time"
         if choices.generator_devices:
             return smaller, said

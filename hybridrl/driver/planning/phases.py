@@ -14,7 +14,6 @@ from hybridrl.driver.planning.trainer_memory import hardest_microbatches, traine
 # None of these has been measured on a GPU.
 _CUDA_CONTEXT_BYTES = 512 * MIB
 _NCCL_BYTES = GIB
-_CUDA_GRAPH_BYTES = GIB
 _FRAGMENTATION_SHARE = 0.05
 
 # Python, PyTorch and transformers, before any tensor.
@@ -69,11 +68,11 @@ def _dedicated(job: Job, choices: ResolvedConfig, devices: range) -> Placement:
     relay = Usage(buckets=BUCKETS * choices.bucket_bytes)
     phases = {
         "reshard": engine.plus(relay, _loading(job, choices)),
-        "generate": engine.plus(
-            relay, Usage(activations=job.engine.step_bytes(choices.max_sequences))
-        ),
+        "generate": engine.plus(relay, _decoding(job, choices)),
     }
-    return Placement(devices, ("generator",), phases, _reserves(job, _NCCL_BYTES, generates=True))
+    return Placement(
+        devices, ("generator",), phases, _reserves(job, choices, _NCCL_BYTES, generates=True)
+    )
 
 
 def _placement(
@@ -87,7 +86,7 @@ def _placement(
     further = sum(size > 1 for size in astuple(layout)) + _sends_afar(job, roles)
     nccl = _NCCL_BYTES * (job.ranks_of(roles[0]) > 1) + further * _NCCL_BYTES // 2
     names = (*roles, *extra, *["generator"] * generates)
-    return Placement(devices, names, phases, _reserves(job, nccl, generates))
+    return Placement(devices, names, phases, _reserves(job, choices, nccl, generates))
 
 
 def _sends_afar(job: Job, roles: Sequence[str]) -> bool:
@@ -124,7 +123,7 @@ def _phases(
         phases["reshard"] = resident().plus(sending)
     if generates:
         resharding = phases["reshard"].plus(_loading(job, choices))
-        decoding = resident().plus(Usage(activations=job.engine.step_bytes(choices.max_sequences)))
+        decoding = resident().plus(_decoding(job, choices))
         phases["reshard"] = resharding._replace(engine=engine.engine)
         phases["generate"] = decoding._replace(engine=engine.engine, kv_cache=cache.kv_cache)
     limits = choices.tokens_per_microbatch, choices.tokens_per_head_chunk
@@ -140,6 +139,10 @@ def _phases(
             phases[f"{role} backward"] = held.plus(max(backward, key=sum))
             phases[f"{role} step"] = resident(role, True).plus(Usage(gradients=memory.gradients))
     return phases
+
+
+def _decoding(job: Job, choices: ResolvedConfig) -> Usage:
+    return Usage(activations=job.engine.step_bytes(choices.max_sequences, choices.batched_tokens))
 
 
 def _loading(job: Job, choices: ResolvedConfig) -> Usage:
@@ -158,16 +161,17 @@ def _sending(job: Job, bucket_bytes: int) -> Usage:
     return Usage(gathered=held, buckets=buckets * bucket_bytes)
 
 
-def _reserves(job: Job, nccl_bytes: int, generates: bool) -> dict[str, int]:
+def _reserves(
+    job: Job, choices: ResolvedConfig, nccl_bytes: int, generates: bool
+) -> dict[str, int]:
     """List a GPU's memory that is not tensors. `nccl_bytes` is the trainer's or the relay's."""
     if not job.on_gpu:
         return {}
     rollout = job.recipe.rollout
-    graphs = generates and job.engine.has_cuda_graphs
     return {
         "CUDA contexts": _CUDA_CONTEXT_BYTES * (1 + generates),
         "NCCL": nccl_bytes + _NCCL_BYTES * (generates and rollout.tensor_parallel > 1),
-        "CUDA graphs": _CUDA_GRAPH_BYTES * graphs,
+        "CUDA graphs": job.engine.cuda_graph_bytes(choices.max_sequences) * generates,
         "fragmentation": int(_FRAGMENTATION_SHARE * job.hardware.device_bytes),
     }
 

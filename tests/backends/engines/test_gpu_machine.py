@@ -117,6 +117,21 @@ def test_only_a_b200_without_a_toolkit_is_given_other_attention(bare, monkeypatc
     assert attention((10, 0)) is None
 
 
+def test_a_full_batch_has_a_cuda_graph_unless_the_user_chooses_them(monkeypatch, tiny_model):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    settings = replace(ON_A_GPU, source=ModelSource(str(tiny_model())), batched_tokens=8192)
+
+    def sizes(sequences, **given):
+        changed = replace(settings, max_sequences=sequences, engine_args=given)
+        found = arguments.engine_arguments(changed)
+        assert found["max_num_batched_tokens"] == 8192
+        return found.get("cudagraph_capture_sizes")
+
+    assert sizes(700)[-3:] == [640, 672, 700] and sizes(512) is None
+    assert sizes(700, cudagraph_capture_sizes=[8]) == [8]
+    assert sizes(700, max_cudagraph_capture_size=64) is sizes(700, compilation_config={}) is None
+
+
 @pytest.mark.parametrize(("size", "kernel"), [(64, "triton"), (128, None)])
 def test_flashinfer_gets_only_the_delta_nets_that_it_takes(size, kernel, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))

@@ -23,6 +23,11 @@ def test_a_generator_gives_up_cache_down_to_one_sequence(plan_of):
     assert often.max_sequences == 1
 
 
+def test_a_smaller_cache_takes_the_least_batch_which_its_least_size_is_counted_for(plan_of):
+    planned = replace(plan_of("SmolLM2-135M", "", 100).choices, batched_tokens=8192)
+    assert backed_off(planned, "generator", 1).batched_tokens is None
+
+
 def test_a_trainer_gives_up_its_microbatch_and_then_recomputes(plan_of):
     planned = plan_of("SmolLM2-135M", "rollout.max_new_tokens=128", 100).choices
     once, often = backed_off(planned, "policy", 1), backed_off(planned, "policy", 20)

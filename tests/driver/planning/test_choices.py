@@ -126,6 +126,26 @@ def test_transformers_engine_decodes_more_at_once_on_a_gpu_than_on_a_cpu(plan_of
     assert plan_of(SMOL, settings, 100, on=L4).choices.max_sequences == 1024
 
 
+def test_vllm_takes_on_more_at_once_as_its_cache_grows_and_the_plan_counts_it(plan_of):
+    def planned(settings):
+        step = "rollout.prompts_per_step=1024 rollout.max_new_tokens=900"
+        plan = plan_of("Qwen2.5-7B", f"{step} {settings}", 124, on=H100_NODE)
+        (placement,), choices = plan.placements, plan.choices
+        # The graphs, six copies of float32 logits, and a layer's activations in bfloat16.
+        sequences, tokens = choices.max_sequences, choices.batched_tokens
+        assert placement.reserves["CUDA graphs"] == GIB * max(512, sequences) // 512
+        forward = 2 * (tokens or 2048) * (4 * 3584 + 3 * 18944)
+        if "max_num_batched_tokens" not in settings:
+            assert placement.phases["generate"].activations == 24 * 152064 * sequences + forward
+        return sequences, tokens
+
+    assert planned("") == (1024, 16384)
+    assert planned("rollout.kv_cache=14GiB") == (511, 8192)  # 512 tokens take 28 MiB.
+    assert planned("rollout.kv_cache=1GiB") == (256, None)
+    own = 'rollout.vllm_args={"max_num_seqs":2000,"max_num_batched_tokens":3000}'
+    assert planned(own) == (2000, None)
+
+
 def test_head_is_chunked_unless_that_saving_is_off(plan_of):
     assert plan_of(SMOL, STEP, 100).choices.tokens_per_head_chunk == 64
     whole = plan_of(SMOL, f"{STEP} run.savings_off=chunk_head", 100).choices
