@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from hybridrl.cluster.pool import ResourcePool as ResourcePool
     from hybridrl.cluster.worker import Worker as Worker
     from hybridrl.core.batch import Batch as Batch
-    from hybridrl.core.batch import Episode as Episode
     from hybridrl.core.config.recipe import Recipe as Recipe
+    from hybridrl.core.episode import Episode as Episode
     from hybridrl.core.errors import HubUnavailableError as HubUnavailableError
     from hybridrl.core.errors import HybridRLError as HybridRLError
     from hybridrl.core.errors import InputError as InputError

@@ -1,38 +1,39 @@
 """Measure the traffic of a reshard, and what a step costs the driver, as ranks are added.
 
     python scripts/benchmark_scaling.py runs 1 2 4 8 4+4   real runs; 4+4 has 4 dedicated generators
-    python scripts/benchmark_scaling.py batches 1 8 1024   the driver's work on so many ranks' batch
+    python scripts/benchmark_scaling.py tokens 4096 512    a million tokens, in responses so long
 
-Both count bytes, calls and CPU time, so the machine need not be idle. Devices are CPU processes.
+Both count bytes, calls and CPU time. Devices are CPU processes. With `tokens`, Ray and all workers
+are real, but the engine makes its tokens up, and the trainer fetches all rows and learns from one.
 """
 
 import argparse
 import contextlib
 import os
-import random
 import re
 import socket
+import statistics
 import struct
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import cloudpickle
+import numpy as np
+import psutil
 import tokenizers
 import torch
 import transformers
 
 import hybridrl
-from hybridrl.algorithms.algorithm import Algorithm
+from hybridrl.backends import selection
+from hybridrl.backends.engine import Completion, Request, ThreadedEngine
+from hybridrl.backends.transformers.engine import TransformersEngine
 from hybridrl.cluster.actor import RayHandle
-from hybridrl.cluster.group import WorkerGroup
-from hybridrl.core.balancing import over_ranks
-from hybridrl.core.config.algorithm import AlgorithmSettings
-from hybridrl.outputs.monitoring.metrics import batch_metrics
-from hybridrl.outputs.monitoring.rollout_log import lines_of
+from hybridrl.driver import build
+from hybridrl.workers.generator import GeneratorWorker
 
 GROUPS_PER_RANK, GROUP_SIZE, VOCABULARY = 2, 8, 1024
 WARM_STEPS, MEASURED_STEPS = 2, 10
@@ -48,7 +49,9 @@ def save_model(folder: Path) -> int:
     )
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4}
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY, num_hidden_layers=2, max_position_embeddings=2**15, **sizes
+    )
     model = transformers.LlamaForCausalLM(config)
     model.save_pretrained(folder)
     return sum(each.nbytes for each in model.parameters())
@@ -85,6 +88,28 @@ def reshard_traffic(run: hybridrl.Run, model_bytes: int) -> Figures:
     return figures
 
 
+def train(folder: Path, settings: dict[str, Any], loop: Any) -> None:
+    common = {
+        "model.path": folder / "model",
+        "data.train": [{"prompt": str(n), "flat": False} for n in range(2, 258)],
+        "data.chat_template": "plain",
+        "reward": f"{Path(__file__).with_name('benchmark_reward.py')}:reward",
+        "scoring.processes": 1,
+        "rollout": {"engine": "transformers", "group_size": GROUP_SIZE, "bucket_size": "256KiB"},
+        "train.steps": WARM_STEPS + MEASURED_STEPS,
+        "run.dir": folder / "run",
+    }
+    hybridrl.train(hybridrl.Recipe.load(common, settings), loop)
+
+
+def spread(name: str, values: Sequence[float]) -> Figures:
+    return {
+        name: statistics.median(values),
+        f"{name}, least": min(values),
+        f"{name}, most": max(values),
+    }
+
+
 def real_run(trainers: int, generators: int, folder: Path) -> Figures:
     model_bytes = save_model(folder / "model")
     figures: Figures = {"model bytes": model_bytes}
@@ -107,89 +132,101 @@ def real_run(trainers: int, generators: int, folder: Path) -> Figures:
             clocks = time.thread_time(), time.process_time(), time.perf_counter()
             readings.append((calls, *(1e3 * seconds for seconds in clocks)))
         names = "calls", "loop's CPU ms", "process's CPU ms", "elapsed ms"
-        for name, start, end in zip(names, readings[WARM_STEPS - 1], readings[-1], strict=True):
-            figures[name] = (end - start) / MEASURED_STEPS
+        steps = np.diff(readings[WARM_STEPS - 1 :], axis=0)
+        for name, values in zip(names, steps.T.tolist(), strict=True):
+            figures.update(spread(name, values))
 
     settings = {
-        "model.path": folder / "model",
-        "data.train": [{"prompt": str(n), "flat": False} for n in range(2, 258)],
-        "data.chat_template": "plain",
-        "reward": f"{Path(__file__).with_name('benchmark_reward.py')}:reward",
-        "scoring.processes": 1,
-        "rollout": {"engine": "transformers", "devices": generators, "max_new_tokens": 16},
+        "rollout": {"devices": generators, "max_new_tokens": 16},
         "rollout.prompts_per_step": GROUPS_PER_RANK * (trainers + generators),
-        "rollout.group_size": GROUP_SIZE,
-        "rollout.bucket_size": "256KiB",
-        "train.steps": WARM_STEPS + MEASURED_STEPS,
         "cluster.devices": trainers + generators,
-        "run.dir": folder / "run",
     }
     with mock.patch.object(RayHandle, "submit", counted):
-        hybridrl.train(hybridrl.Recipe.load(settings), loop)
+        train(folder, settings, loop)
     return figures
 
 
-def made_up_episodes(ranks: int) -> list[hybridrl.Episode]:
-    """Prompts of 64 tokens, and responses of 1 to 384."""
-    draw, episodes = random.Random(0), []
-    words = [draw.randrange(VOCABULARY) for _ in range(4096)]
-    logprobs = torch.empty(384).uniform_(-7, 0).tolist()
-    for group in range(GROUPS_PER_RANK * ranks):
-        prompt = draw.sample(words, 64)
-        for _ in range(GROUP_SIZE):
-            new, start = draw.randint(1, len(logprobs)), draw.randrange(2048)
-            tokens, mask = prompt + words[start : start + new], [0] * len(prompt) + [1] * new
-            sampled = [0.0] * len(prompt) + logprobs[:new]
-            reward = draw.random()
-            episodes.append(hybridrl.Episode.of(tokens, mask, sampled, group=group, reward=reward))
-    return episodes
+class MadeUpEngine(TransformersEngine):
+    """Ends one group in each step, with random tokens."""
+
+    requests: Sequence[Request] = ()
+
+    def add(self, requests: Sequence[Request]) -> None:
+        self.requests = [*self.requests, *requests]
+
+    def step(self) -> list[Completion]:
+        ended, self.requests = self.requests[:GROUP_SIZE], self.requests[GROUP_SIZE:]
+        completions = []
+        for each in ended:
+            draw, count = np.random.default_rng(each.seed), each.max_new_tokens
+            tokens, logprobs = draw.integers(2, VOCABULARY, count), draw.uniform(-7, 0, count)
+            completions.append(Completion(each.id, tokens.tolist(), logprobs.tolist(), "length"))
+        return completions
 
 
-def batch_work(ranks: int) -> Figures:
-    """All that the driver does to a step's tokens, with no ranks behind it."""
-    episodes, algorithm = made_up_episodes(ranks), Algorithm(AlgorithmSettings(), 384)
-    figures: Figures = {"tokens": sum(len(each.tokens) for each in episodes)}
+class MadeUpGenerator(GeneratorWorker):
+    def __init__(self, *arguments: Any) -> None:
+        start = lambda _, settings: ThreadedEngine(MadeUpEngine, settings)  # noqa: E731
+        with mock.patch.object(selection, "start_engine", start):
+            super().__init__(*arguments)
 
-    def timed(name: str, work: Callable[[], Any]) -> Any:
-        start = time.process_time()
-        result = work()
-        figures[f"{name} ms"] = 1e3 * (time.process_time() - start)
-        return result
 
-    sampled = timed("batch", lambda: hybridrl.Batch.of(episodes))
-    batch = timed("advantages", lambda: algorithm.with_advantages(sampled))
-    (update,) = timed("weights", lambda: algorithm.updates(batch))
-    update = update.only("tokens", "loss_mask", *algorithm.objective.fields)
-    span = WorkerGroup.attention_span
-    shares = timed("balancing", lambda: over_ranks(update.sizes(), ranks, span))
-    dealt = timed("dealing", lambda: [cloudpickle.dumps(update.select(rows)) for rows in shares])
-    timed("metrics", lambda: batch_metrics(batch))
-    timed("log", lambda: sum(map(len, lines_of(batch))))
-    return figures | {"dealt bytes": sum(map(len, dealt))}
+class FetchingPolicy(hybridrl.PolicyWorker):
+    def update(self, batch: hybridrl.Batch, *args: Any, **kwargs: Any) -> dict[str, float]:
+        assert all(len(batch[name]) for name in batch.names)
+        return super().update(batch.select([0]), *args, **kwargs) | {"logprob_gap": 0.0}
+
+
+def token_run(new_tokens: int, folder: Path) -> Figures:
+    """Measure the driver's whole process, in steps of a million tokens with the rollout log on."""
+    save_model(folder / "model")
+    figures: Figures = {}
+
+    def loop(run: hybridrl.Run) -> None:
+        clocks, before = [], psutil.Process().memory_info().rss
+        Path("/proc/self/clear_refs").write_text("5")  # The peak is measured from here on.
+        for step in run.remaining_steps():
+            batch = run.algorithm.with_advantages(run.annotate(run.rollouts.next_batch()))
+            run.record(step, batch, run.update(batch, step))
+            clocks.append(time.process_time() * 1e6 / int(batch["length"].sum()))
+        peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+        figures.update(
+            spread("CPU s for a million tokens", np.diff(clocks)[WARM_STEPS - 1 :].tolist())
+        )
+        figures["MB above the start, at the peak"] = (peak - before) / 1e6
+
+    settings = {
+        "rollout.max_new_tokens": new_tokens,
+        "rollout.prompts_per_step": -(-(10**6) // (GROUP_SIZE * new_tokens)),
+        "roles.policy.worker": FetchingPolicy,
+        "cluster.devices": 1,
+    }
+    with mock.patch.object(build, "GeneratorWorker", MadeUpGenerator):
+        train(folder, settings, loop)
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["runs", "batches"])
-    parser.add_argument("ranks", nargs="+")
+    parser.add_argument("what", choices=["runs", "tokens"])
+    parser.add_argument("sizes", nargs="+")
     options = parser.parse_args()
     form = r"[1-9]\d*(\+\d+)?" if options.what == "runs" else r"[1-9]\d*"
-    if wrong := [each for each in options.ranks if not re.fullmatch(form, each)]:
-        parser.error(f"{wrong[0]} is not a number of ranks")
+    if wrong := [each for each in options.sizes if not re.fullmatch(form, each)]:
+        parser.error(f"{wrong[0]} is not a number")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
-    batch_work(1)  # The first call of each operator is slow.
-    for each in options.ranks:
-        trainers, _, generators = each.partition("+")
-        if options.what == "batches":
-            figures = batch_work(int(trainers))
-        else:
-            with tempfile.TemporaryDirectory() as folder:
-                figures = real_run(int(trainers), int(generators or 0), Path(folder))
+    for each in options.sizes:
+        first, _, generators = each.partition("+")
+        with tempfile.TemporaryDirectory() as folder:
+            if options.what == "tokens":
+                figures = token_run(int(first), Path(folder))
+            else:
+                figures = real_run(int(first), int(generators or 0), Path(folder))
         listed = "; ".join(f"{name} {round(value, 3):,}" for name, value in figures.items())
-        print(f"Ranks {each}: {listed}", flush=True)
+        print(f"{each}: {listed}", flush=True)
 
 
 if __name__ == "__main__":

@@ -30,8 +30,9 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from hybridrl import Pending
-from hybridrl.core.batch import Episode
+from hybridrl.cluster.object_store import Handle
 from hybridrl.core.config.reward import RewardSettings
+from hybridrl.core.episode import Episode
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.sampling import SamplingParams
 from hybridrl.rollout.buffer import Backlog, RolloutBuffer
@@ -39,7 +40,8 @@ from hybridrl.rollout.router import Router, RoutingLimits
 from hybridrl.rollout.scoring import Scoring
 from hybridrl.rollout.source import Position
 from hybridrl.tasks.rewards import Score, Scorer
-from hybridrl.workers.generator import RunnerStatus
+from hybridrl.workers.generator import GeneratorReport
+from hybridrl.workers.rewards import ScorerReport
 
 REWARDS = Path(__file__).with_name("benchmark_reward.py")
 STALENESS = 3
@@ -166,20 +168,25 @@ class StandIns(list[None]):
 
 def scheduling_s(replicas: int, episodes: int, group_size: int = 8) -> float:
     """Return the router's and the buffer's CPU time for each episode."""
-    episode = Episode.of([1] * 384, [False] * 128 + [True] * 256)
+    episode = Episode.of([1] * 384, [False] * 128 + [True] * 256).header()
     per_step = 2 * replicas
     steps, calls = episodes // (per_step * group_size), deque[Callable[[], None]]()
     prompts: Any = [Prompt([], tokens=[1] * 128)] * (steps * per_step)
     backlog = Backlog(per_step, STALENESS, steps, Position())
     buffer = RolloutBuffer(prompts, backlog, SamplingParams(max_new_tokens=256, n=group_size), 0)
 
-    def sampled(tasks: Any) -> RunnerStatus:
-        return RunnerStatus([(request.id, copy.copy(episode)) for request, _ in tasks], 0, 0)
+    def sampled(tasks: Any) -> GeneratorReport:
+        headers = [(request.id, copy.copy(episode)) for request, _ in tasks]
+        return GeneratorReport(headers, Handle(()), 0, 0)
+
+    def scored(arrivals: Any) -> ScorerReport:
+        scores = [(key, Score(0.0)) for each in arrivals for key in each.keys]
+        return ScorerReport(scores, [x.keys[0] for y in arrivals for x in y.tasks], Handle(()), [])
 
     generators: Any = StandIns(replicas, calls, sampled)
-    rewards: Any = StandIns(replicas // 8, calls, lambda given: [(x.id, Score(0.0)) for x in given])
-    scoring = Scoring(Scorer([RewardSettings(name="format")]), SimpleNamespace(decode=lambda _: ""))
-    router = Router(generators, rewards, buffer, scoring, RoutingLimits(256))
+    rewards: Any = StandIns(replicas // 8, calls, scored)
+    scoring, nodes = Scoring(Scorer([RewardSettings(name="format")])), range(replicas // 8)
+    router = Router(generators, rewards, buffer, scoring, RoutingLimits(256), [*nodes] * 8)
     for rank in range(replicas):
         router.note_weights(rank)
     start = time.process_time()

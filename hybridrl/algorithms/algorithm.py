@@ -1,8 +1,10 @@
 """The driver's part of an algorithm: from rewards to advantages, and from a batch to updates.
 
-The advantages are pure functions in float64, and rows without a reward never reach them.
+The advantages are pure functions in float64, and rows without a reward never reach them. What a
+row's tokens have in common is worked out from its header, and spread over them by the trainer.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -12,12 +14,11 @@ from torch import Tensor
 
 from hybridrl.algorithms import objectives
 from hybridrl.core import plugins
-from hybridrl.core.batch import Batch
+from hybridrl.core.batch import Batch, Deferred, has_routes
 from hybridrl.core.config.algorithm import AlgorithmSettings
 from hybridrl.core.errors import InputError, RunError
 from hybridrl.core.failures import failed, with_failures_last
 from hybridrl.core.microbatch import Objective
-from hybridrl.core.routes import has_routes
 from hybridrl.core.sampling import SamplingParams
 
 _LOSSES = {"clipped": objectives.clipped, "gspo": objectives.gspo, "cispo": objectives.cispo}
@@ -42,7 +43,7 @@ class Algorithm:
             "group_std": lambda batch: group_std(batch["reward"], batch["group"]),
             "group_mean": lambda batch: group_mean(batch["reward"], batch["group"]),
             "leave_one_out": lambda batch: leave_one_out(batch["reward"], batch["group"]),
-            "returns": lambda batch: self._gae(batch, torch.zeros(len(batch["tokens"])), 1.0),
+            "returns": lambda batch: self._gae(batch, torch.zeros(len(batch["loss_mask"])), 1.0),
             "gae": lambda batch: self._gae(batch, batch["values"], settings.gae_lambda),
         }
         self._advantage = _choose(settings.advantage, built_in, "algorithm.advantage")
@@ -60,16 +61,16 @@ class Algorithm:
         """Add `advantages` [tokens], and for a critic `returns`. Unscored rows get 0."""
         scored = batch["reward"].isfinite()
         inner = self._with_total_rewards(batch.select(scored))
-        sampled = inner["loss_mask"]
         found = torch.as_tensor(self._advantage(inner) if len(inner) else []).double()
-        if found.shape not in ((len(inner),), sampled.shape):
+        if found.shape not in ((len(inner),), (tokens := int(inner["length"].sum()),)):
             raise RunError(
                 f"algorithm.advantage gave shape {list(found.shape)}. It must give one value for "
-                f"each of the {len(inner)} rows, or for each of the {len(sampled)} tokens."
+                f"each of the {len(inner)} rows, or for each of the {tokens} tokens."
             )
-        found = (inner.per_token(found) if len(found) == len(inner) else found)[sampled]
-        if not found.isfinite().all():
-            raise RunError("An advantage is NaN or infinite. Check the rewards and the advantage.")
+        if len(found) == len(inner) and "values" not in inner:
+            return batch.with_tokens(advantages=self._row_advantages(batch, scored, inner, found))
+        sampled = inner["loss_mask"]
+        found = _finite((inner.per_token(found) if len(found) == len(inner) else found)[sampled])
         places = batch.per_token(scored) & batch["loss_mask"]
 
         def spread(values: Tensor) -> Tensor:
@@ -91,15 +92,16 @@ class Algorithm:
         needed = counted
         is_built_in = isinstance(self.objective, objectives.PolicyObjective)
         if for_policy and is_built_in and self._skips_groups:
-            moving = batch["group"][batch.per_row(batch["advantages"].abs()) > 0]
+            moving = batch["group"][batch.has_advantage()]
             needed = counted & torch.isin(batch["group"], moving)
-        lengths = batch.per_row(batch["loss_mask"])
+        lengths = batch.sums("loss_mask")
         updates = []
         for rows in self._rows_of_updates(batch["group"]):
             kept = rows[needed[rows]]
             part = batch.select(kept)
             weights = self._loss_weights(lengths[kept], lengths[rows[counted[rows]]])
-            updates.append(part.with_tokens(loss_weight=part.per_token(weights).float()))
+            spread = Deferred(part.only().with_rows(value=weights.float()), _at_all_tokens)
+            updates.append(part.with_tokens(loss_weight=spread))
         return updates
 
     def plan_step(
@@ -124,6 +126,17 @@ class Algorithm:
             pairs = zip(later, old_logprobs(later), strict=True)
             parts[self._first_to_score :] = [part.merge(old) for part, old in pairs]
         return parts * self._passes, lambda updates, lr: objective.metrics(updates, parts, lr)
+
+    def _row_advantages(
+        self, batch: Batch, scored: Tensor, inner: Batch, found: Tensor
+    ) -> Deferred:
+        """Give the sampled tokens of the `scored` rows, which `inner` has, their row's value."""
+        counts, found = batch.sums("loss_mask"), _finite(found)
+        found = whiten(found, counts[scored]) if self.settings.whiten else found
+        lowered = found - _excess_of_failures(inner, found)
+        values = torch.zeros(len(batch)).masked_scatter(scored, lowered.float())
+        inputs = batch.only("loss_mask").with_rows(value=values)
+        return Deferred(inputs, _at_sampled_tokens, (values * counts).tolist())
 
     def _rows_of_updates(self, groups: Tensor) -> list[Tensor]:
         """Return each update's rows. They are neighbours, and whole groups if there are enough."""
@@ -153,29 +166,18 @@ class Algorithm:
         The KL penalty lies on every sampled token, a turn's reward on the turn's last token, and
         the rest on the row's last sampled token.
         """
-        settings, mask = self.settings, batch["loss_mask"]
-        lengths = batch.per_row(mask)
+        settings = self.settings
         final = batch["reward"] - settings.truncated_penalty * _truncated(batch).double()
         if settings.overlong_share:
             used, limit = _response_lengths(batch), self._max_new_tokens
             final = final - overlong_penalty(used, limit, settings.overlong_share)
-        rewards = torch.zeros(len(mask), dtype=torch.float64)
-        if "token_rewards" in batch:
-            rewards += batch["token_rewards"].where(mask, 0)
-        if settings.kl_coef and settings.kl_in == "reward":
-            estimator = str(settings.kl_estimator)
-            estimate = objectives.kl(batch["logprobs"], batch["reference_logprobs"], estimator)
-            rewards -= settings.kl_coef * estimate.where(mask, 0)
-        last = mask.nonzero()[lengths.cumsum(0).long() - 1, 0]
-        rewards[last] += final
-        # Summed before the turns' parts move, so that rounding cannot tell equal totals apart.
-        summed = batch.per_row(rewards)
+        inputs, summed = batch.with_rows(final=final), final
+        if "token_rewards" in batch or (settings.kl_coef and settings.kl_in == "reward"):
+            # Summed before the turns' parts move, so that rounding cannot tell equal totals apart.
+            summed = batch.per_row(_rewards_but_for_turns(settings, inputs))
         totals = lowered_rewards(batch, summed, summed)
-        rewards[last] += totals - summed
-        earned = [(row, *x) for row, own in enumerate(batch["turn_rewards"]) for x in own.items()]
-        rows, places, amounts = torch.tensor(earned, dtype=torch.float64).reshape(-1, 3).T
-        rewards.index_add_(0, last[rows.long()], -amounts)
-        rewards.index_add_(0, batch.starts[rows.long()] + places.long(), amounts)
+        spread = functools.partial(_token_rewards, settings)
+        rewards = Deferred(inputs.with_rows(shift=totals - summed), spread)
         return batch.with_tokens(token_rewards=rewards).with_rows(reward=totals)
 
     def _gae(self, batch: Batch, values: Tensor, lam: float) -> Tensor:
@@ -236,13 +238,14 @@ def gae(rewards: Tensor, values: Tensor, counts: Tensor, gamma: float, lam: floa
     return found[:total]
 
 
-def whiten(values: Tensor) -> Tensor:
-    """Shift and scale `values` to mean 0 and sample variance 1."""
+def whiten(values: Tensor, counts: Tensor | None = None) -> Tensor:
+    """Shift and scale `values`, each taken `counts` times, to mean 0 and sample variance 1."""
     if len(values) < 2 or values.min() == values.max():
         return torch.zeros_like(values)
     scale = float(_scale(values.abs().max()))
-    values = values * scale
-    return (values - values.mean()) / (values.var() + 1e-8 * scale**2).sqrt()
+    values, counts = values * scale, torch.ones_like(values) if counts is None else counts
+    centred = values - (values * counts).sum() / counts.sum()
+    return centred / ((centred**2 * counts).sum() / (counts.sum() - 1) + 1e-8 * scale**2).sqrt()
 
 
 def overlong_penalty(lengths: Tensor, limit: int, share: float) -> Tensor:
@@ -264,17 +267,64 @@ def lowered_advantages(batch: Batch, advantages: Tensor) -> Tensor:
     A lower reward does not ensure that under a critic, a discount or a user's own function.
     Where a whole group failed, the mean is at most 0.
     """
-    failures = torch.tensor([failed(status) for status in batch["status"]], dtype=torch.bool)
-    if not failures.any():
+    if not any(map(failed, batch["status"])):
         return advantages
-    counts = batch.per_row(batch["loss_mask"]).long()
+    counts = batch.sums("loss_mask").long()
     means = torch.stack([row.mean() for row in advantages.split(counts.tolist())])
+    return advantages - _excess_of_failures(batch, means).repeat_interleave(counts)
+
+
+def _excess_of_failures(batch: Batch, means: Tensor) -> Tensor:
+    """Return by how much each failed row's mean advantage is above its group's lowest, [rows]."""
+    failures = torch.tensor([failed(status) for status in batch["status"]], dtype=torch.bool)
     kinds, index = batch["group"].unique(return_inverse=True)
     lowest = means.new_zeros(len(kinds)).scatter_reduce(
         0, index[~failures], means[~failures], "amin", include_self=False
     )
-    excess = (means - lowest[index]).clamp(min=0).where(failures, 0)
-    return advantages - excess.repeat_interleave(counts)
+    return (means - lowest[index]).clamp(min=0).where(failures, 0)
+
+
+def _finite(advantages: Tensor) -> Tensor:
+    if not advantages.isfinite().all():
+        raise RunError("An advantage is NaN or infinite. Check the rewards and the advantage.")
+    return advantages
+
+
+def _at_all_tokens(inputs: Batch) -> Tensor:
+    return inputs.per_token(inputs["value"])
+
+
+def _at_sampled_tokens(inputs: Batch) -> Tensor:
+    return inputs.per_token(inputs["value"]).where(inputs["loss_mask"], 0)
+
+
+def _last_sampled(batch: Batch) -> Tensor:
+    mask = batch["loss_mask"]
+    return mask.nonzero()[batch.per_row(mask).cumsum(0).long() - 1, 0]
+
+
+def _rewards_but_for_turns(settings: AlgorithmSettings, inputs: Batch) -> Tensor:
+    """Add up the roles' token rewards, the KL penalty, and `final` on each row's last token."""
+    mask = inputs["loss_mask"]
+    rewards = torch.zeros(len(mask), dtype=torch.float64)
+    if "token_rewards" in inputs:
+        rewards += inputs["token_rewards"].where(mask, 0)
+    if settings.kl_coef and settings.kl_in == "reward":
+        estimator = str(settings.kl_estimator)
+        estimate = objectives.kl(inputs["logprobs"], inputs["reference_logprobs"], estimator)
+        rewards -= settings.kl_coef * estimate.where(mask, 0)
+    rewards[_last_sampled(inputs)] += inputs["final"]
+    return rewards
+
+
+def _token_rewards(settings: AlgorithmSettings, inputs: Batch) -> Tensor:
+    """Add `shift` to each row's last token, and move each turn's reward from there to the turn."""
+    rewards, last = _rewards_but_for_turns(settings, inputs), _last_sampled(inputs)
+    rewards[last] += inputs["shift"]
+    earned = [(row, *x) for row, own in enumerate(inputs["turn_rewards"]) for x in own.items()]
+    rows, places, amounts = torch.tensor(earned, dtype=torch.float64).reshape(-1, 3).T
+    rewards.index_add_(0, last[rows.long()], -amounts)
+    return rewards.index_add_(0, inputs.starts[rows.long()] + places.long(), amounts)
 
 
 def _accumulate_backwards(terms: Tensor, decays: Tensor) -> None:
@@ -308,24 +358,37 @@ def _response_lengths(batch: Batch) -> Tensor:
 
     Observations are included. An agent's limit is for each call, so its longest reply counts.
     """
-    rows = zip(batch.split("loss_mask"), batch["calls"], strict=True)
+    rows = zip(batch["length"].tolist(), batch.shapes(), batch.abridged("calls"), strict=True)
     lengths = [
-        max((each["tokens"] for each in calls), default=len(mask) - int(mask.byte().argmax()))
-        for mask, calls in rows
+        max((each["tokens"] for each in calls), default=length - shape.prompt_tokens)
+        for length, shape, calls in rows
     ]
     return torch.tensor(lengths).double()
 
 
-def _current_tokens(batch: Batch, step: int) -> Tensor:
+def _current_tokens(batch: Batch, step: int) -> Deferred:
     """Mark the sampled tokens that engine and trainer compute alike, for `logprob_gap`.
 
     After a weight sync the engine routes a response's earlier tokens anew, and the trainer replays
     the routes that they were sampled with. So the two read another context.
     """
-    is_stale = batch["versions"] < step - 1
-    if has_routes(batch):
-        is_stale = batch.per_token(batch.per_row(is_stale) > 0)
-    return batch["loss_mask"] & ~is_stale
+    whole_rows, counts = has_routes(batch), None
+    if (versions := batch.summary("versions")) is not None:
+        counts = [
+            0
+            if whole_rows and min(own) < step - 1
+            else sum(count for version, count in own.items() if version >= step - 1)
+            for own in versions
+        ]
+    mark = functools.partial(_sampled_since, step - 1, whole_rows)
+    return Deferred(batch.only("loss_mask", "versions"), mark, counts)
+
+
+def _sampled_since(version: int, whole_rows: bool, inputs: Batch) -> Tensor:
+    is_stale = inputs["versions"] < version
+    if whole_rows:
+        is_stale = inputs.per_token(inputs.per_row(is_stale) > 0)
+    return inputs["loss_mask"] & ~is_stale
 
 
 def _truncated(batch: Batch) -> Tensor:

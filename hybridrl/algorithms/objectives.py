@@ -104,8 +104,8 @@ class PolicyObjective:
         self, updates: Sequence[Mapping[str, float]], batches: Sequence[Batch], lr: float
     ) -> dict[str, Any]:
         """Turn sums over tokens into means. Only tokens of the current weights count in the gap."""
-        tokens = sum(int(batch["loss_mask"].sum()) for batch in batches)
-        current = sum(int(batch["current"].sum()) for batch in batches)
+        tokens = sum(int(batch.sums("loss_mask").sum()) for batch in batches)
+        current = sum(int(batch.sums("current").sum()) for batch in batches)
         counts = dict.fromkeys(("entropy", "clipped_share", "capped_share"), tokens)
         means = _mean_of_updates(updates)
         for name, count in (counts | {"logprob_gap": current}).items():

@@ -111,6 +111,9 @@ class Engine(Protocol):
         Raises WeightUpdateError unless every tensor sent was used and every parameter written.
         """
 
+    def clear_cache(self) -> None:
+        """Pause, and forget the cached prefixes, so that earlier requests change no later one."""
+
     def wake_cache(self) -> None:
         """Claim the KV cache's memory again if the engine sleeps."""
 
@@ -133,6 +136,8 @@ class Stepper(Protocol):
     def wake_weights(self) -> None: ...
 
     def update_weights(self, weights: WeightStream) -> None: ...
+
+    def clear_cache(self) -> None: ...
 
     def wake_cache(self) -> None: ...
 
@@ -206,6 +211,10 @@ class ThreadedEngine:
         self.pause()
         self.call(self.stepper.update_weights, weights)
         self._version = version
+
+    def clear_cache(self) -> None:
+        self.pause()
+        self.call(self.stepper.clear_cache)
 
     def wake_cache(self) -> None:
         self.call(self.stepper.wake_cache)

@@ -16,6 +16,7 @@ import threading
 import time
 import traceback
 import uuid
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import psutil
 
-from hybridrl.cluster import logs
+from hybridrl.cluster import logs, object_store
 from hybridrl.cluster.network import name_of
 from hybridrl.cluster.ray_compat import kv_delete, kv_get, kv_put
 from hybridrl.cluster.worker import HEARTBEAT, ActivityCounter, Heartbeat, Phase, Worker
@@ -40,6 +41,12 @@ HEARTBEAT_INTERVAL_S = 0.5
 _POLL_S = 0.05
 _HOLD_AFTER_SIGNAL_S = 3.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+_Answer = bytes | tuple[bytes, list[Any]]
+"""A call's pickled outcome and prints, and the references of any handles in it.
+
+Ray passes plain bytes at a fraction of the cost of anything else.
+"""
 
 
 class ProcessInfo(NamedTuple):
@@ -83,6 +90,8 @@ class ActorHandle:
     """Holds an actor in the driver itself, and runs its calls at once, so `breakpoint()` works."""
 
     name = label = "worker"
+    key = ""
+    """What names a Ray actor in the key-value store and in the object store."""
     info = ProcessInfo()
     bundle = 0
     """Its device's index in the placement group."""
@@ -108,6 +117,10 @@ class ActorHandle:
         else:
             future.set_result(getattr(self._actor, name)(*args))
         return RemoteCall(self, label, future)
+
+    def post(self, label: str, name: str, *args: Any) -> None:
+        """Have a short call that waits for no peer run before the next one, which it may fail."""
+        self.submit(label, name, *args)
 
     def apply(self, function: Callable[..., Any], *args: Any) -> RemoteCall:
         """Call a plain function in the actor's process."""
@@ -136,6 +149,7 @@ class RayHandle(ActorHandle):
         self._runtime_env = runtime_env
         self._setup: list[tuple[str, str, Any]] = []
         """The calls up to the one that created its first worker. A restart repeats them."""
+        self._posted: deque[bytes] = deque()
         self._start()
 
     def _start(self) -> None:
@@ -148,6 +162,7 @@ class RayHandle(ActorHandle):
         options = ray.remote(WorkerActor).options(
             num_cpus=0 if self._gpu else 0.01,
             num_gpus=0.01 if self._gpu else 0,
+            enable_task_events=False,  # Only Ray's dashboard reads them.
             runtime_env=self._runtime_env,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, self.bundle),
         )
@@ -175,25 +190,37 @@ class RayHandle(ActorHandle):
         if not self._setup or self._setup[-1][1] != "create":
             self._setup.append((label, name, args))
         # Our own pickle: it carries a user's classes by value, and fails inside `WorkerActor.run`.
-        payload = pickle.dumps((label, name, plugins.dumps(args)))
+        with object_store.carrying([]) as references:
+            own, posted = plugins.dumps((name, args)), []
+        with contextlib.suppress(IndexError):
+            while True:
+                posted.append(self._posted.popleft())
+        payload = pickle.dumps((label, [*posted, own]))
         future: Future[Any] = Future()
 
         def unpack(raw: Future[Any]) -> None:
             try:
-                outcome, printed = raw.result()
+                answer = raw.result()
+                pickled, returned = (answer, []) if isinstance(answer, bytes) else answer
+                outcome, printed = pickle.loads(pickled)
                 self._show(printed)
-                error, value = pickle.loads(outcome)
+                with object_store.carrying(returned):
+                    error, value = pickle.loads(outcome)
             except Exception as failure:
                 error = failure
             with contextlib.suppress(InvalidStateError):  # The watchdog has given it up.
                 future.set_exception(error) if error else future.set_result(value)
 
-        self._send(payload).add_done_callback(unpack)
+        self._send(payload, references).add_done_callback(unpack)
         return RemoteCall(self, label, future)
 
-    def _send(self, payload: bytes) -> Future[Any]:
+    def post(self, label: str, name: str, *args: Any) -> None:
+        """Send it with the next call, since a message of its own would cost the driver far more."""
+        self._posted.append(plugins.dumps((name, args)))
+
+    def _send(self, payload: bytes, references: list[Any]) -> Future[Any]:
         if self._save_calls is None:
-            return self._actor.run.remote(payload).future()
+            return self._actor.run.remote(payload, *[references] * bool(references)).future()
         kv_put(f"{self.key}/save/{len(self._save_calls)}", payload)
         self._save_calls.append(Future())
         return self._save_calls[-1]
@@ -254,26 +281,33 @@ class WorkerActor:
         self._printed = logs.CapturedPrints(lambda: self._label)
         self._signalled_s = -math.inf
 
-    def run(self, payload: bytes) -> tuple[bytes, logs.Lines]:
-        """Run a pickled call to another method. Return its result or error, and its prints."""
+    def run(self, payload: bytes, references: list[Any] | None = None) -> _Answer:
+        """Run pickled calls to other methods. Return the last result or the error, and prints."""
         with WEIGHTS:  # No call starts once the save thread has.
             self._heartbeat.moving = False
-        answer = self._run(payload)
+        answer = self._run(payload, references or [])
         # A signal to every process also kills the programs that a reward runs. Their results
         # must not reach a driver that has yet to learn of the stop, and would train on them.
         while time.monotonic() - self._signalled_s < _HOLD_AFTER_SIGNAL_S and not self._stopping():
             time.sleep(_POLL_S)
         return answer
 
-    def _run(self, payload: bytes) -> tuple[bytes, logs.Lines]:
+    def _run(self, payload: bytes, references: list[Any]) -> _Answer:
+        returned: list[Any] = []
         try:
-            self._label, name, arguments = pickle.loads(payload)
-            outcome = cloudpickle.dumps((None, getattr(self, name)(*pickle.loads(arguments))))
+            self._label, calls = pickle.loads(payload)
+            for call in calls:
+                with object_store.carrying(references):
+                    name, arguments = pickle.loads(call)
+                result = getattr(self, name)(*arguments)
+            with object_store.carrying(returned):
+                outcome = cloudpickle.dumps((None, result))
         except Exception as error:
             traceback.print_exc()
             outcome = pickle.dumps((error_for_driver(error, self._label), None))
         self._heartbeat.note_progress()  # For the calls that are queued behind this one.
-        return outcome, self._printed.take()
+        answer = pickle.dumps((outcome, self._printed.take()))
+        return (answer, returned) if returned else answer
 
     def call(
         self, role: str, method: str | Callable[..., Any], args: Any, kwargs: Any, may_stop: bool
@@ -311,6 +345,7 @@ class WorkerActor:
 
         die_with_parent()
         self._key, self._stop_key = key, stop_key
+        object_store.use_as(key)
         outlive_stop_signals(lambda *_: setattr(self, "_signalled_s", time.monotonic()))
         collect_rarely()
         sys.stdout = self._printed
@@ -370,7 +405,7 @@ class WorkerActor:
             for number in itertools.count():
                 while not (payload := kv_get(f"{self._key}/save/{number}")):
                     time.sleep(_POLL_S)
-                kv_put(f"{self._key}/save/{number}/answer", pickle.dumps(self._run(payload)))
+                kv_put(f"{self._key}/save/{number}/answer", pickle.dumps(self._run(payload, [])))
 
 
 def error_for_driver(error: Exception, label: str) -> HybridRLError:

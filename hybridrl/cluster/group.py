@@ -1,5 +1,6 @@
 """Calling all ranks of a role from the driver: `WorkerGroup`, and the `Pending` that it returns."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -44,9 +45,11 @@ class Pending(Generic[T]):
         return self.get_value()
 
     def when_done(self, notify: Callable[[], None]) -> None:
-        """Call `notify` at least once after all calls have ended, from whichever thread."""
+        """Call `notify` once, after all calls have ended, from whichever thread."""
+        # A callback that held the calls would make a cycle, which keeps stored tokens for long.
+        ended, total = itertools.count(1), len(self.calls)
         for call in self.calls:
-            call.future.add_done_callback(lambda _: notify() if self.done() else None)
+            call.future.add_done_callback(lambda _: notify() if next(ended) == total else None)
         if not self.calls:
             notify()
 
@@ -122,6 +125,14 @@ class WorkerGroup(Generic[W]):
         """Call every rank with the same arguments."""
         return self._call_ranks(method, dict.fromkeys(range(len(self)), args), kwargs)
 
+    def post(
+        self, method: Callable[Concatenate[W, P], Any], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """Have every rank run a short method that waits for no peer, just before its next call."""
+        for rank, process in enumerate(self.resource_pool.processes):
+            label = f"{self.role} rank {rank}"
+            process.post(label, "call", self.role, self._target(method), args, kwargs, False)
+
     def broadcast_in_background(
         self, method: Callable[Concatenate[W, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> Pending[list[R]]:
@@ -185,15 +196,22 @@ class WorkerGroup(Generic[W]):
     def _call_ranks(
         self, method: Callable[..., R], args: dict[int, Any], kwargs: Any, background: bool = False
     ) -> Pending[list[R]]:
-        # A method goes by name, so that a subclass's own is the one that runs.
-        name = method.__name__
-        is_method = any(vars(kind).get(name) is method for kind in self.worker_class.__mro__)
-        target, may_stop = name if is_method else method, self.resource_pool.watchdog.may_abandon
+        pool = self.resource_pool
+        if prepare := pool.before_next_call:
+            pool.before_next_call = None
+            prepare()
+        target, may_stop = self._target(method), pool.watchdog.may_abandon
         calls = [
             self._submit(rank, "call", target, own, kwargs, may_stop, background=background)
             for rank, own in args.items()
         ]
         return self._pending(calls)
+
+    def _target(self, method: Callable[..., Any]) -> str | Callable[..., Any]:
+        """Give a method by its name, so that a subclass's own is the one that runs."""
+        name = method.__name__
+        is_method = any(vars(kind).get(name) is method for kind in self.worker_class.__mro__)
+        return name if is_method else method
 
     def _submit(self, rank: int, name: str, *args: Any, background: bool = False) -> RemoteCall:
         process, label = self.resource_pool.processes[rank], f"{self.role} rank {rank}"

@@ -39,6 +39,8 @@ class ResourcePool:
     parallel_dims = ParallelDims()
     device_processes: Sequence[ActorHandle] = ()
     """In a spawned pool, the process of the first device that each of its processes uses."""
+    before_next_call: Callable[[], None] | None = None
+    """Runs once, before any group next calls its workers in this pool."""
 
     def __init__(
         self,
@@ -204,7 +206,7 @@ class ResourcePool:
 
     def _view(self, processes: list[ActorHandle]) -> Self:
         view = copy.copy(self)
-        view.processes = processes
+        view.processes, view.before_next_call = processes, None
         return view
 
     def _spawn(self, name: str, spans: list[list[ActorHandle]]) -> Self:

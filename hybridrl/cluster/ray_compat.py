@@ -15,8 +15,6 @@ from unittest import mock
 
 from hybridrl.cluster import setup_worker
 
-OBJECT_STORE_BYTES = 2**29  # Only batches pass through it. Weights never do.
-
 
 def connect(address: str, **options: Any) -> None:
     """Call `ray.init`, but keep it from taking SIGTERM and from printing each worker's death."""
@@ -41,7 +39,6 @@ def start_local(cpus: int, folder: str) -> None:
         connect(
             "local",
             num_cpus=cpus,
-            object_store_memory=OBJECT_STORE_BYTES,
             include_dashboard=False,
             _temp_dir=folder,
         )
@@ -66,7 +63,6 @@ def start_node(address: str, head: str | None, cpus: int, folder: str) -> Any:
         node_ip_address=address,
         gcs_address=head,
         num_cpus=cpus,
-        object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,
         dashboard_agent_listen_port=0,
         temp_dir=folder,

@@ -1,195 +1,47 @@
-"""The record of one episode, and the ragged batch in which episodes travel to the trainers."""
+"""The ragged batch in which episodes travel to the trainers."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from hybridrl.core.balancing import Size
+from hybridrl.core.episode import (
+    Episode,
+    TreeShape,
+    branches_of,
+    chain,
+    check_lengths,
+    or_zeros,
+    shape_of,
+)
+from hybridrl.core.routes import ROUTES
 
-_DTYPES = {"tokens": np.int32, "loss_mask": np.bool_, "logprobs": np.float32, "versions": np.int32}
+_APART = ("arrays", "model_inputs", "outline")
+_HEADER = [each.name for each in fields(Episode) if each.name not in _APART]
 
 
 @dataclass(eq=False)
-class Episode:
-    """A prompt and all that followed it, as a tree of tokens.
+class Deferred:
+    """A field that is computed on first use, in the process that uses it.
 
-    Tokens lie in one flat array, a parent before its children. Every field but `arrays` and
-    `model_inputs` is the header, which describes the episode without its tokens.
+    So the driver can select, join and hand out rows whose tokens it has never held.
     """
 
-    arrays: dict[str, np.ndarray]
-    """Named arrays in which entry i describes token i. Further ones are inputs of the loss.
+    inputs: "Batch"
+    """The same rows, with the fields that `compute` reads."""
+    compute: Callable[["Batch"], Any]
+    """It must give a row the same entries whichever other rows are there."""
+    summary: list[Any] | None = None
+    """What is known of each row without its entries. For most token fields it is their sum."""
+    value: Any = None
 
-    `tokens` has the ids, and `loss_mask` is true where the model sampled. There `logprobs` has the
-    engine's log-probability, and `versions` the number of steps that had trained its weights.
-    An episode that forks also has `parents`: the place of the token before token i in its
-    context, or -1 for a first token. Without it, that place is i - 1.
-    """
-    model_inputs: dict[str, Any] = field(default_factory=dict)
-    """What the model's forward pass needs beside the tokens, such as images or routed experts."""
-
-    length: int = field(init=False)
-    sampled: int = field(init=False)
-    """The number of tokens that the model sampled."""
-    version_range: tuple[int, int] = field(init=False)
-    """The oldest and the newest weights that sampled a token."""
-
-    group: int = 0
-    step: int = 0
-    """The step number that the rewards were given."""
-    source: str = "train"
-    row_id: str = ""
-    prompt: Sequence[Mapping[str, Any]] = ()
-    answer: Any = None
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    """The row's columns that its rewards read. A group shares one mapping."""
-    context: Mapping[str, Any] = field(default_factory=dict)
-    """Whatever else `hybridrl score` needs to give the same reward."""
-
-    response: str = ""
-    """The text that the rewards judge."""
-    finish_reason: str = "stop"
-    turns: list[dict[str, Any]] = field(default_factory=list)
-    """The messages after the prompt, if tools or an environment took part."""
-    calls: list[dict[str, Any]] = field(default_factory=list)
-    """An agent's calls, in order: each one's newest `messages`, its reply's `text` and `tokens`,
-    its `prompt_tokens`, how many of those it `reused`, and the call `after` whose tokens it forks.
-    `parting` has the text before a fork, and how the earlier call and this one go on."""
-    refused_calls: int = 0
-    turn_rewards: dict[int, float] = field(default_factory=dict)
-    """The parts of `reward` that an environment gave, by the place of the turn's last token."""
-    failure: tuple[str, str] | None = None
-    """The status and the cause, if an environment or a tool ended the episode."""
-    problems: list[str] = field(default_factory=list)
-    """Each call of an environment or a tool that raised, hung or crashed, with its stack."""
-
-    reward: float | None = None
-    """None leaves the episode out of baseline and loss. A failure has its group's lowest."""
-    status: str = "ok"
-    """This and the fields below come from the episode's `Score`, which describes them."""
-    reward_parts: Mapping[str, float] = field(default_factory=dict)
-    reward_notes: Mapping[str, str] = field(default_factory=dict)
-    main_part: str = ""
-    correct: float | None = None
-    answered: bool | None = None
-    extracted: str | None = None
-    error: str | None = None
-    failed_parts: Sequence[str] = ()
-    penalty: float = 0.0
-
-    def __post_init__(self) -> None:
-        self._update_header()
-
-    @classmethod
-    def of(
-        cls,
-        tokens: ArrayLike,
-        loss_mask: ArrayLike | None = None,
-        logprobs: ArrayLike | None = None,
-        versions: ArrayLike | None = None,
-        parents: ArrayLike | None = None,
-        **header: Any,
-    ) -> Self:
-        """Build an episode. Arrays that are not given are 0, so `tokens` alone is a prompt."""
-        given = zip(_DTYPES.items(), (tokens, loss_mask, logprobs, versions), strict=True)
-        arrays: dict[str, np.ndarray] = {
-            name: np.zeros_like(tokens, dtype) if values is None else np.array(values, dtype)
-            for (name, dtype), values in given
-        }
-        if parents is not None:
-            arrays["parents"] = np.array(parents, np.int32)
-        return cls(arrays, **header)
-
-    @property
-    def tokens(self) -> np.ndarray:
-        return self.arrays["tokens"]
-
-    @property
-    def loss_mask(self) -> np.ndarray:
-        return self.arrays["loss_mask"]
-
-    @property
-    def logprobs(self) -> np.ndarray:
-        return self.arrays["logprobs"]
-
-    @property
-    def versions(self) -> np.ndarray:
-        return self.arrays["versions"]
-
-    @property
-    def parents(self) -> np.ndarray:
-        return self.arrays["parents"] if "parents" in self.arrays else _chain(self.length)
-
-    def add_observed(self, tokens: ArrayLike, after: int | None = None) -> None:
-        """Append tokens that the model reads and that carry no loss.
-
-        They follow the last token. With `after`, they fork from the token at that place instead,
-        and -1 starts a new context.
-        """
-        self.add_tokens({"tokens": tokens}, after)
-
-    def add_sampled(
-        self,
-        tokens: ArrayLike,
-        logprobs: ArrayLike,
-        version: int,
-        after: int | None = None,
-        **arrays: ArrayLike,
-    ) -> None:
-        """Append tokens that the model sampled, and further named arrays that describe them."""
-        ones = np.ones_like(tokens, np.int32)
-        own = {"loss_mask": ones, "logprobs": logprobs, "versions": version * ones}
-        self.add_tokens({"tokens": tokens, **own, **arrays}, after)
-
-    def restart(self, tokens: ArrayLike) -> None:
-        """Replace all tokens by another prompt."""
-        self.arrays = Episode.of(tokens).arrays
-        self._update_header()
-
-    def branches(self) -> list[np.ndarray]:
-        """Return the places of each branch's tokens, from its first token to its last."""
-        return _branches(self.parents)
-
-    def path_to(self, place: int) -> np.ndarray:
-        """Return the places of a token's context, and then its own."""
-        return _paths(self.parents, [place])[0]
-
-    def add_tokens(self, given: Mapping[str, ArrayLike], after: int | None) -> None:
-        """Append entries to the named arrays, and zeros to the others."""
-        new = {name: np.asarray(values, _DTYPES.get(name)) for name, values in given.items()}
-        count, last = len(new["tokens"]), self.length - 1
-        _check_lengths(new, count, "token")
-        after = last if after is None else after
-        if not -1 <= after <= last:
-            raise ValueError(f"An episode of {self.length} tokens cannot fork from place {after}.")
-        if count and (after != last or "parents" in self.arrays):
-            self.arrays["parents"] = self.parents
-            new["parents"] = np.array([after, *range(last + 1, last + count)], np.int32)
-        joined = {}
-        for name, like in (self.arrays | new).items():
-            parts = _or_zeros(self.arrays, name, like), _or_zeros(new, name, like)
-            joined[name] = np.concatenate(parts)
-        self.arrays = joined
-        self._update_header()
-
-    def _update_header(self) -> None:
-        self.length = len(self.tokens)
-        _check_lengths(self.arrays, self.length, "token")
-        parents = self.arrays.get("parents")
-        if parents is not None and ((parents < -1) | (parents > _chain(self.length))).any():
-            raise ValueError("In 'parents', each token's parent must be an earlier place, or -1.")
-        versions = self.versions[self.loss_mask]
-        self.sampled = len(versions)
-        self.version_range = (int(versions.min()), int(versions.max())) if self.sampled else (0, 0)
-
-
-_HEADER = [each.name for each in fields(Episode) if each.name not in ("arrays", "model_inputs")]
+    def is_like(self, other: "Deferred") -> bool:
+        return self.compute == other.compute and self.inputs.names == other.inputs.names
 
 
 class Batch:
@@ -197,38 +49,33 @@ class Batch:
 
     Token fields lie end to end in one flat tensor. Row fields are tensors, or lists of any objects.
     A batch never changes: every method returns a new one, with all of a row's fields kept together.
+    Any field may be `Deferred`, which reading it hides.
     """
 
-    def __init__(self, row_fields: Mapping[str, Any], token_fields: Mapping[str, Tensor]) -> None:
+    def __init__(self, row_fields: Mapping[str, Any], token_fields: Mapping[str, Any]) -> None:
         self.row_fields, self.token_fields = dict(row_fields), dict(token_fields)
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> Self:
         """Make each header field a row field, and each array a token field."""
-        rows: dict[str, Any] = {name: [getattr(x, name) for x in episodes] for name in _HEADER}
-        rows |= {name: torch.tensor(rows[name], dtype=torch.long) for name in ("length", "group")}
-        rewards = [torch.nan if reward is None else reward for reward in rows["reward"]]
-        rows["reward"] = torch.tensor(rewards, dtype=torch.float64)
-        if any(each.model_inputs for each in episodes):
-            rows["model_inputs"] = [each.model_inputs for each in episodes]
 
         def flat(name: str, like: np.ndarray) -> Tensor:
             if name == "parents":
                 parts = [each.parents for each in episodes]
             else:
-                parts = [_or_zeros(each.arrays, name, like) for each in episodes]
+                parts = [or_zeros(each.arrays, name, like) for each in episodes]
             return torch.from_numpy(np.concatenate([like[:0], *parts]))
 
         examples = {k: v for each in (Episode.of([]), *episodes) for k, v in each.arrays.items()}
         tokens = {name: flat(name, like) for name, like in examples.items()}
-        return cls(rows, tokens | {"tokens": tokens["tokens"].long()})
+        return cls(header_fields(episodes), tokens | {"tokens": tokens["tokens"].long()})
 
     @classmethod
     def cat(cls, batches: Sequence[Self]) -> Self:
         """Join batches that have the same fields, row after row."""
         batches = [batch for batch in batches if len(batch)] or batches[:1]
         if any("parents" in batch for batch in batches):
-            chains = [[torch.tensor(_chain(n)) for n in x["length"].tolist()] for x in batches]
+            chains = [[torch.tensor(chain(n)) for n in x["length"].tolist()] for x in batches]
             pairs = zip(batches, chains, strict=True)
             batches = [x if "parents" in x else x.with_tokens(parents=own) for x, own in pairs]
         if any("model_inputs" in batch for batch in batches):
@@ -237,13 +84,11 @@ class Batch:
         if odd := {name for x in batches for name in set(x.names) ^ set(batches[0].names)}:
             raise ValueError(f"Only some of the batches to join have {', '.join(sorted(odd))}.")
 
-        def joined(name: str) -> Any:
-            parts = [batch[name] for batch in batches]
-            is_tensor = isinstance(parts[0], Tensor)
-            return torch.cat(parts) if is_tensor else [x for part in parts for x in part]
-
         rows, tokens = batches[0].row_fields, batches[0].token_fields
-        return cls({name: joined(name) for name in rows}, {name: joined(name) for name in tokens})
+        return cls(
+            {name: _joined([each.row_fields[name] for each in batches]) for name in rows},
+            {name: _joined([each.token_fields[name] for each in batches]) for name in tokens},
+        )
 
     def __len__(self) -> int:
         return len(self["length"])
@@ -254,26 +99,40 @@ class Batch:
     def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise KeyError(f"The batch has no field '{name}'. It has {', '.join(self.names)}.")
-        return self.row_fields[name] if name in self.row_fields else self.token_fields[name]
+        return _entries((self.row_fields if name in self.row_fields else self.token_fields)[name])
 
     @property
     def names(self) -> list[str]:
         return [*self.row_fields, *self.token_fields]
 
-    def with_rows(self, **fields: Tensor | list[Any]) -> Self:
+    def deferred(self, name: str) -> Deferred | None:
+        """Return the field if it is deferred and nothing has read it yet."""
+        return _unread(self.row_fields.get(name, self.token_fields.get(name)))
+
+    def summary(self, name: str) -> list[Any] | None:
+        """Return a field's summary, unless it, or the mask that it counts by, may have changed."""
+        if name in self.token_fields and not self.deferred("loss_mask"):
+            return None
+        return deferred.summary if (deferred := self.deferred(name)) else None
+
+    def abridged(self, name: str) -> list[Any]:
+        """Return `turns`, `calls` or `model_inputs` with at least what a header keeps of them."""
+        return self.summary(name) or self[name]
+
+    def with_rows(self, **fields: Tensor | list[Any] | Deferred) -> Self:
         """Add or replace fields that have one entry a row."""
-        _check_lengths(fields, len(self), "row")
-        new = {name: x if isinstance(x, Tensor) else list(x) for name, x in fields.items()}
+        self._check(fields, len(self), "row")
+        new = {k: x if isinstance(x, Tensor | Deferred) else list(x) for k, x in fields.items()}
         rest = self.without(*fields)
         return type(self)(rest.row_fields | new, rest.token_fields)
 
-    def with_tokens(self, **fields: Tensor | Sequence[Tensor]) -> Self:
+    def with_tokens(self, **fields: Tensor | Sequence[Tensor] | Deferred) -> Self:
         """Add or replace fields that have one entry a token: flat, or a tensor for each row."""
         new = {
-            name: value if isinstance(value, Tensor) else torch.cat([*value] or [torch.empty(0)])
-            for name, value in fields.items()
+            name: x if isinstance(x, Tensor | Deferred) else torch.cat([*x] or [torch.empty(0)])
+            for name, x in fields.items()
         }
-        _check_lengths(new, int(self["length"].sum()), "token")
+        self._check(new, int(self["length"].sum()), "token")
         rest = self.without(*fields)
         return type(self)(rest.row_fields, rest.token_fields | new)
 
@@ -298,16 +157,7 @@ class Batch:
         """Take rows by number, or by a boolean mask."""
         is_mask = isinstance(rows, Tensor) and rows.dtype == torch.bool
         index = torch.as_tensor(rows).nonzero()[:, 0] if is_mask else torch.as_tensor(rows).long()
-        lengths, chosen = self["length"][index], index.tolist()
-        shifts = self.starts[index] - (lengths.cumsum(0) - lengths)
-        places = torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
-        return type(self)(
-            {
-                name: values[index] if isinstance(values, Tensor) else [values[i] for i in chosen]
-                for name, values in self.row_fields.items()
-            },
-            {name: values[places] for name, values in self.token_fields.items()},
-        )
+        return _Selection(self, index).of_batch(self)
 
     @functools.cached_property
     def starts(self) -> Tensor:
@@ -328,56 +178,130 @@ class Batch:
         owners = self.per_token(torch.arange(len(self)))
         return sampled.new_zeros(len(self)).index_add(0, owners, sampled)
 
+    def sums(self, name: str) -> Tensor:
+        """Return `per_row` of a token field, without reading the field if its sums are known."""
+        if (summary := self.summary(name)) is None:
+            return self.per_row(self[name])
+        if name == "loss_mask":
+            summary = [shape.sampled for shape in summary]
+        elif name == "versions":
+            summary = [sum(version * count for version, count in x.items()) for x in summary]
+        return torch.tensor(summary, dtype=torch.float64)
+
+    def has_advantage(self) -> Tensor:
+        """[rows]: whether a sampled token's advantage is not 0."""
+        if self.summary("advantages") is not None:  # Then a row's tokens all have the same.
+            return self.sums("advantages") != 0
+        return self.per_row(self["advantages"].abs()) > 0
+
+    def shapes(self) -> list[TreeShape]:
+        if (summary := self.summary("loss_mask")) is not None:
+            return summary
+        masks = [np.zeros(length, np.bool_) for length in self["length"].tolist()]
+        if "loss_mask" in self:
+            masks = [mask.numpy() for mask in self.split("loss_mask")]
+        trees = [x.numpy() for x in self.split("parents")] if "parents" in self else None
+        return [shape_of(mask, trees[row] if trees else None) for row, mask in enumerate(masks)]
+
     def branches(self) -> list[list[np.ndarray]]:
         """Return each row's branches, as `Episode.branches` does."""
         if "parents" not in self:
             return [[np.arange(length)] for length in self["length"].tolist()]
-        return [_branches(parents.numpy()) for parents in self.split("parents")]
+        return [branches_of(parents.numpy()) for parents in self.split("parents")]
 
     def sizes(self) -> list[Size]:
         """Return what each row costs to run, given that a group shares its prompt."""
-        shared = [0] * len(self)
-        if "loss_mask" in self:
-            shared = [max(0, int(mask.byte().argmax()) - 1) for mask in self.split("loss_mask")]
-        pairs = (self["length"] ** 2).tolist()
-        for row, branches in enumerate(self.branches() if "parents" in self else ()):
-            depths = np.zeros(int(self["length"][row]), np.int64)
-            for places in branches:
-                depths[places] = np.arange(len(places))
-            pairs[row] = int((2 * depths + 1).sum())
-        rows = zip(self["group"].tolist(), shared, self["length"].tolist(), pairs, strict=True)
-        return [Size((index,), *row) for index, row in enumerate(rows)]
+        rows = zip(self["group"].tolist(), self["length"].tolist(), self.shapes(), strict=True)
+        return [
+            Size((index,), group, max(0, shape.prompt_tokens - 1), length, shape.pairs)
+            for index, (group, length, shape) in enumerate(rows)
+        ]
+
+    def _check(self, fields: Mapping[str, Any], expected: int, unit: str) -> None:
+        deferred = {name: x.inputs for name, x in fields.items() if isinstance(x, Deferred)}
+        check_lengths({k: x for k, x in fields.items() if k not in deferred}, expected, unit)
+        for name, inputs in deferred.items():
+            if not inputs["length"].equal(self["length"]):
+                raise ValueError(f"'{name}' belongs to rows of other lengths.")
 
 
-def _chain(length: int) -> np.ndarray:
-    return np.arange(-1, length - 1, dtype=np.int32)
+def has_routes(batch: Batch) -> bool:
+    return "model_inputs" in batch and any(ROUTES in x for x in batch.abridged("model_inputs"))
 
 
-def _or_zeros(arrays: Mapping[str, np.ndarray], name: str, like: np.ndarray) -> np.ndarray:
-    if name in arrays:
-        return arrays[name]
-    return np.zeros((len(arrays["tokens"]), *like.shape[1:]), like.dtype)
+def without_routes(batch: Batch) -> Batch:
+    """Drop the routes, for a model that did not sample the batch and so chooses its own experts."""
+    if not has_routes(batch):
+        return batch
+    if all(each.keys() <= {ROUTES} for each in batch.abridged("model_inputs")):
+        return batch.without("model_inputs")
+    rest = [{k: v for k, v in each.items() if k != ROUTES} for each in batch["model_inputs"]]
+    return batch.with_rows(model_inputs=rest)
 
 
-def _branches(parents: np.ndarray) -> list[np.ndarray]:
-    return _paths(parents, np.setdiff1d(np.arange(len(parents)), parents).tolist())
+def header_fields(episodes: Sequence[Episode]) -> dict[str, Any]:
+    rows: dict[str, Any] = {name: [getattr(x, name) for x in episodes] for name in _HEADER}
+    rows |= {name: torch.tensor(rows[name], dtype=torch.long) for name in ("length", "group")}
+    rewards = [torch.nan if reward is None else reward for reward in rows["reward"]]
+    rows["reward"] = torch.tensor(rewards, dtype=torch.float64)
+    if any(each.model_inputs for each in episodes):
+        rows["model_inputs"] = [each.model_inputs for each in episodes]
+    return rows
 
 
-def _paths(parents: np.ndarray, ends: Sequence[int]) -> list[np.ndarray]:
-    """Walk from each end up to its first token, one run of neighbouring places at a time."""
-    run_starts = np.flatnonzero((parents != _chain(len(parents))) | (parents < 0))
-    branches = []
-    for place in ends:
-        runs = []
-        while place >= 0:
-            start = run_starts[np.searchsorted(run_starts, place, "right") - 1]
-            runs.append(np.arange(start, place + 1))
-            place = parents[start]
-        branches.append(np.concatenate(runs[::-1]))
-    return branches
+def _unread(field: Any) -> Deferred | None:
+    return field if isinstance(field, Deferred) and field.value is None else None
 
 
-def _check_lengths(fields: Mapping[str, Any], expected: int, unit: str) -> None:
-    for name, value in fields.items():
-        if len(value) != expected:
-            raise ValueError(f"'{name}' has {len(value)} entries, for {expected} {unit}s.")
+def _entries(field: Any) -> Any:
+    if isinstance(field, Deferred):
+        if field.value is None:
+            field.value = field.compute(field.inputs)
+        return field.value
+    return field
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """Join one field of several batches. It stays deferred if all would compute it alike."""
+    unread = [each for each in map(_unread, parts) if each]
+    if len(unread) == len(parts) and all(each.is_like(unread[0]) for each in unread):
+        summary = None
+        if all(each.summary is not None for each in unread):
+            summary = [row for each in unread for row in each.summary or ()]
+        return Deferred(Batch.cat([each.inputs for each in unread]), unread[0].compute, summary)
+    parts = [_entries(each) for each in parts]
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else [x for part in parts for x in part]
+
+
+class _Selection:
+    """Takes some rows of a batch. What several fields share is taken once, and stays shared."""
+
+    def __init__(self, whole: Batch, index: Tensor) -> None:
+        self._whole, self._index, self._rows = whole, index, index.tolist()
+        self._taken: dict[int, Any] = {}
+
+    @functools.cached_property
+    def _places(self) -> Tensor:
+        lengths = self._whole["length"][self._index]
+        shifts = self._whole.starts[self._index] - (lengths.cumsum(0) - lengths)
+        return torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
+
+    def of_batch(self, batch: Batch) -> Any:
+        if id(batch) not in self._taken:
+            rows = {name: self._of_field(x, False) for name, x in batch.row_fields.items()}
+            tokens = {name: self._of_field(x, True) for name, x in batch.token_fields.items()}
+            self._taken[id(batch)] = type(batch)(rows, tokens)
+        return self._taken[id(batch)]
+
+    def _of_field(self, field: Any, by_token: bool) -> Any:
+        if id(field) not in self._taken:
+            taken: Any
+            if deferred := _unread(field):
+                summary = deferred.summary and [deferred.summary[row] for row in self._rows]
+                taken = Deferred(self.of_batch(deferred.inputs), deferred.compute, summary)
+            elif isinstance(entries := _entries(field), Tensor):
+                taken = entries[self._places if by_token else self._index]
+            else:
+                taken = [entries[row] for row in self._rows]
+            self._taken[id(field)] = taken
+        return self._taken[id(field)]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.episode import Episode
 
 ROUTES = "routes"
 
@@ -53,15 +53,3 @@ def share_prompt_routes(group: Sequence[Episode]) -> None:
             key = episode.version_range[0], episode.tokens[:shared].tobytes()
             runs[0] = firsts.setdefault(key, first[:shared].copy())
             runs[shared] = first[shared:].copy()
-
-
-def has_routes(batch: Batch) -> bool:
-    return "model_inputs" in batch and any(ROUTES in each for each in batch["model_inputs"])
-
-
-def without_routes(batch: Batch) -> Batch:
-    """Drop the routes, for a model that did not sample the batch and so chooses its own experts."""
-    if not has_routes(batch):
-        return batch
-    rest = [{k: v for k, v in each.items() if k != ROUTES} for each in batch["model_inputs"]]
-    return batch.with_rows(model_inputs=rest) if any(rest) else batch.without("model_inputs")

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from hybridrl.core.batch import Episode
+from hybridrl.core.episode import Episode
 
 Ending = Literal["stop", "length"]
 

@@ -108,7 +108,14 @@ class Builder:
         replicas = (dedicated or self._shared).spawn("generator", settings.tensor_parallel)
         call_s = _INTERRUPTIBLE_CALL_S if recipe.rollout.max_staleness else _CALL_S
         arguments = recipe.rollout.stop_strings, prepared.agent_loop, call_s, timeout_s
-        generators = GeneratorGroup(replicas, GeneratorWorker, choices.engine, settings, *arguments)
+        generators = GeneratorGroup(
+            replicas,
+            GeneratorWorker,
+            choices.engine,
+            settings,
+            *arguments,
+            prepared.tokenizer_folder,
+        )
         relays = None
         if dedicated:
             replicas.allow_restarts()
@@ -135,12 +142,13 @@ class Builder:
             _LISTEN_S,
         )
         epochs_per_step = rollout.prompts_per_step / train.epoch_size if train else 0
-        decoding = prepared.tokenizer, prepared.stop_tokens
-        scoring = Scoring(prepared.scorer, *decoding, prepared.steps, epochs_per_step)
+        scoring = Scoring(prepared.scorer, prepared.steps, epochs_per_step)
         probe = None
         if rollout.max_staleness:  # Otherwise every trained token compares engine and trainer.
             probe = GapProbe(prepared.examples[0].tokens, self._params, choices.dtype, seed)
-        router = Router(generators, rewards, buffer, scoring, limits)
+        nodes = [each.info.address for each in rewards.resource_pool.device_processes]
+        own = [nodes.index(each.info.address) for each in generators.resource_pool.device_processes]
+        router = Router(generators, rewards, buffer, scoring, limits, own)
         evaluation = prepared.prompts, self._eval_params()
         return RolloutManager(
             buffer, router, sync, probe, *evaluation, display, stopwatch, self._all.watchdog

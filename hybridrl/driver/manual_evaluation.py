@@ -147,7 +147,7 @@ def _evaluate(
             source = builder.batch_source(display, Stopwatch())
             sender = builder.frozen_policy(prepared.sources["policy"])
         source.connect(sender)
-        metrics = evaluate(source, step, output, root, about)
+        metrics = evaluate(source, sender, step, output, root, about)
         return {**metrics, "responses": str(output)}
 
 

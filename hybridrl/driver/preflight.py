@@ -13,11 +13,11 @@ from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.hf.shape import context_of
 from hybridrl.backends.hf.tokenizer import check_fit, load_tokenizer
 from hybridrl.core import plugins
-from hybridrl.core.batch import Episode
 from hybridrl.core.config import loading
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.recipe import BUILT_IN_ROLES, Recipe
 from hybridrl.core.config.reward import AUTO, RewardSettings
+from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError, RunError, UnsuitedEngineError
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.sampling import SamplingParams

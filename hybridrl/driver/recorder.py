@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,10 @@ from hybridrl.outputs.monitoring.summary import responses_file
 from hybridrl.outputs.monitoring.trackers import Trackers
 from hybridrl.outputs.ownership import OwnFiles
 from hybridrl.outputs.report import LiveReport
-from hybridrl.outputs.run_dir import RunFolder
+from hybridrl.outputs.run_dir import Log, RunFolder
 from hybridrl.outputs.storage import StorageError
 from hybridrl.rollout.source import BatchSource
+from hybridrl.workers.custody import log_of
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Recorder:
         recipe = prepared.recipe
         self._pool, self._policy, self._display, self._stopwatch = pool, policy, display, stopwatch
         self._steps, self._profiled = prepared.steps, recipe.run.profile
+        self._logged: tuple[int, Log] = 0, ()
         self._dir = folder = Path(str(recipe.run.dir))
         hosts = policy.broadcast(profiling.start_clock).result() if len(policy) > 1 else []
         plan = {**prepared.plan.to_json(), "steps": prepared.steps, "policy_hosts": hosts}
@@ -74,15 +76,18 @@ class Recorder:
         """Add times and memory to `stats`, and show them. Raise if the run must not go on."""
         metrics = {"step": step, **stats}
         self._alarms.check(metrics)
-        workers = self._pool.run_in_every_process(memory_in_use)
-        if len(self._policy) > 1:
-            seconds = self._policy.broadcast(profiling.read_clock).result()
-            metrics |= profiling.rank_metrics(seconds)
+        if self._folder.wants_rollouts(step):
+            self._logged = step, log_of(self._policy, batch).result()
+        readings = self._pool.run_in_every_process(profiling.readings)
+        if seconds := {rank: x for _, (_, clocks) in readings for rank, x in clocks.items()}:
+            metrics |= profiling.rank_metrics([seconds[rank] for rank in sorted(seconds)])
+        workers = [(process, usage) for process, (usage, _) in readings]
         metrics |= memory_metrics([("driver", memory_in_use()), *workers])
         metrics |= self._stopwatch.metrics()
         self._display.step(metrics, self._steps)
         reward, answer = float(batch["reward"][0]), batch["answer"][0]
-        self._display.sample(step, batch["prompt"][0], batch["response"][0], reward, answer)
+        first = batch.only("response").select([0])
+        self._display.sample(step, batch["prompt"][0], lambda: first["response"][0], reward, answer)
         if step in self._profiled:
             named = [("driver", profiling.stop_recording())]
             named += self._pool.run_in_every_process(profiling.stop_recording)
@@ -95,7 +100,9 @@ class Recorder:
 
     def write(self, metrics: dict[str, Any], batch: Batch) -> None:
         """Log a step without waiting: the folder, trackers and report each have a thread."""
-        self._folder.log_step(metrics, batch)
+        (step, rollouts), self._logged = self._logged, (0, ())
+        # After a failure the trainers may not have made the lines.
+        self._folder.log_step(metrics, rollouts if step == metrics["step"] else lines_of(batch))
         self._pass_on(metrics)
         self._alarms.warn_of_diagnoses()
 
@@ -130,7 +137,12 @@ def evaluation_is_pending(prepared: Preflight, step: int, is_last: bool = False)
 
 
 def evaluate(
-    source: BatchSource, step: int, folder: Path, root: Path, about: Mapping[str, Any]
+    source: BatchSource,
+    policy: WorkerGroup[Any],
+    step: int,
+    folder: Path,
+    root: Path,
+    about: Mapping[str, Any],
 ) -> dict[str, Any]:
     """Write each set's responses and the summary into `folder`, and return the metrics.
 
@@ -138,7 +150,7 @@ def evaluate(
     """
     files, heading = OwnFiles(root), {"step": step, **about}
 
-    def write(path: Path, lines: Iterable[str]) -> None:
+    def write(path: Path, lines: Log) -> None:
         try:
             files.write(str(path.relative_to(root)), lines)
         except StorageError as error:  # A full disk does not end a run.
@@ -149,7 +161,7 @@ def evaluate(
     # The summary keeps the figures of other sets on which the same model was evaluated.
     kept = earlier if heading.items() <= earlier.items() else {}
     for name, batch, found in source.evaluate(step):
-        write(responses_file(folder, name), lines_of(batch))
+        write(responses_file(folder, name), log_of(policy, batch).result())
         metrics |= {f"eval/{name}/{key}": value for key, value in found.items()}
         kept = {key: value for key, value in kept.items() if not key.startswith(f"eval/{name}/")}
     write(folder / run_files.SUMMARY, [json_line({**heading, **kept, **metrics})])

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from hybridrl.algorithms.algorithm import Algorithm
+from hybridrl.cluster import object_store
 from hybridrl.cluster.group import Pending
 from hybridrl.cluster.pool import ResourcePool
 from hybridrl.cluster.signals import abandonable
 from hybridrl.core import run_files
-from hybridrl.core.batch import Batch
+from hybridrl.core.batch import Batch, without_routes
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.errors import RunError, StopRequested
 from hybridrl.core.resolved import ResolvedConfig
-from hybridrl.core.routes import without_routes
 from hybridrl.driver.build import Builder
 from hybridrl.driver.preflight import Preflight, algorithm_of
 from hybridrl.driver.recorder import Recorder, evaluate, evaluation_is_pending
@@ -28,6 +28,7 @@ from hybridrl.outputs.checkpoints.store import CheckpointStore, Manifest
 from hybridrl.outputs.monitoring.display import Display
 from hybridrl.outputs.monitoring.profiling import Stopwatch
 from hybridrl.rollout.source import BatchSource, Position
+from hybridrl.workers.custody import held_by, holders_of
 from hybridrl.workers.policy import PolicyGroup
 from hybridrl.workers.role import Role, annotated
 
@@ -114,6 +115,7 @@ class Run:
         here = self.recipe.cluster.debug and self.watchdog.may_abandon
         with self._stopwatch("annotate"), abandonable() if here else contextlib.nullcontext():
             found = annotated(without_routes(batch), [self.policy, *self.roles.values()])
+            found = held_by(self.policy, found)
         return found.merge(batch.only("model_inputs"))
 
     def update(self, batch: Batch, step: int) -> dict[str, Any]:
@@ -184,7 +186,8 @@ class Run:
         if not evaluation_is_pending(self._prepared, step, is_last):
             return {}
         start, root = time.perf_counter(), Path(str(self.recipe.run.dir))
-        metrics = evaluate(self.rollouts, step, run_files.evaluation(root, step), root, {})
+        folder = run_files.evaluation(root, step)
+        metrics = evaluate(self.rollouts, self.policy, step, folder, root, {})
         return {**metrics, "time/evaluate": time.perf_counter() - start}
 
     def _save(self, halted: bool = False) -> None:
@@ -237,3 +240,4 @@ class Run:
                 f"What was learnt after step {saved}, up to step {self._finished}, is not saved."
             )
         self._recorder.close(failed)
+        object_store.detach_all(holders_of(self.policy))  # A loop may have kept some batches.

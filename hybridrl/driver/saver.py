@@ -63,7 +63,7 @@ class Saver:
     def end_step(self, step: int, keep: Collection[str] = ()) -> None:
         """Tell the workers that they have finished `step`. Those in `keep` copy their state."""
         for name, group in self._groups.items():
-            group.broadcast(shards.end_step, step, name in keep)
+            (group.broadcast if name in keep else group.post)(shards.end_step, step, name in keep)
 
     def is_due(self, step: int, metrics: Mapping[str, Any]) -> bool:
         settings = self._settings

@@ -69,12 +69,13 @@ class OwnFiles:
             said is True or not file.on_disk or said == _digest(file)
         )
 
-    def write(self, name: str, lines: Iterable[str]) -> None:
-        """Write a text file on a disk. A reader sees the old file or the new one."""
+    def write(self, name: str, lines: Iterable[str] | Iterable[bytes]) -> None:
+        """Write a file on a disk. A reader sees the old file or the new one."""
         self.make_way(name)
         with (self.root / name).scratch_file() as scratch:
             with scratch.open("wb") as file:
-                file.writelines(line.encode(errors="surrogateescape") for line in lines)
+                for x in lines:
+                    file.write(x.encode(errors="surrogateescape") if isinstance(x, str) else x)
             self.move_in(name, scratch)
 
     def copy_in(self, name: str, source: StoragePath) -> None:

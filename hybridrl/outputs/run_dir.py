@@ -9,17 +9,17 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hybridrl.core import run_files
 from hybridrl.core.config.loading import to_yaml
 from hybridrl.core.config.recipe import Recipe, RunSettings
-from hybridrl.core.errors import InputError, RunError
+from hybridrl.core.errors import InputError, RunError, WorkerLostError
 from hybridrl.core.processes import in_background
 from hybridrl.core.run_files import json_line
 from hybridrl.outputs.checkpoints.store import flush_to_disk
@@ -27,12 +27,11 @@ from hybridrl.outputs.ownership import OwnFiles
 from hybridrl.outputs.storage import StorageError
 from hybridrl.tasks.data.sources import as_files, json_lines
 
-if TYPE_CHECKING:  # The folder is locked before PyTorch loads.
-    from hybridrl.core.batch import Batch
-
 log = logging.getLogger(__name__)
 
 LOCK_EXPIRES_S = 60.0
+
+Log = Iterable[str] | Iterable[bytes]
 
 
 @contextlib.contextmanager
@@ -169,10 +168,14 @@ class RunFolder:
             with contextlib.suppress(OSError, StorageError):  # The first step tries again.
                 self._write_metrics()
 
-    def log_step(self, metrics: dict[str, Any], batch: "Batch") -> None:
+    def wants_rollouts(self, step: int) -> bool:
+        every = self._settings.log_rollouts_every
+        return bool(every) and step % every == 0
+
+    def log_step(self, metrics: dict[str, Any], rollouts: Log) -> None:
         if self._writing:
             self._writing.result()
-        self._writing = self._thread.submit(self._write_step, metrics, batch)
+        self._writing = self._thread.submit(self._write_step, metrics, rollouts)
 
     def flusher(self) -> Callable[[], None]:
         """Return a function that waits until all that has been logged so far is on the disk."""
@@ -183,13 +186,13 @@ class RunFolder:
         if self._writing:
             self._writing.result()
 
-    def _write_step(self, metrics: dict[str, Any], batch: "Batch") -> None:
+    def _write_step(self, metrics: dict[str, Any], rollouts: Log) -> None:
         """Log a step. On a full disk the run goes on, and the metrics wait until there is room."""
-        step, every = metrics["step"], self._settings.log_rollouts_every
+        step = metrics["step"]
         self._unwritten.append(json_line(metrics))
         try:
-            if every and step % every == 0:
-                self._write_rollouts(step, batch)
+            if self.wants_rollouts(step):
+                self._write_rollouts(step, rollouts)
             self._write_metrics()
         except (OSError, StorageError) as error:
             log.warning(f"Step {step} could not be logged in {self._path}: {error}.")
@@ -207,11 +210,15 @@ class RunFolder:
                 raise OSError(28, "No space left on device")
         self._unwritten.clear()
 
-    def _write_rollouts(self, step: int, batch: "Batch") -> None:
-        from hybridrl.outputs.monitoring.rollout_log import file_of, lines_of
+    def _write_rollouts(self, step: int, rollouts: Log) -> None:
+        from hybridrl.outputs.monitoring.rollout_log import file_of
 
         name = str(file_of(Path(run_files.ROLLOUTS), step))
-        self.files.write(name, lines_of(batch))
+        try:
+            self.files.write(name, rollouts)
+        except WorkerLostError as error:
+            log.warning(f"Step {step}'s rollouts could not be logged. {error}")
+            return
         self._sizes[name] = (self._path / name).stat().st_size
         self._total_bytes += self._sizes[name]
         while self._total_bytes > self._settings.log_rollouts_limit and len(self._sizes) > 2:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hybridrl.backends.engine import Request
-from hybridrl.core.batch import Episode
+from hybridrl.core.episode import Episode
 from hybridrl.core.errors import RunError
 from hybridrl.core.failures import failed, with_failures_last
 from hybridrl.core.prompt import Prompt
-from hybridrl.core.routes import share_prompt_routes
 from hybridrl.core.sampling import SamplingParams, seed_of
+from hybridrl.core.stored import Place
 from hybridrl.rollout.source import Position
 from hybridrl.tasks.data import PromptStream
 from hybridrl.tasks.rewards import Score
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class RolloutGroup:
-    """One prompt's requests, and their episodes and scores as they arrive, by the request's id."""
+    """One prompt's requests, and the headers and scores that have arrived, by request id."""
 
     def __init__(
         self,
@@ -47,6 +47,10 @@ class RolloutGroup:
         self.scores: dict[str, Score] = {}
         self.index: int | None = None
         """The prompt's place in the training stream, if the buffer admitted it."""
+        self.scorer: int | None = None
+        """The rank of the reward worker that gets its episodes."""
+        self.places: list[Place] = []
+        """Where its episodes' bodies lie, once all have reached that worker."""
         self.is_scored_together = False
         self.columns: dict[str, Any] = {}
         self.context: dict[str, Any] = {}
@@ -74,8 +78,6 @@ class RolloutGroup:
         episode.main_part, episode.correct = score.main_part, score.correct
         episode.answered, episode.extracted = score.answered, score.extracted
         episode.error, episode.failed_parts = score.error, score.failed_parts
-        if self.is_complete:
-            share_prompt_routes([self.episodes[x.id] for x in self.requests])
 
 
 def episodes_of(groups: Sequence[RolloutGroup], first: int = 0) -> list[Episode]:
@@ -195,8 +197,8 @@ class RolloutBuffer:
         return group
 
     def note_sampled(self, group: RolloutGroup) -> None:
-        if group.index is not None and group.is_sampled:
-            self._sampled.add(group.index)
+        if group.index is not None:
+            (self._sampled.add if group.is_sampled else self._sampled.discard)(group.index)
 
     def filter(self, group: RolloutGroup) -> None:
         """Take in a complete group. Dynamic sampling may drop one of equal rewards."""

@@ -23,6 +23,7 @@ from hybridrl.core.batch import Batch
 from hybridrl.core.errors import DeviceMemoryError, StopRequested
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.sampling import SamplingParams
+from hybridrl.core.stored import Place, batch_of_headers
 from hybridrl.outputs.monitoring.display import Display
 from hybridrl.outputs.monitoring.metrics import (
     batch_metrics,
@@ -36,6 +37,7 @@ from hybridrl.rollout.router import Router
 from hybridrl.rollout.weight_sync import GapProbe, WeightSync
 from hybridrl.tasks.data import Prompts
 from hybridrl.tasks.rewards import ErrorWatch
+from hybridrl.workers.custody import held_by
 from hybridrl.workers.generator import GeneratorWorker
 from hybridrl.workers.policy import PolicyGroup
 
@@ -148,10 +150,15 @@ class RolloutManager:
             episodes = [episodes_of([group], number) for number, group in enumerate(groups)]
             left_out = sets.too_long.get(name, 0), sets.unscorable.get(name, 0)
             found = evaluation_metrics(episodes, *left_out)
-            batch = Batch.of([each for group in episodes for each in group])
+            batch = batch_of_headers([x for own in episodes for x in own], _places_of(groups))
             log_evaluation(f"eval {name} after step {step}", batch, found, params.max_new_tokens)
             yield name, batch, found
-        self._sleep()
+        # The next step samples from the same weights, so the engines keep them until the trainer's
+        # devices get a call. It must not depend on what the evaluation has left in their caches.
+        if self._is_synced:
+            self._router.call(self._router.drain(), GeneratorWorker.clear_cache)
+            self._policy.resource_pool.before_next_call = self._sleep
+        self._start_background()
 
     def metrics(self, batch: Batch, stats: Mapping[str, Any]) -> dict[str, Any]:
         """Return the step's metrics, with one `logprob_gap` over trained and probed tokens."""
@@ -163,7 +170,7 @@ class RolloutManager:
         return found
 
     def close(self) -> None:
-        self._generates_ahead = False
+        self._generates_ahead, self._policy.resource_pool.before_next_call = False, None
         self._stop_background(raising=False)
 
     def release_devices(self) -> None:
@@ -177,7 +184,7 @@ class RolloutManager:
 
         The KV cache wakes last, once the transfer's buffers are gone and the trainer has offloaded.
         """
-        router = self._router
+        router, self._policy.resource_pool.before_next_call = self._router, None
         with self._stopwatch("reshard"):
             self._stop_background()
             if self._is_synced and version == self._version and not router.lacks_weights:
@@ -234,6 +241,7 @@ class RolloutManager:
 
     def _sleep(self) -> None:
         """Give the trainer its turn: colocated generators sleep, and others may generate ahead."""
+        self._policy.resource_pool.before_next_call = None
         with self._stopwatch("reshard"):
             self._stop_background()
             if self._is_synced and self._sync.is_colocated:
@@ -274,7 +282,7 @@ class RolloutManager:
     def _batch_of(self, groups: Sequence[RolloutGroup]) -> Batch:
         episodes = episodes_of(groups, self._groups_handed_out)
         self._groups_handed_out += len(groups)
-        return Batch.of(episodes)
+        return held_by(self._policy, batch_of_headers(episodes, _places_of(groups)))
 
     def _idle_metrics(self) -> dict[str, float]:
         """Return the shares of time that trainer and generators have idled since the last call."""
@@ -287,3 +295,7 @@ class RolloutManager:
         }
         self._measured_since, self._waited_s, router.busy_s = now, 0, 0
         return found
+
+
+def _places_of(groups: Sequence[RolloutGroup]) -> list[Place]:
+    return [place for group in groups for place in group.places]

@@ -2,19 +2,19 @@
 
 The router outlives steps, and never blocks except in `wait`, `drain` and the calls that use them.
 Only one thread may use it at a time. Its work grows with the calls that end, not with the ranks.
+It sees only the episodes' headers: their bodies go from worker to worker through the object store.
 """
 
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from hybridrl.backends.engine import Request
 from hybridrl.cluster.group import Pending
-from hybridrl.core.batch import Episode
 from hybridrl.core.errors import DeviceMemoryError, WorkerLostError
 from hybridrl.core.redaction import redacted
 from hybridrl.rollout.buffer import RolloutBuffer, RolloutGroup
@@ -22,12 +22,15 @@ from hybridrl.rollout.ranks import Ranks, ReplicaState, WorkerState
 from hybridrl.rollout.scoring import Scoring
 from hybridrl.tasks.rewards import Score
 from hybridrl.tasks.rewards.score import FirstFailures
-from hybridrl.workers.generator import GeneratorGroup, RunnerStatus
-from hybridrl.workers.rewards import RewardsGroup
+from hybridrl.workers.generator import GeneratorGroup, GeneratorReport
+from hybridrl.workers.rewards import Arrival, RewardsGroup, ScorerReport
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_EPISODES_WORTH_MOVING = 64
+"""Groups are scored on their own node, unless it has this many over twice another's load."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,10 @@ class Router:
         buffer: RolloutBuffer,
         scoring: Scoring,
         limits: RoutingLimits,
+        own_scorers: Sequence[int],
     ) -> None:
-        self.generators = generators
+        """`own_scorers` has, for each replica, the rank of the reward worker on its node."""
+        self.generators, self._own_scorers = generators, own_scorers
         self._buffer, self._scoring, self._limits = buffer, scoring, limits
         self.bell = threading.Event()
         """It is set when a call ends, and cleared by `collect`."""
@@ -62,6 +67,8 @@ class Router:
         self._unsynced = set(range(len(generators)))
         self._in_flight, self._watched_at = 0, 0.0
         self._queue: deque[tuple[RolloutGroup, list[Request]]] = deque()
+        self._unplaced: dict[str, RolloutGroup] = {}
+        """The sampled groups whose reward worker has yet to say where it keeps them."""
         self._warn = FirstFailures()
         self.restarts = self.episodes_finished = 0
         self.busy_s = 0.0
@@ -96,8 +103,8 @@ class Router:
         self._collect_episodes()
         while self._scorers.ended:
             scorer = self._scorers.ended.popleft()
-            for key, score in scorer.result if scorer.poll() else ():
-                self._add_score(scorer.held.pop(key), key, score)
+            if scorer.poll():
+                self._add_scores(scorer.held, scorer.result)
             self._scorers.set_load(scorer.rank, len(scorer.held))
 
     def wait(self) -> None:
@@ -188,23 +195,59 @@ class Router:
                 self._restart(replica, error)
                 continue
             replica.is_up = True
-            if isinstance(status := replica.result, RunnerStatus):
+            if isinstance(status := replica.result, GeneratorReport):
                 replica.waiting, self.busy_s = status.waiting, self.busy_s + status.busy_s
-                for key, episode in status.finished:
-                    self._add_episode(replica.held.pop(key), key, episode)
+                self._add_episodes(replica, status)
             self._note_load(replica)
 
-    def _add_episode(self, group: RolloutGroup, key: str, episode: Episode) -> None:
-        for problem in episode.problems:
-            self._warn(problem)
-        group.episodes[key], episode.response = episode, self._scoring.decode(episode)
-        self._in_flight, self.episodes_finished = self._in_flight - 1, self.episodes_finished + 1
-        self._buffer.note_sampled(group)
-        responses, scorer = self._scoring.responses(group, key), self._scorers.least_loaded()
-        assert scorer
-        scorer.unsent += responses
-        scorer.held |= {response.id: group for response in responses}
-        self._scorers.set_load(scorer.rank, len(scorer.held))
+    def _add_episodes(self, replica: ReplicaState, report: GeneratorReport) -> None:
+        """Keep the headers, and tell each group's reward worker where the episodes are."""
+        arrivals: dict[int, Arrival] = {}
+        for key, header in report.headers:
+            for problem in header.problems:
+                self._warn(problem)
+            group = replica.held.pop(key)
+            group.episodes[key] = header
+            self._buffer.note_sampled(group)
+            tasks = []
+            if group.scorer is None:
+                group.scorer, tasks = self._scorer_for(replica), [self._scoring.task(group)]
+            scorer = self._scorers.states[group.scorer]
+            if scorer.rank not in arrivals:
+                assert report.episodes
+                arrivals[scorer.rank] = Arrival(report.episodes, [], [])
+                scorer.unsent.append(arrivals[scorer.rank])
+            arrivals[scorer.rank].keys.append(key)
+            arrivals[scorer.rank].tasks.extend(tasks)
+            scorer.held[key] = group
+            if group.is_sampled:
+                self._unplaced[group.requests[0].id] = group
+            self._scorers.set_load(scorer.rank, len(scorer.held))
+        self._in_flight -= len(report.headers)
+        self.episodes_finished += len(report.headers)
+
+    def _scorer_for(self, replica: ReplicaState) -> int:
+        own, idlest = self._own_scorers[replica.rank], self._scorers.least_loaded()
+        assert idlest
+        is_busy = (
+            len(self._scorers.states[own].held) > 2 * len(idlest.held) + _EPISODES_WORTH_MOVING
+        )
+        return idlest.rank if is_busy else own
+
+    def _add_scores(self, held: dict[str, RolloutGroup], report: ScorerReport) -> None:
+        first = 0
+        for group in map(self._unplaced.pop, report.groups):
+            assert report.bodies
+            group.places = [(report.bodies, first + n) for n in range(len(group.requests))]
+            first += len(group.requests)
+        for key in report.lost:  # It is sampled again.
+            group = held.pop(key)
+            del group.episodes[key]
+            self._buffer.note_sampled(group)
+            self._queue.appendleft((group, [x for x in group.requests if x.id == key]))
+            self.episodes_finished -= 1
+        for key, score in report.scores:
+            self._add_score(held.pop(key), key, score)
 
     def _add_score(self, group: RolloutGroup, key: str, score: Score) -> None:
         if score.error:  # The driver may know secrets that the worker does not.

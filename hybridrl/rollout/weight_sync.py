@@ -8,7 +8,8 @@ from typing import Any
 from hybridrl.backends.engine import Request
 from hybridrl.backends.weight_sync.protocol import Endpoint
 from hybridrl.cluster.group import Pending
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.batch import Batch
+from hybridrl.core.episode import Episode
 from hybridrl.core.sampling import SamplingParams, seed_of
 from hybridrl.rollout.router import Router
 from hybridrl.workers.generator import GeneratorWorker

@@ -18,14 +18,17 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from hybridrl.backends import selection
 from hybridrl.backends.engine import Engine, EngineSettings, Request, StopStrings
+from hybridrl.backends.hf.tokenizer import load_tokenizer
 from hybridrl.backends.weight_sync.protocol import Endpoint, WeightStream
+from hybridrl.cluster import object_store
 from hybridrl.cluster.group import Pending, WorkerGroup
+from hybridrl.cluster.object_store import Handle
 from hybridrl.cluster.worker import Worker
-from hybridrl.core.batch import Episode
+from hybridrl.core.episode import Episode
 from hybridrl.core.processes import working_frame
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.routes import add_routes, routed_tokens
-from hybridrl.core.sampling import Ending, Generate, Turn, seed_of
+from hybridrl.core.sampling import Ending, Generate, Turn, decode_turn, seed_of
 from hybridrl.workers.stall import Stall
 
 T = TypeVar("T")
@@ -57,6 +60,16 @@ class RunnerStatus(NamedTuple):
     finished: list[tuple[str, Episode]]
     waiting: int
     """Episodes that are with their environment, and take no room in the engine."""
+    busy_s: float
+
+
+class GeneratorReport(NamedTuple):
+    """A `RunnerStatus` as the driver gets it."""
+
+    headers: list[tuple[str, Episode]]
+    episodes: Handle | None
+    """The whole episodes, by the request's id."""
+    waiting: int
     busy_s: float
 
 
@@ -185,12 +198,17 @@ class GeneratorWorker(Worker):
         agent: Agent | None,
         call_s: float,
         timeout_s: float | None,
+        tokenizer_folder: str | None = None,
     ) -> None:
         """Start the engine, and put it to sleep.
 
         `stop_strings` are added to every request's own. `advance` returns after about `call_s`.
         `timeout_s` bounds a wait with no progress, and is None under `cluster.debug`.
+        `advance_and_store` decodes with the tokenizer in `tokenizer_folder`.
         """
+        self._stop_tokens = settings.stop_tokens
+        if tokenizer_folder:
+            self._tokenizer = load_tokenizer(tokenizer_folder, settings.source.trust_remote_code)
         self._engine = selection.start_engine(engine, settings)
         self._replica_devices, self._stop_strings = settings.tensor_parallel, stop_strings
         self._agent, self._call_s = agent, call_s
@@ -231,6 +249,17 @@ class GeneratorWorker(Worker):
         self._progress, self._busy_s = progress, busy_s
         return status
 
+    def advance_and_store(self, tasks: Sequence[tuple[Request, Prompt]]) -> GeneratorReport:
+        """Call `advance`, decode what has ended, and leave it in the object store."""
+        finished, waiting, busy_s = self.advance(tasks)
+        for _, episode in finished:
+            # Of several turns the last is judged, which its environment has decoded.
+            if not any(each["role"] == "assistant" for each in episode.turns):
+                tokens = episode.tokens[episode.loss_mask.argmax() :].tolist()
+                episode.response = decode_turn(self._tokenizer, tokens, self._stop_tokens)
+        stored = object_store.put(dict(finished)) if finished else None
+        return GeneratorReport([(k, x.header()) for k, x in finished], stored, waiting, busy_s)
+
     def probe(self, requests: Sequence[Request]) -> list[Episode]:
         """Sample `requests` at once, ahead of the episodes, to compare engine and trainer."""
         self._hold_episodes()
@@ -251,6 +280,10 @@ class GeneratorWorker(Worker):
         first = self.rank * self._replica_devices
         own = endpoints[first : first + self._replica_devices]
         self._engine.update_weights(WeightStream(own), version)
+
+    def clear_cache(self) -> None:
+        self._hold_episodes()
+        self._engine.clear_cache()
 
     def wake_cache(self) -> None:
         self._engine.wake_cache()
@@ -292,5 +325,7 @@ class GeneratorWorker(Worker):
 
 
 class GeneratorGroup(WorkerGroup[GeneratorWorker]):
-    def advance(self, rank: int, tasks: Sequence[tuple[Request, Prompt]]) -> Pending[RunnerStatus]:
-        return self.call(rank, GeneratorWorker.advance, tasks)
+    def advance(
+        self, rank: int, tasks: Sequence[tuple[Request, Prompt]]
+    ) -> Pending[GeneratorReport]:
+        return self.call(rank, GeneratorWorker.advance_and_store, tasks)

@@ -16,9 +16,11 @@ from hybridrl.cluster.group import Pending
 from hybridrl.cluster.pool import ResourcePool
 from hybridrl.cluster.worker import Worker
 from hybridrl.core.balancing import Size, kept_together
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.batch import Batch
+from hybridrl.core.episode import Episode
 from hybridrl.core.microbatch import ModelOutput, Objective
 from hybridrl.workers.context import Context
+from hybridrl.workers.custody import stored
 from hybridrl.workers.role import Role
 
 # The last ids of a large vocabulary are special or unused, so a step seldom brings them.
@@ -120,8 +122,8 @@ class TrainedWorker(ModelWorker):
         sampling, should_stop = self.context.sampling, self.should_abandon_call
         logprobs, _, kept_log_mass, _ = self.trainer.forward(batch, sampling, False, should_stop)
         assert logprobs is not None and kept_log_mass is not None
-        return batch.only().with_tokens(
-            old_logprobs=spread(batch, logprobs), kept_log_mass=spread(batch, kept_log_mass)
+        return stored(
+            batch, old_logprobs=spread(batch, logprobs), kept_log_mass=spread(batch, kept_log_mass)
         )
 
     def dry_run(self, prompt_tokens: int, new_tokens: int, group_size: int, groups: int) -> None:
@@ -202,7 +204,7 @@ class TrainedGroup(Role[T]):
         assert training
         objective, lr = training.objective, training.schedule(step - training.first_step + 1)
         updates, metrics = training.algorithm.plan_step(batch, step, objective, self._old_logprobs)
-        self.broadcast(TrainedWorker.expect_updates, step, len(updates))
+        self.post(TrainedWorker.expect_updates, step, len(updates))
         calls, watchdog = [], self.resource_pool.watchdog
         for rows in updates:
             may_stop = watchdog.may_abandon

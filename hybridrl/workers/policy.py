@@ -13,6 +13,7 @@ from hybridrl.cluster.rendezvous import Rendezvous
 from hybridrl.core.batch import Batch
 from hybridrl.core.devices import one_thread
 from hybridrl.workers.context import Context
+from hybridrl.workers.custody import stored
 from hybridrl.workers.model import TrainedGroup, TrainedWorker, Training
 from hybridrl.workers.relay import join_broadcast, open_sender
 
@@ -25,7 +26,7 @@ class PolicyWorker(TrainedWorker):
     def base_logprobs(self, batch: Batch) -> Batch:
         """Score the batch without the LoRA adapters, since the frozen weights are the reference."""
         with self.trainer.without_adapters():
-            return batch.only().with_tokens(reference_logprobs=self.score_tokens(batch))
+            return stored(batch, reference_logprobs=self.score_tokens(batch))
 
     def open_endpoint(self) -> Endpoint:
         self._sender = open_sender(self, self.context)

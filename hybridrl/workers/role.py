@@ -44,7 +44,7 @@ class Role(WorkerGroup[W]):
 
     def mark_step_started(self) -> None:
         """Tell the workers that their state belongs to no step until this one ends."""
-        self.broadcast(Worker.mark_step_started)
+        self.post(Worker.mark_step_started)
 
 
 def annotated(batch: Batch, roles: Sequence[Role[Any]]) -> Batch:

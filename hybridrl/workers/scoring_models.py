@@ -6,17 +6,19 @@ from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.hf.tokenizer import load_tokenizer
 from hybridrl.cluster.group import Pending
 from hybridrl.cluster.pool import ResourcePool
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.batch import Batch
+from hybridrl.core.episode import Episode
 from hybridrl.core.errors import RunError
 from hybridrl.tasks.data.messages import continued, without_tool_role
 from hybridrl.workers.context import Context
+from hybridrl.workers.custody import stored
 from hybridrl.workers.model import ModelWorker, TrainedGroup, TrainedWorker
 from hybridrl.workers.role import Role
 
 
 class ReferenceWorker(ModelWorker):
     def logprobs(self, batch: Batch) -> Batch:
-        return batch.only().with_tokens(reference_logprobs=self.score_tokens(batch))
+        return stored(batch, reference_logprobs=self.score_tokens(batch))
 
 
 class ReferenceGroup(Role[ReferenceWorker]):

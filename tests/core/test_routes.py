@@ -2,8 +2,8 @@ import pickle
 
 import numpy as np
 
-from hybridrl.core.batch import Batch, Episode
-from hybridrl.core.routes import add_routes, share_prompt_routes, without_routes
+from hybridrl.core.batch import Batch, Episode, without_routes
+from hybridrl.core.routes import add_routes, share_prompt_routes
 
 
 def sampled(expert, version=0, prompt=4, layers=1):

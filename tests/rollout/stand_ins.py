@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import MappingProxyType, SimpleNamespace
 
 from hybridrl import Pending
+from hybridrl.cluster.object_store import Handle
 from hybridrl.core.batch import Episode
 from hybridrl.core.config.reward import RewardSettings
 from hybridrl.core.errors import RunError, WorkerLostError
@@ -20,7 +21,8 @@ from hybridrl.rollout.router import Router, RoutingLimits
 from hybridrl.rollout.scoring import Scoring
 from hybridrl.rollout.source import Position
 from hybridrl.tasks.rewards import Score, Scorer
-from hybridrl.workers.generator import GeneratorWorker, RunnerStatus
+from hybridrl.workers.generator import GeneratorReport, GeneratorWorker
+from hybridrl.workers.rewards import OpenGroups
 
 
 def length_of(index, number):
@@ -53,6 +55,20 @@ class Network:
             self.tick()
 
 
+class Mortal(Handle):
+    """Stored episodes, which are lost with their generator."""
+
+    def __init__(self, generator, episodes):
+        super().__init__(episodes)
+        self.generator = generator
+
+    def fetch(self):
+        if self.generator not in (cluster := self.generator.cluster).generators.workers:
+            cluster.events.append("lost")
+            raise WorkerLostError("Tokens were lost.")
+        return super().fetch()
+
+
 class Generator:
     """Adds a token to each episode in a call: the version of the weights that it was sent."""
 
@@ -69,7 +85,9 @@ class Generator:
         for episode, _ in self.open.values():
             episode.add_sampled([self.weights], [-1.0], self.version)
         ended = [key for key, (episode, length) in self.open.items() if episode.sampled == length]
-        return RunnerStatus([(key, self.open.pop(key)[0]) for key in ended], 0, 0)
+        episodes = {key: self.open.pop(key)[0] for key in ended}
+        headers = [(key, episode.header()) for key, episode in episodes.items()]
+        return GeneratorReport(headers, Mortal(self, episodes), 0, 0)
 
     def sleep(self):
         self.weights = None
@@ -80,7 +98,7 @@ class Generator:
     def wake_weights(self):
         pass
 
-    wake_cache = wake_weights
+    wake_cache = clear_cache = wake_weights
 
 
 class Generators:
@@ -119,18 +137,19 @@ class Generators:
 class Rewards:
     def __init__(self, cluster, reward):
         self.cluster, self.reward, self.open = cluster, reward, [[], []]
+        self.groups = [OpenGroups() for _ in self.open]
 
     def __len__(self):
         return len(self.open)
 
-    def advance(self, rank, responses):
-        self.cluster.events += ["score"] * len(responses)
-        self.open[rank] += responses
+    def advance(self, rank, arrivals):
+        self.cluster.events += ["score" for each in arrivals for _ in each.keys]
 
         def work():
-            self.cluster.network.random.shuffle(queue := self.open[rank])
+            responses, report = self.groups[rank].add(arrivals)
+            self.cluster.network.random.shuffle(queue := self.open[rank] + responses)
             self.open[rank] = queue[3:]
-            return [(each.id, Score(self.reward(each))) for each in queue[:3]]
+            return report._replace(scores=[(x.id, Score(self.reward(x))) for x in queue[:3]])
 
         return self.cluster.network.later(work)
 
@@ -180,16 +199,18 @@ class Cluster:
             Backlog(per_step, staleness, steps, start),
         )
         buffer = RolloutBuffer(Prompts(), backlog, params, seed, rounds, limits.max_concurrent)
-        scoring = Scoring(Scorer([RewardSettings(name="format")]), SimpleNamespace(decode=str))
+        scoring = Scoring(Scorer([RewardSettings(name="format")]))
         limits = replace(limits, max_restarts=10**6 if dedicated else 0)
         self.generators = Generators(self, replicas)
-        self.router = Router(self.generators, Rewards(self, reward), buffer, scoring, limits)
+        rewards, nodes = Rewards(self, reward), [rank % 2 for rank in range(replicas)]
+        self.router = Router(self.generators, rewards, buffer, scoring, limits, nodes)
         sync = SimpleNamespace(is_colocated=not dedicated, connect=lambda _: [], send=self._send)
         surroundings = Display(live=False), Stopwatch(), self.network
         self.rollouts = TakingTurns(
             buffer, self.router, sync, None, Prompts(), params, *surroundings
         )
-        self.rollouts.connect(SimpleNamespace(ready=Pending.of(None)))
+        self.pool = SimpleNamespace(processes=[], before_next_call=None)
+        self.rollouts.connect(SimpleNamespace(ready=Pending.of(None), resource_pool=self.pool))
 
     def _send(self, policy, pids):
         self.events.append("send")

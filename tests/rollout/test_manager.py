@@ -42,13 +42,14 @@ def test_under_delays_deaths_and_resumes_the_bound_holds_and_no_prompt_is_lost(f
             trained += indexes
             seen["spanning"] += sum(len(each[1:].unique()) > 1 for each in batch.split("versions"))
             seen["overtaken"] += trained != sorted(trained)
+            seen["lost"] += "lost" in cluster.events
             seen["deaths"] += cluster.router.restarts
             if chance.random() < 0.15:
                 start = cluster.rollouts.position
                 seen["owed"] += len(start.owed)
                 cluster = Cluster(steps, seed=seed, start=start, **settings)
         assert sorted(trained) == list(range(steps * settings["per_step"])), seed
-    assert all(seen[name] for name in ("spanning", "overtaken", "deaths", "owed")), seen
+    assert all(seen[name] for name in ("spanning", "overtaken", "deaths", "lost", "owed")), seen
 
 
 def test_the_router_looks_only_at_replicas_whose_call_has_ended(monkeypatch):
@@ -140,6 +141,27 @@ def test_weights_that_were_published_and_not_used_are_not_taken_for_the_next_ste
     cluster.rollouts.publish()
     batch = cluster.step(2)
     assert batch["tokens"][batch["loss_mask"]].unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("dedicated", [False, True])
+def test_the_step_after_an_evaluation_samples_from_the_weights_that_the_engines_hold(dedicated):
+    cluster = Cluster(2, dedicated=dedicated)
+    cluster.step(1)
+    cluster.weights = 1
+    list(cluster.rollouts.evaluate(1))
+    batch = cluster.step(2)
+    assert cluster.events.count("send") == cluster.events.count("clear_cache done") == 2
+    assert batch["tokens"][batch["loss_mask"]].unique().tolist() == [1]
+
+
+def test_a_call_to_the_trainers_after_an_evaluation_finds_the_engines_asleep():
+    cluster = Cluster(1)
+    cluster.weights = 0
+    list(cluster.rollouts.evaluate(0))
+    cluster.pool.before_next_call()
+    assert cluster.events.count("sleep done") == 2
+    cluster.step(1)
+    assert cluster.events.count("send") == 2
 
 
 def test_a_loop_that_skips_a_batch_is_told_so():

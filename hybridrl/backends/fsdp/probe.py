@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.batch import Batch
+from hybridrl.core.episode import Episode
 
 _PROMPT_TOKENS, _RESPONSE_TOKENS = 6, (6, 6, 4)
 _SMALL, _LARGE = 2.0**-10, 2.0**15  # Every floating-point type holds these exactly.

@@ -138,6 +138,9 @@ class TransformersEngine:
             if unwritten:
                 raise WeightUpdateError(f"The update left {', '.join(unwritten)} unwritten.")
 
+    def clear_cache(self) -> None:
+        pass  # Nothing is kept of a request that has ended.
+
     def wake_cache(self) -> None:
         pass  # The cache is made when the first request is admitted.
 

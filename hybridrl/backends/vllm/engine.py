@@ -229,8 +229,12 @@ class VllmEngine:
         errors = self._engine.collective_rpc("receive_weights", args=(weights, self._shapes))
         for error in filter(None, errors):
             raise error
+        self.clear_cache()
+
+    @_noticing_deaths
+    def clear_cache(self) -> None:
         if not self._engine.reset_prefix_cache():
-            raise WeightUpdateError("vLLM kept cached keys and values of the old weights.")
+            raise WeightUpdateError("vLLM kept cached keys and values that it was told to forget.")
 
     @_noticing_deaths
     def wake_cache(self) -> None:

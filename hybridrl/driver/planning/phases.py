@@ -18,6 +18,8 @@ _FRAGMENTATION_SHARE = 0.05
 
 # Python, PyTorch and transformers, before any tensor.
 _PROCESS_BYTES = 384 * MIB
+# A token's arrays and text, with the fields that roles add, and its part of a logged line.
+_STORED_TOKEN_BYTES, _LOGGED_TOKEN_BYTES = 32, 40
 
 
 def plan_with(job: Job, choices: ResolvedConfig) -> Plan:
@@ -33,6 +35,7 @@ def plan_with(job: Job, choices: ResolvedConfig) -> Plan:
         placements=placements,
         host={
             "checkpoint staging": checkpoint,
+            "object store": _object_store_bytes(job),
             "offloaded": _offloaded(job, choices),
             "processes": _PROCESS_BYTES * (1 + choices.devices + generators),
         },
@@ -42,6 +45,17 @@ def plan_with(job: Job, choices: ResolvedConfig) -> Plan:
         engine_replicas=job.engine_replicas,
         devices_per_replica=job.recipe.rollout.tensor_parallel,
         notes=job.notes,
+    )
+
+
+def _object_store_bytes(job: Job) -> int:
+    """Count the episodes in flight, the trainers' two latest batches, and one rollout log."""
+    rollout, policy = job.recipe.rollout, job.shapes["policy"]
+    tokens = rollout.prompts_per_step * rollout.group_size * job.trajectory_tokens
+    experts = policy.layers * policy.routed_width // policy.width
+    routes = experts * (1 + (policy.experts > 256)) * job.recipe.train.routing_replay
+    return tokens * (
+        (rollout.max_staleness + 3) * (_STORED_TOKEN_BYTES + routes) + _LOGGED_TOKEN_BYTES
     )
 
 

@@ -172,7 +172,7 @@ class Display:
         self,
         step: int,
         prompt: Sequence[Mapping[str, Any]],
-        response: str,
+        response: Callable[[], str],
         reward: float,
         answer: Any = None,
     ) -> None:
@@ -181,7 +181,7 @@ class Display:
         if step >= due_step and now >= due_s:
             self._next_sample = step + _SAMPLE_EVERY_STEPS, now + _SAMPLE_EVERY_S
             asked = str(prompt[-1].get("content")) if prompt else ""
-            quoted = [*_quoted("  > ", asked, 300), *_quoted("  | ", response, 600)]
+            quoted = [*_quoted("  > ", asked, 300), *_quoted("  | ", response(), 600)]
             quoted += [] if answer is None else _quoted("  expected: ", str(answer), 200)
             log.info("\n".join([f"a sample, with reward {reward:.3g}:", *quoted]))
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.batch import Batch
+from hybridrl.core.episode import Episode
 from hybridrl.outputs.monitoring.diagnoses import FEW_REUSED
 from hybridrl.outputs.monitoring.statistics import counted, is_accuracy, mean, parts_of, summarise
 
@@ -21,7 +22,7 @@ _FAILURES = ("timeout", "error", "unscored", "crash", "memory")
 
 
 def batch_metrics(batch: Batch) -> dict[str, Any]:
-    lengths = batch.per_row(batch["loss_mask"])
+    lengths = batch.sums("loss_mask")
     rewards = batch["reward"].tolist()
     groups, sources = defaultdict(set), defaultdict(list)
     parts = parts_of(batch["reward_parts"], batch["failed_parts"])
@@ -49,7 +50,7 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
         **{f"scoring/{status}": statuses[status] for status in _FAILURES},
         "groups/equal_rewards": mean(len(each) < 2 for each in groups.values()),
         "response/count": len(batch),
-        "sampler_entropy": -float(batch.per_row(batch["logprobs"]).sum() / lengths.sum()),
+        "sampler_entropy": -float(batch.sums("logprobs").sum() / lengths.sum()),
         "response/length": float(lengths.mean()),
         "response/truncated": mean(reason == "length" for reason in batch["finish_reason"]),
         "tokens/sampled": int(lengths.sum()),
@@ -57,22 +58,22 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
     for source, rows in sources.items():
         metrics[f"source/{source}/reward"] = mean(rewards[row] for row in rows)
         metrics |= of_the_main_part(rows, f"source/{source}")
-    if any(batch["turns"]):
-        roles = Counter(message["role"] for turns in batch["turns"] for message in turns)
-        errors = sum("error" in message for turns in batch["turns"] for message in turns)
+    if any(chats := batch.abridged("turns")):
+        roles = Counter(message["role"] for turns in chats for message in turns)
+        errors = sum("error" in message for turns in chats for message in turns)
         metrics["response/turns"] = roles["assistant"] / len(batch)
         metrics["tools/calls"] = roles["tool"] / len(batch)
         metrics["tools/error_share"] = errors / roles["tool"] if roles["tool"] else None
-    if any(batch["calls"]) or any(batch["refused_calls"]):
+    if any(batch.abridged("calls")) or any(batch["refused_calls"]):
         metrics |= _call_metrics(batch)
     if "advantages" in batch:
-        taught = batch["group"][batch.per_row(batch["advantages"].abs()) > 0]
+        taught = batch["group"][batch.has_advantage()]
         metrics["groups/no_signal"] = 1 - len(taught.unique()) / len(groups)
     if "reference_logprobs" in batch:
-        difference = batch.per_row(batch["logprobs"] - batch["reference_logprobs"])
+        difference = batch.sums("logprobs") - batch.sums("reference_logprobs")
         metrics["kl"] = float(difference.sum() / lengths.sum())
     if "token_rewards" in batch:
-        metrics["reward/token_rewards"] = float(batch.per_row(batch["token_rewards"]).mean())
+        metrics["reward/token_rewards"] = float(batch.sums("token_rewards").mean())
     for name in batch.names:
         if name.startswith("metrics/"):
             metrics[name.removeprefix("metrics/")] = mean(torch.as_tensor(batch[name]).tolist())
@@ -81,16 +82,17 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
 
 def _call_metrics(batch: Batch) -> dict[str, Any]:
     """Count agents' calls. A call could reuse all of its prompt, or all that the last one had."""
-    pairs = [pair for calls in batch["calls"] for pair in itertools.pairwise(calls)]
+    episodes = batch.abridged("calls")
+    pairs = [pair for calls in episodes for pair in itertools.pairwise(calls)]
     most = [min(x["prompt_tokens"] + x["tokens"], y["prompt_tokens"]) for x, y in pairs]
     reused = sum(min(call["reused"], own) for (_, call), own in zip(pairs, most, strict=True))
     metrics: dict[str, Any] = {
-        "calls/count": mean(map(len, batch["calls"])),
-        "calls/branches": mean(map(len, batch.branches())),
+        "calls/count": mean(map(len, episodes)),
+        "calls/branches": mean(shape.branches for shape in batch.shapes()),
         "calls/refused": sum(batch["refused_calls"]),
         "calls/reused": reused / sum(most) if pairs else None,
     }
-    numbered = (each for calls in batch["calls"] for each in enumerate(calls, 1))
+    numbered = (each for calls in episodes for each in enumerate(calls, 1))
     parted = next(((n, call) for n, call in numbered if "parting" in call), None)
     if parted and reused < FEW_REUSED * sum(most):
         number, call = parted
@@ -104,9 +106,10 @@ def _call_metrics(batch: Batch) -> dict[str, Any]:
 
 def staleness_metrics(batch: Batch, step: int) -> dict[str, float]:
     """Return by how many steps the sampled tokens lag the policy that trains on them."""
-    lags = step - 1 - batch["versions"][batch["loss_mask"]]
+    tokens = float(batch.sums("loss_mask").sum())
+    lag = ((step - 1) * tokens - float(batch.sums("versions").sum())) / tokens
     oldest, _ = min(batch["version_range"])
-    return {"staleness/mean": float(lags.double().mean()), "staleness/max": step - 1 - oldest}
+    return {"staleness/mean": lag, "staleness/max": step - 1 - oldest}
 
 
 def evaluation_metrics(

@@ -154,8 +154,9 @@ def start_clock(worker: Any) -> str:
     return socket.gethostname()
 
 
-def read_clock(worker: Any) -> float:
-    return _clocks[worker].take_seconds()
+def readings() -> tuple[dict[str, int], dict[int, float]]:
+    """Return this process's memory, and the seconds in its layers by the rank that it has."""
+    return memory_in_use(), {worker.rank: clock.take_seconds() for worker, clock in _clocks.items()}
 
 
 def rank_metrics(seconds: Sequence[float]) -> dict[str, float]:

@@ -15,7 +15,8 @@ import numpy as np
 from torch import Tensor
 
 from hybridrl.core import run_files
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.batch import Batch
+from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
 from hybridrl.core.run_files import json_line
 from hybridrl.outputs.monitoring.logged_rows import by_episode, parsed, row_fields
@@ -35,8 +36,16 @@ def file_of(folder: Path, step: int) -> Path:
     return folder / f"{run_files.step_name(step)}.jsonl"
 
 
-def lines_of(batch: Batch) -> Iterator[str]:
-    columns = {"episode": range(len(batch)), **{name: batch[name] for name in _HEADER_KEYS}}
+def logged_fields(batch: Batch) -> Batch:
+    """Keep only what `lines_of` reads."""
+    others = "turn_rewards", "extra_reward", "advantages"
+    kept = batch.only(*_HEADER_KEYS, *_TOKEN_KEYS, *_ROW_KEYS, *_AGENT_KEYS, *others)
+    return kept.without("model_inputs")
+
+
+def lines_of(batch: Batch, first_episode: int = 0) -> Iterator[str]:
+    numbers = range(first_episode, first_episode + len(batch))
+    columns = {"episode": numbers, **{name: batch[name] for name in _HEADER_KEYS}}
     if "extra_reward" in batch:  # The part of `reward` that other roles gave.
         columns["extra_reward"] = batch["extra_reward"]
     if "advantages" in batch:  # Where it differs from token to token, this is the mean.

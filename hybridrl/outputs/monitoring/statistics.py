@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hybridrl.core.failures import failed
 
 if TYPE_CHECKING:
-    from hybridrl.core.batch import Episode
+    from hybridrl.core.episode import Episode
 
 _OF_THE_FORM = {"format", "length", "final_answer", "no_verifier"}
 """These parts may give 0 or 1, and say nothing of right or wrong."""

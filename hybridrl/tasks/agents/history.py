@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridrl.core.batch import Episode
+from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
 from hybridrl.core.routes import ROUTES, copy_routes
 from hybridrl.core.sampling import Ending, Turn

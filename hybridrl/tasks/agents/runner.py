@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from hybridrl.core import plugins
-from hybridrl.core.batch import Episode
 from hybridrl.core.config.environment import EnvironmentSettings
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.config.reward import AUTO
+from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.sampling import Generate, seed_of

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from hybridrl.core.batch import Episode
+from hybridrl.core.episode import Episode
 from hybridrl.core.redaction import redacted
 from hybridrl.core.sampling import Ending, Generate, Turn, seed_of
 from hybridrl.tasks.agents.calls import Call, Refusal, Reply

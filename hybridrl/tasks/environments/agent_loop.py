@@ -14,9 +14,9 @@ from typing import Any
 
 import cloudpickle
 
-from hybridrl.core.batch import Episode
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.environment import EnvironmentSettings
+from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.redaction import redacted

@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from hybridrl.core.batch import Episode
+from hybridrl.core.episode import Episode
 from hybridrl.core.errors import HybridRLError, InputError, RunError
 from hybridrl.core.plugins import SerializedCode
 from hybridrl.core.redaction import redacted

@@ -38,7 +38,7 @@ def screen(monkeypatch):
 def test_what_a_model_wrote_stays_text_under_the_live_bars(screen):
     terminal, shown = screen(), Display()
     with shown.activity("generate", 4):
-        shown.sample(1, [{"content": HOSTILE}], f"{HOSTILE}\rstep 9/9\nstep 9/9", 1.0)
+        shown.sample(1, [{"content": HOSTILE}], lambda: f"{HOSTILE}\rstep 9/9\nstep 9/9", 1.0)
         logging.getLogger("hybridrl").warning(HOSTILE)
     output = terminal.getvalue()
     assert "generating" in output and output.count(SPELT_OUT) == 3

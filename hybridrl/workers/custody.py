@@ -1,0 +1,85 @@
+"""The work on a step's stored tokens that the trainers do in the driver's place."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from hybridrl.cluster import object_store
+from hybridrl.cluster.group import Pending, WorkerGroup
+from hybridrl.cluster.object_store import Handle
+from hybridrl.cluster.worker import Worker
+from hybridrl.core.batch import Batch
+from hybridrl.core.stored import Place, relocated, stored_sources, with_stored_fields
+from hybridrl.outputs.monitoring import rollout_log
+
+_TOKENS_PER_PIECE = 2**16
+
+
+def holders_of(group: WorkerGroup[Any]) -> set[str]:
+    return {process.key for process in group.resource_pool.processes}
+
+
+def held_by(group: WorkerGroup[Any], batch: Batch) -> Batch:
+    """Have the group's ranks take over the batch's stored fields.
+
+    A step cannot be undone once it has moved a weight, so from then on it must need nothing from a
+    process that can die without the trainers.
+    """
+    safe = {None, *holders_of(group)}
+    for source in stored_sources(batch):
+        places = source["place"]
+        if any(stored.holder not in safe for stored, _ in places):
+            pieces = _pieces(source)
+            calls = [
+                group.call(number % len(group), _take_over, places[rows.start : rows.stop])
+                for number, rows in enumerate(pieces)
+            ]
+            pairs = zip(Pending.all(calls).result(), pieces, strict=True)
+            moved = [(stored, row) for stored, rows in pairs for row in range(len(rows))]
+            batch = relocated(batch, source, moved)
+    return batch
+
+
+def log_of(group: WorkerGroup[Any], batch: Batch) -> Pending[Iterator[Any]]:
+    """Have the group's ranks make the batch's rollout log. Gives its bytes, piece by piece."""
+    logged = rollout_log.logged_fields(batch)
+    calls = [
+        group.call(number % len(group), _make_log, logged.select(rows), rows.start)
+        for number, rows in enumerate(_pieces(batch))
+    ]
+    return Pending.all(calls).then(_contents)
+
+
+def stored(batch: Batch, **fields: Tensor) -> Batch:
+    """Return float32 token fields for the batch's rows, as a result that stays in the store."""
+    whole = batch.with_tokens(**fields)
+    columns = [[row.float().numpy() for row in whole.split(name)] for name in fields]
+    rows = [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
+    sums = {name: batch.per_row(values).tolist() for name, values in fields.items()}
+    return with_stored_fields(batch.only(), object_store.put(rows), sums, "float32")
+
+
+def _pieces(batch: Batch) -> list[range]:
+    """Cut the rows into runs of whole groups, each small enough not to hold a rank up."""
+    groups, pieces, start, tokens = batch["group"].tolist(), [], 0, 0
+    for end, length in enumerate(batch["length"].tolist(), 1):
+        tokens += length
+        if end == len(groups) or (tokens >= _TOKENS_PER_PIECE and groups[end] != groups[end - 1]):
+            pieces.append(range(start, end))
+            start, tokens = end, 0
+    return pieces
+
+
+def _take_over(_: Worker, places: Sequence[Place]) -> Handle:
+    return object_store.put([source.fetch()[index] for source, index in places])
+
+
+def _make_log(_: Worker, batch: Batch, first_episode: int) -> Handle:
+    return object_store.put_bytes("".join(rollout_log.lines_of(batch, first_episode)).encode())
+
+
+def _contents(pieces: list[Handle]) -> Iterator[Any]:
+    for piece in pieces:
+        with piece.opened() as data:
+            yield data
