@@ -36,7 +36,7 @@ from hybridrl.driver import build
 from hybridrl.workers.generator import GeneratorWorker
 
 GROUPS_PER_RANK, GROUP_SIZE, VOCABULARY = 2, 8, 1024
-WARM_STEPS, MEASURED_STEPS = 2, 10
+WARM_STEPS, MEASURED_STEPS = 2, 5
 Figures = dict[str, float]
 
 

@@ -42,14 +42,13 @@ def test_under_delays_deaths_and_resumes_the_bound_holds_and_no_prompt_is_lost(f
             trained += indexes
             seen["spanning"] += sum(len(each[1:].unique()) > 1 for each in batch.split("versions"))
             seen["overtaken"] += trained != sorted(trained)
-            seen["lost"] += "lost" in cluster.events
             seen["deaths"] += cluster.router.restarts
             if chance.random() < 0.15:
                 start = cluster.rollouts.position
                 seen["owed"] += len(start.owed)
                 cluster = Cluster(steps, seed=seed, start=start, **settings)
         assert sorted(trained) == list(range(steps * settings["per_step"])), seed
-    assert all(seen[name] for name in ("spanning", "overtaken", "deaths", "lost", "owed")), seen
+    assert all(seen[name] for name in ("spanning", "overtaken", "deaths", "owed")), seen
 
 
 def test_the_router_looks_only_at_replicas_whose_call_has_ended(monkeypatch):
@@ -91,6 +90,31 @@ def test_a_dead_replicas_groups_go_to_the_others(caplog):
     assert {index for rank, index in cluster.given if rank == 1} == {0, 1, 2, 3}
     assert "generator rank 0 died. Its 2 groups go to" in caplog.text
     assert cluster.rollouts._metrics["restarts/generator"] == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_episodes_that_die_with_their_replica_before_they_are_scored_are_sampled_again(seed):
+    cluster = Cluster(1, per_step=4, dedicated=True, seed=seed)
+    advance = cluster.generators.workers[0].advance
+
+    def dying(tasks):
+        if (report := advance(tasks)).headers:
+            cluster.generators.workers[0] = None
+        return report
+
+    cluster.generators.workers[0].advance = dying
+    batch = cluster.step(1)
+    assert "lost" in cluster.events and prompts_of(batch) == [0, 1, 2, 3]
+    assert (batch["length"] - 1).tolist() == [length_of(i, n) for i in range(4) for n in (0, 1)]
+
+
+def test_a_group_is_scored_on_its_own_node_unless_that_is_far_busier():
+    def scorers(per_step):
+        cluster = Cluster(1, per_step=per_step, replicas=1, limits=RoutingLimits(999))
+        cluster.step(1)
+        return {each.rank for each in cluster.router._scorers.states if each.result}
+
+    assert scorers(8) == {0} and scorers(100) == {0, 1}
 
 
 def test_the_death_of_a_colocated_replica_is_left_to_the_supervisor():

@@ -1,6 +1,7 @@
 """`report.html`: one file that needs no network, made from the run's folder alone."""
 
 import base64
+import functools
 import hashlib
 import itertools
 import json
@@ -155,7 +156,7 @@ def contents_of(folder: Path) -> dict[str, Any]:
         "measures": {name: history.measure_of(name) for name in history.eval_sets},
         "graded": history.count("reward/score") > history.count("reward/correct"),
         "evaluations": {name: _changes(folder, history, name) for name in history.eval_sets},
-        "rollouts": {int(path.stem): list(_groups(path)) for path in _spread(files, _STEPS)},
+        "rollouts": {int(path.stem): _groups_of(path) for path in _spread(files, _STEPS)},
     }
     columns = {
         printable(name): curve_of(*each, history.step) for name, each in history.columns.items()
@@ -189,6 +190,20 @@ def _spread(items: Sequence[T], most: int) -> list[T]:
     while len(items[:-1:stride]) >= most:
         stride *= 2
     return [*items[:-1:stride], *items[-1:]]
+
+
+def _groups_of(path: Path) -> list[dict[str, Any]]:
+    try:
+        found = path.stat()
+    except OSError:  # The run has just thinned its rollouts.
+        return []
+    return _remembered_groups(path, (found.st_ino, found.st_mtime_ns, found.st_size))
+
+
+@functools.lru_cache(2 * _STEPS)
+def _remembered_groups(path: Path, _version: object) -> list[dict[str, Any]]:
+    """Parse a file only once, since a live report would otherwise keep the driver busy."""
+    return list(_groups(path))
 
 
 def _groups(path: Path) -> Iterator[dict[str, Any]]:
