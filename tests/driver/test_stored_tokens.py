@@ -5,13 +5,15 @@ import os
 import pickle
 import signal
 
+import torch
+
 import hybridrl
 from hybridrl.cluster import object_store
 from hybridrl.workers import custody
-from tests.runs import EXAM, assert_identical, rollouts, toy_recipe, train
+from tests.runs import EXAM, rollouts, toy_recipe, train, weights
 
 SETTINGS = {
-    "train": {"steps": 3, "updates_per_step": 2},
+    "train": {"steps": 3, "updates_per_step": 2, "optimizer": "sgd", "lr": 0.05},
     "algorithm.kl_coef": 0.1,
     "data.eval": [EXAM],
     "eval.every": 1,
@@ -53,8 +55,10 @@ def test_the_driver_reads_no_token_and_a_step_outlives_the_workers_that_sampled_
     recipe = toy_recipe(tiny_model(), tmp_path / "ray", SETTINGS, {"cluster.devices": 1})
     run = hybridrl.train(recipe, loop)
     assert "Starting the workers again after step 3" in caplog.text
-    assert_identical(run, expected)
+    torch.testing.assert_close(weights(run / "model"), weights(expected / "model"))
     for step, batch in pickle.loads(pickle.dumps(kept)).items():  # Ray has ended.
         logged = rollouts(run, step)
+        for key in ("episode", "tokens", "loss_mask", "response", "reward", "advantage"):
+            assert [x[key] for x in logged] == [x[key] for x in rollouts(expected, step)]
         assert [x.tolist() for x in batch.split("tokens")] == [x["tokens"] for x in logged]
         assert batch["response"] == [x["response"] for x in logged]
