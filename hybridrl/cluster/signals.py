@@ -14,6 +14,7 @@ from hybridrl.core.processes import WEIGHTS, handle_stop_signals
 
 _ONE_SIGNAL_S = 1.0
 """`timeout`, for one, signals a process and then its group. That is no second Ctrl-C."""
+_IMPORT_MACHINERY, _AGAIN_S = "<frozen importlib._bootstrap>", 0.01
 _STOPPING = (
     b"\nStopping. The last finished step will be saved. Another Ctrl-C would end the run without "
     b"saving it.\n"
@@ -45,6 +46,10 @@ def stop_on_signals() -> Iterator[threading.Event]:
                 raise Interrupted
             if _abandoning and _abandoning.pop()(frame):
                 raise StopRequested("Your code in the driver was interrupted.")
+            return
+        if frame and frame.f_code.co_filename == _IMPORT_MACHINERY and not _saving_first.is_set():
+            # An exception here could be ignored, or leave a lock that another thread waits for.
+            threading.Timer(_AGAIN_S, signal.pthread_kill, (threading.get_ident(), number)).start()
             return
         first, first_s = number, time.monotonic()
         stop.set()
