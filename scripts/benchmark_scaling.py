@@ -183,17 +183,22 @@ def token_run(new_tokens: int, folder: Path) -> Figures:
     figures: Figures = {}
 
     def loop(run: hybridrl.Run) -> None:
-        clocks, before = [], psutil.Process().memory_info().rss
-        Path("/proc/self/clear_refs").write_text("5")  # The peak is measured from here on.
+        clocks, before = [], 0
         for step in run.remaining_steps():
-            batch = run.algorithm.with_advantages(run.annotate(run.rollouts.next_batch()))
+            # A first step of one group loads the code, and the peak is measured from its end.
+            source = run.rollouts
+            batch = source.next_batch() if before else source.sample(source.next_prompts()[:1])
+            batch = run.algorithm.with_advantages(run.annotate(batch))
             run.record(step, batch, run.update(batch, step))
             clocks.append(time.process_time() * 1e6 / int(batch["length"].sum()))
+            if not before:
+                before = psutil.Process().memory_info().rss
+                Path("/proc/self/clear_refs").write_text("5")
         peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
         figures.update(
             spread("CPU s for a million tokens", np.diff(clocks)[WARM_STEPS - 1 :].tolist())
         )
-        figures["MB above the start, at the peak"] = (peak - before) / 1e6
+        figures["MB added, at the peak"] = (peak - before) / 1e6
 
     settings = {
         "rollout.max_new_tokens": new_tokens,

@@ -21,6 +21,7 @@ from hybridrl.core.episode import (
 )
 from hybridrl.core.routes import ROUTES
 
+_NUMPY_DTYPES = {torch.bool, torch.int32, torch.int64, torch.float32, torch.float64}
 _APART = ("arrays", "model_inputs", "outline")
 _HEADER = [each.name for each in fields(Episode) if each.name not in _APART]
 
@@ -89,6 +90,10 @@ class Batch:
             {name: _joined([each.row_fields[name] for each in batches]) for name in rows},
             {name: _joined([each.token_fields[name] for each in batches]) for name in tokens},
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kinds = self.row_fields, self.token_fields
+        return type(self), tuple({name: _portable(x) for name, x in each.items()} for each in kinds)
 
     def __len__(self) -> int:
         return len(self["length"])
@@ -247,6 +252,21 @@ def header_fields(episodes: Sequence[Episode]) -> dict[str, Any]:
     if any(each.model_inputs for each in episodes):
         rows["model_inputs"] = [each.model_inputs for each in episodes]
     return rows
+
+
+class _ThroughNumpy:
+    """Pickles a tensor as an array, which takes a small part of the time."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._array = tensor.numpy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.from_numpy, (self._array,)
+
+
+def _portable(field: Any) -> Any:
+    is_plain = type(field) is Tensor and field.is_cpu and not field.requires_grad
+    return _ThroughNumpy(field) if is_plain and field.dtype in _NUMPY_DTYPES else field
 
 
 def _unread(field: Any) -> Deferred | None:

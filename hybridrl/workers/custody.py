@@ -13,7 +13,7 @@ from hybridrl.core.batch import Batch
 from hybridrl.core.stored import Place, relocated, stored_sources, with_stored_fields
 from hybridrl.outputs.monitoring import rollout_log
 
-_TOKENS_PER_PIECE = 2**16
+_TOKENS_PER_PIECE = 2**17
 
 
 def holders_of(group: WorkerGroup[Any]) -> set[str]:

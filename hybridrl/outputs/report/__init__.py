@@ -7,6 +7,7 @@ import itertools
 import json
 import logging
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -51,6 +52,8 @@ T = TypeVar("T")
 _PAIRED_EVALUATIONS = 12
 _STEPS, _GROUPS, _RESPONSES, _MESSAGES, _CHARACTERS = 10, 6, 16, 24, 3000
 """How much the browser of groups holds."""
+_UNSHOWN_ARRAYS = re.compile(rb', "logprobs": \[[-+., 0-9e]*\], "versions": \[[, 0-9]*\]')
+"""They would take most of the time and the memory of parsing a line."""
 _MOST_POINTS = 2000
 _STRETCHES = 400
 _ENDS = 10
@@ -208,15 +211,16 @@ def _remembered_groups(path: Path, _version: object) -> list[dict[str, Any]]:
 
 def _groups(path: Path) -> Iterator[dict[str, Any]]:
     """Yield a step's first groups, without reading the rest of the file."""
-    groups = itertools.groupby(whole_episodes(json_rows(path)), lambda row: row.get("group"))
+    episodes = whole_episodes(json_rows(path, _UNSHOWN_ARRAYS))
+    groups = itertools.groupby(episodes, lambda row: row.get("group"))
     for number, group in itertools.islice(groups, _GROUPS):
-        rows = list(itertools.islice(group, _RESPONSES))
-        answer = rows[0].get("answer")
+        answer = (first := next(group)).get("answer")
+        rows = itertools.chain([first], itertools.islice(group, _RESPONSES - 1))
         expected = [] if answer is None else [{"role": "expected answer", "content": str(answer)}]
         yield {
             "number": number,
-            "source": rows[0].get("source"),
-            "prompt": _messages([*(rows[0].get("prompt") or ()), *expected]),
+            "source": first.get("source"),
+            "prompt": _messages([*(first.get("prompt") or ()), *expected]),
             "responses": [_response(row) for row in rows],
         }
 
