@@ -1,1 +1,1 @@
-"""Streaming whole tensors from a trainer rank to the engine worker on its device."""
+"""Streaming tensors from a trainer rank to the engine worker on its device."""

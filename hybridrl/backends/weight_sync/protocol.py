@@ -1,7 +1,8 @@
 """Both sides of weight sync on one device, which talk over a private Unix socket.
 
-The sender fills one shared bucket while the receiver reads the other. The receiver copies a
-bucket's pieces out, verifies each tensor that they complete, and hands those to the engine.
+The receiver first says which slices it wants. The sender then fills one shared bucket while the
+receiver reads the other. The receiver copies a bucket's pieces out, verifies each parcel that they
+complete, and hands its tensors to the engine.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hybridrl.backends.weight_sync.parcels import Label, Slices, pack, unpack
 from hybridrl.backends.weight_sync.transports import Transport
 from hybridrl.core.devices import uuid_of
 from hybridrl.core.errors import (
@@ -46,21 +48,21 @@ class Endpoint:
 
 
 class Piece(NamedTuple):
-    """`size` bytes of a tensor, from its byte `start`, that lie at `offset` in a bucket."""
+    """`size` bytes of a parcel, from its byte `start`, that lie at `offset` in a bucket."""
 
-    name: str
+    label: Label
     shape: tuple[int, ...]
     dtype: torch.dtype
     start: int
     size: int
     offset: int
     checksum: Any
-    """Of the whole tensor."""
+    """Of the whole parcel."""
 
 
 Tensors = Iterator[tuple[str, Tensor]]
-Filler = Callable[[Sequence[Tensor]], Iterator[list[Piece]]]
-"""Fills the buckets that it is given by turns, and says each time what the bucket holds."""
+Filler = Callable[[Sequence[Tensor], Slices], Iterator[list[Piece]]]
+"""Fills the buckets by turns for a reader of these slices, and says what each then holds."""
 
 
 class SyncFailure(NamedTuple):
@@ -117,9 +119,12 @@ def _on_host(checksums: Sequence[Tensor]) -> list[int]:
 
 
 def fill_buckets(
-    tensors: Iterable[tuple[str, Tensor]], buckets: Sequence[Tensor], transport: Transport
+    tensors: Iterable[tuple[str, Tensor]],
+    readers: Sequence[Slices],
+    buckets: Sequence[Tensor],
+    transport: Transport,
 ) -> Iterator[list[Piece]]:
-    """Copy tensors into the buckets by turns, and yield what each holds once it is full."""
+    """Copy what the readers want into the buckets by turns, and yield what each full one holds."""
     turns = itertools.cycle(buckets)
     bucket, used = next(turns), 0
     pieces: list[Piece] = []
@@ -129,9 +134,9 @@ def fill_buckets(
         sums = _on_host([piece.checksum for piece in pieces])
         return [piece._replace(checksum=each) for piece, each in zip(pieces, sums, strict=True)]
 
-    for name, tensor in tensors:
-        data = as_bytes(tensor)
-        first = Piece(name, tuple(tensor.shape), tensor.dtype, 0, 0, 0, checksum(data))
+    for label, parcel in pack(tensors, readers, len(bucket)):
+        data = as_bytes(parcel)
+        first = Piece(label, tuple(parcel.shape), parcel.dtype, 0, 0, 0, checksum(data))
         start = 0
         while True:
             count = min(len(data) - start, len(bucket) - used)
@@ -143,6 +148,7 @@ def fill_buckets(
                 bucket, used, pieces = next(turns), 0, []
             if start == len(data):
                 break
+        del parcel, data  # It may be a copy, and the next one needs the room.
     yield contents()
 
 
@@ -154,6 +160,8 @@ class WeightSender:
         # An abstract address leaves no file behind. The key keeps other users out.
         address = f"\0hybridrl-{secrets.token_hex(16)}"
         self.endpoint = Endpoint(address, secrets.token_bytes(32), uuid_of(device), timeout_s)
+        self.sent_bytes = 0
+        """How much the receiver was given in the latest update."""
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(address)
         self._listener.listen()
@@ -161,7 +169,9 @@ class WeightSender:
 
     def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Send the tensors, and wait until the receiver has read them and released the buckets."""
-        self.serve(lambda buckets: fill_buckets(tensors, buckets, self._transport))
+        self.serve(
+            lambda buckets, slices: fill_buckets(tensors, [slices], buckets, self._transport)
+        )
 
     def serve(self, fill: Filler, receiver_lives: Callable[[], bool] = lambda: True) -> None:
         try:
@@ -193,8 +203,8 @@ class WeightSender:
             return connection
         raise WorkerLostError("The generator never came for a weight update.")
 
-    def _recv(self, connection: Connection) -> None:
-        recv_message(connection, self.endpoint.timeout_s, "generator")
+    def _recv(self, connection: Connection) -> Any:
+        return recv_message(connection, self.endpoint.timeout_s, "generator")
 
     def _report(self, connection: Connection, failure: SyncFailure) -> None:
         """Tell the engine, and stay until it has left, or it would only see a broken pipe."""
@@ -205,9 +215,11 @@ class WeightSender:
 
     def _stream(self, connection: Connection, fill: Filler) -> None:
         transport, size = self._transport, self._bucket_bytes
+        slices, self.sent_bytes = self._recv(connection), 0
         connection.send(transport)
         buckets = [transport.share(connection, size, self._device) for _ in range(BUCKETS)]
-        for sent, pieces in enumerate(fill(buckets), 1):
+        for sent, pieces in enumerate(fill(buckets, slices), 1):
+            self.sent_bytes += sum(piece.size for piece in pieces)
             connection.send(pieces)
             if sent >= BUCKETS:
                 self._recv(connection)  # The next bucket is free again.
@@ -222,9 +234,14 @@ class WeightStream:
 
     endpoints: Sequence[Endpoint]
 
-    def open(self, device: torch.device, rank: int) -> contextlib.AbstractContextManager[Tensors]:
-        """Receive whole, verified tensors under their checkpoint names. Read them to the end."""
-        return receiving(self.endpoint_for(device, rank), device)
+    def open(
+        self, device: torch.device, rank: int, slices: Slices | None = None
+    ) -> contextlib.AbstractContextManager[Tensors]:
+        """Receive verified tensors under their checkpoint names. Read them to the end.
+
+        They have their whole shapes, but one that is in `slices` may be NaN outside its slice.
+        """
+        return receiving(self.endpoint_for(device, rank), device, slices)
 
     def endpoint_for(self, device: torch.device, rank: int) -> Endpoint:
         """Find the sender on this GPU. CPU devices are all alike, so there the rank decides."""
@@ -238,7 +255,9 @@ class WeightStream:
 
 
 @contextlib.contextmanager
-def receiving(endpoint: Endpoint, device: torch.device) -> Iterator[Tensors]:
+def receiving(
+    endpoint: Endpoint, device: torch.device, slices: Slices | None = None
+) -> Iterator[Tensors]:
     """Yield verified tensors that the caller may keep. An error inside also reaches the sender."""
     try:
         with waiting_for_peer():
@@ -247,6 +266,7 @@ def receiving(endpoint: Endpoint, device: torch.device) -> Iterator[Tensors]:
         raise WorkerLostError("The trainer left before a weight update.") from None
     with connection:
         try:
+            connection.send(slices or {})
             transport = recv_message(connection, endpoint.timeout_s, "trainer")
             tensors = _tensors(connection, transport, endpoint.timeout_s, device)
             yield tensors
@@ -276,21 +296,33 @@ def _tensors(
         for _ in range(BUCKETS)
     ]
     read = 0
+    parcels: deque[tuple[Piece, Tensor]] = deque()
     while (pieces := recv_message(connection, timeout_s, "trainer")) is not None:
-        bucket = buckets[read % BUCKETS]
-        whole: deque[tuple[Piece, Tensor]] = deque()
-        for piece in pieces:
-            if piece.start == 0:
-                tensor = torch.empty(piece.shape, dtype=piece.dtype, device=device)
-            target = as_bytes(tensor)[piece.start : piece.start + piece.size]
-            transport.copy(target, bucket[piece.offset : piece.offset + piece.size])
-            if piece.start + piece.size == tensor.nbytes:
-                whole.append((piece, tensor))
-        transport.synchronize(device)
-        for index, found in enumerate(_on_host([checksum(as_bytes(each)) for _, each in whole])):
-            if found != (piece := whole[index][0]).checksum:
-                raise WeightUpdateError(f"{piece.name} changed on its way to the engine.")
+        whole = _copy_out(buckets[read % BUCKETS], pieces, parcels, transport)
         connection.send("done")  # The trainer fills the bucket again while the engine loads.
         read += 1
-        while whole:
-            yield whole[0][0].name, whole.popleft()[1]
+        for _ in range(whole):  # No name holds a parcel, which would outlast its unpacking.
+            yield from unpack(parcels[0][0].label, parcels.popleft()[1])
+
+
+def _copy_out(
+    bucket: Tensor, pieces: list[Piece], parcels: deque[tuple[Piece, Tensor]], transport: Transport
+) -> int:
+    """Add a bucket's pieces to `parcels`. Verify those that are now whole, and count them."""
+    whole = []
+    for piece in pieces:
+        if piece.start == 0:
+            parcels.append((piece, bucket.new_empty(piece.shape, dtype=piece.dtype)))
+        data = as_bytes(parcels[-1][1])
+        target = data[piece.start : piece.start + piece.size]
+        transport.copy(target, bucket[piece.offset : piece.offset + piece.size])
+        if piece.start + piece.size == len(data):
+            whole.append((piece, data))
+    transport.synchronize(bucket.device)
+    sums = _on_host([checksum(data) for _, data in whole])
+    for (piece, _), found in zip(whole, sums, strict=True):
+        if found != piece.checksum:
+            first, *others = piece.label.names
+            stack = f" or one of the next {len(others)} tensors" if others else ""
+            raise WeightUpdateError(f"{first}{stack} changed on its way to the engine.")
+    return len(whole)

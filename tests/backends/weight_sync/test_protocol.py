@@ -1,6 +1,7 @@
 import inspect
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client
 
@@ -9,8 +10,10 @@ import torch
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 
 from hybridrl.backends.weight_sync import protocol
+from hybridrl.backends.weight_sync.parcels import Slice
 from hybridrl.backends.weight_sync.protocol import (
     Endpoint,
+    WeightSender,
     WeightStream,
     as_bytes,
     checksum,
@@ -74,6 +77,62 @@ def test_each_side_waits_for_the_device_once_a_bucket_however_many_tensors_it_ho
     tensors = {str(number): torch.full((8,), float(number)) for number in range(200)}
     torch.testing.assert_close(sent(tensors.items(), receive_all, bucket_bytes=4096), tensors)
     assert len(waits) == 2 * 2
+
+
+def experts(count=64):
+    """Two layers, as a trainer sends them: all gates and ups by turns, and then all downs."""
+    tensors = {}
+    for layer in range(2):
+        for kinds, shape in ((("gate", "up"), (4, 6)), (("down",), (6, 4))):
+            names = [f"{layer}.experts.{x}.{kind}" for x in range(count) for kind in kinds]
+            tensors |= {name: torch.randn(shape) for name in names}
+        tensors[f"{layer}.router"] = torch.randn(6, 4)
+    return tensors
+
+
+@pytest.mark.parametrize(("bucket_bytes", "parcels"), [(2**20, 6), (96 * 32, 14), (50, 386)])
+def test_experts_travel_in_stacks_no_larger_than_a_bucket(monkeypatch, bucket_bytes, parcels):
+    summed, tensors = [], experts()
+    monkeypatch.setattr(protocol, "checksum", lambda data: summed.append(None) or checksum(data))
+    received = sent(tensors.items(), receive_all, Deferred(), bucket_bytes)
+    assert list(received) == list(tensors) and len(summed) == 2 * parcels
+    torch.testing.assert_close(received, tensors, rtol=0, atol=0)
+
+
+def test_one_flipped_bit_in_a_stack_stops_the_update():
+    tensors = [(f"experts.{number}.up", torch.randn(256)) for number in range(4)]
+    with pytest.raises(WeightUpdateError, match=r"experts.0.up or one of the next 3 tensors"):
+        sent(tensors, receive_all, Corrupting())
+
+
+@pytest.mark.parametrize("bucket_bytes", [12, 1001, 2**20])
+def test_a_receiver_gets_its_slices_and_nothing_else(bucket_bytes):
+    tensors = awkward_tensors() | experts(3)
+    slices = {
+        "large": Slice(0, ((3, 10), (50, 47))),
+        "turned": Slice(1, ((96, 1),)),
+        "half": Slice(0, ((1, 2),)),
+        "exact": Slice(0, ()),
+        "0.experts.*.gate": Slice(0, ((2, 2),)),
+        "0.experts.*.down": Slice(1, ((0, 2),)),
+    }
+    expected = {name: tensor.clone() for name, tensor in tensors.items()}
+    unsent = [expected["large"][:3], expected["large"][13:50], expected["turned"][:, :96]]
+    unsent += [expected["half"][:1], expected["half"][3:], expected["exact"]]
+    for number in range(3):
+        unsent.append(expected[f"0.experts.{number}.gate"][:2])
+        unsent.append(expected[f"0.experts.{number}.down"][:, 2:])
+    for part in unsent:
+        part.fill_(torch.nan)
+    sender = WeightSender(Deferred(), CPU, bucket_bytes, 60)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(sender.send, tensors.items())
+        with receiving(sender.endpoint, CPU, slices) as arriving:
+            received = dict(arriving)
+    torch.testing.assert_close(received, expected, rtol=0, atol=0, equal_nan=True)
+    assert sender.sent_bytes == sum(x.nbytes for x in tensors.values()) - sum(
+        part.nbytes for part in unsent
+    )
 
 
 def test_the_checksum_feels_the_order_of_blocks():
