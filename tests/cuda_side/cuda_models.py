@@ -13,6 +13,8 @@ from vllm.model_executor.model_loader import get_model
 
 from hybridrl.backends.vllm import worker
 from hybridrl.backends.vllm.arguments import engine_arguments
+from hybridrl.backends.weight_sync.parcels import pack, unpack
+from hybridrl.backends.weight_sync.reads import ReadRecorder
 
 # Copies in the host's memory, and room that Gemma 4 fills anew in each step before it reads it.
 _NOT_KEPT = ("_cpu", ".per_layer_embeddings")
@@ -34,6 +36,7 @@ class Model:
         gc.freeze()  # vLLM collects twice in each load, which takes longer than the load.
         with set_current_vllm_config(self.config):
             self.module = get_model(vllm_config=self.config)
+        self.slices = None if settings.tensor_parallel > 1 else {}
 
     def tensors(self):
         """Find what lies on the GPU: parameters, buffers, and layers' and kernels' attributes."""
@@ -55,9 +58,15 @@ class Model:
             buffer.data.copy_(saved[name])
 
     def reload(self, tensors, shapes):
-        copies = ((name, tensor.clone()) for name, tensor in tensors)
+        """Load an update. As in a run, one of several ranks gets only its first update whole."""
+        parcels = pack(tensors, [self.slices or {}], 2**20)
+        copies = (each for label, parcel in parcels for each in unpack(label, parcel.clone()))
         with set_current_vllm_config(self.config), torch.no_grad():
-            worker.reload(self.module, self.config.model_config, copies, shapes)
+            if self.slices is not None:
+                return worker.reload(self.module, self.config.model_config, copies, shapes)
+            with (recorder := ReadRecorder()).watching(copies) as watched:
+                worker.reload(self.module, self.config.model_config, watched, shapes)
+        self.slices = recorder.slices(torch.device("cpu"))
 
 
 def _tensors_of(owner, depth):

@@ -94,9 +94,9 @@ def test_more_checkpoints_with_a_vision_tower_reload_exactly(on_card, tmp_path, 
     assert_reloads_exactly(on_card, "H100", [save_with_vision_tower(tmp_path, family)])
 
 
-def save_published(folder, family, seed=0):
+def save_published(folder, family, seed=0, dtype=torch.bfloat16):
     """Round the decay rates that are stored in float32, as a trainer in bfloat16 uses them."""
-    path = f"{save_model(folder, family, torch.bfloat16, seed)}/model.safetensors"
+    path = f"{save_model(folder, family, dtype, seed)}/model.safetensors"
     stored = load_file(path)
     rounded = {name: x.bfloat16().to(x.dtype) for name, x in stored.items() if "A_log" in name}
     save_file(stored | rounded, path, {"format": "pt"})

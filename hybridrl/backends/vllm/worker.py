@@ -16,7 +16,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.reload import layerwise, meta, utils
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
+from hybridrl.backends.weight_sync.parcels import Slices
 from hybridrl.backends.weight_sync.protocol import WeightStream
+from hybridrl.backends.weight_sync.reads import ReadRecorder
 from hybridrl.core.errors import (
     HybridRLError,
     UnsuitedEngineError,
@@ -62,22 +64,34 @@ class WeightReceiver:
     vllm_config: Any
     model_runner: Any
 
+    _own_slices: Slices | None = None
+    """What this rank reads of each tensor. Its first update comes whole, and shows that."""
+
     def receive_weights(self, weights: WeightStream, shapes: _Shapes) -> HybridRLError | None:
         """Load an update. Return any error, since vLLM would turn a raised one into plain text."""
+        ranks = self.vllm_config.parallel_config.world_size
+        recorder = ReadRecorder() if ranks > 1 and self._own_slices is None else None
         try:
             with (
-                weights.open(self.device, self.rank) as tensors,
+                weights.open(self.device, self.rank, self._own_slices) as tensors,
                 set_current_vllm_config(self.vllm_config),
                 torch.no_grad(),
                 contextlib.ExitStack() as stack,
             ):
                 model = self.model_runner.get_model()
-                _check_room_for_biases(model, shapes, self.vllm_config.parallel_config.world_size)
+                _check_room_for_biases(model, shapes, ranks)
                 if self.device.type == "cpu":
                     from hybridrl.backends.vllm import cpu
 
                     stack.enter_context(cpu.reloading(self.model_runner))
-                reload(model, self.vllm_config.model_config, tensors, shapes)
+                with (
+                    recorder.watching(tensors)
+                    if recorder
+                    else contextlib.nullcontext(tensors) as watched
+                ):
+                    reload(model, self.vllm_config.model_config, watched, shapes)
+                if recorder:
+                    self._own_slices = recorder.slices(self.device)
         except HybridRLError as error:
             return error
         return None
