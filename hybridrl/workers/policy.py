@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hybridrl.backends.hf.meta_model import ModelSource, attention_span
+from hybridrl.backends.weight_sync.collective import Broadcast
 from hybridrl.backends.weight_sync.protocol import Endpoint
 from hybridrl.cluster.group import Pending
 from hybridrl.cluster.pool import ResourcePool
@@ -22,6 +23,7 @@ class PolicyWorker(TrainedWorker):
     """Subclass it and name the subclass in `roles.policy.worker` to change what a rank does."""
 
     is_sampled_from = True
+    _broadcast: Broadcast | None = None
 
     def base_logprobs(self, batch: Batch) -> Batch:
         """Score the batch without the LoRA adapters, since the frozen weights are the reference."""
@@ -40,13 +42,14 @@ class PolicyWorker(TrainedWorker):
                 self._sender.send(tensors)
         self._finish_gathering(tensors)
 
-    def open_broadcast(self, where: Rendezvous, size: int) -> None:
-        self._broadcast = join_broadcast(self, self.context, where, 0, size)
+    def open_broadcast(self, where: Rendezvous, size: int, senders: int = 1) -> None:
+        if self.rank < senders:
+            self._broadcast = join_broadcast(self, self.context, where, self.rank, size, senders)
 
     def broadcast_weights(self) -> None:
-        """Send the weights from rank 0 to the dedicated generators."""
+        """Send the weights to the dedicated generators. Ranks in no broadcast only help gather."""
         tensors = self.trainer.weights(getattr(torch, self.context.choices.dtype))
-        if self.rank == 0:
+        if self._broadcast:
             self._broadcast.send(tensors)
         self._finish_gathering(tensors)
 
