@@ -7,12 +7,13 @@ import runpy
 import subprocess
 import sys
 
+import pytest
 import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from hybridrl.core.batch import Episode
-from tests.runs import ROOT
+from tests.runs import ROOT, needs_vllm
 
 BENCHMARK = ROOT / "scripts/benchmark_device.py"
 
@@ -60,3 +61,14 @@ def test_the_startup_benchmark_gives_medians_ranges_and_their_ratio():
     rows = table("old", [(8, 10), (9, 40), (7, 20)], [(2, 5), (3, 4), (1, 9)]).splitlines()
     assert rows[2].endswith("| 8.0 (7.0 to 9.0) | 2.0 (1.0 to 3.0) | 0.25 |")
     assert rows[3].endswith("exit | 20.0 (10.0 to 40.0) | 5.0 (4.0 to 9.0) | 0.25 |")
+
+
+@needs_vllm
+@pytest.mark.slow
+def test_a_rank_of_a_real_replica_receives_about_half_of_the_model(tmp_path):
+    script = ROOT / "scripts/benchmark_weight_sync.py"
+    command = [sys.executable, script, "--shape=tiny", "--repeats=1", f"--json={tmp_path / 'out'}"]
+    subprocess.run(command, check=True)
+    figures = json.loads((tmp_path / "out").read_text())
+    assert figures["first"]["share"] == 1 and 0.5 < figures["later"][0]["share"] < 0.6
+    assert figures["parcels"] == figures["tensors"] - 2 * (3 * 8 - 2)
