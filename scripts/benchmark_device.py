@@ -1,6 +1,6 @@
 """Times a training step and a resharding on one device, beside a plain padded transformers step.
 
-    python scripts/benchmark_device.py [--parts step peak savings scale resharding] [--compile]
+    python scripts/benchmark_device.py [--parts step peak savings scale choices resharding]
 
 It needs only PyTorch and transformers: the model is random, in a published shape. It uses a
 GPU if there is one. Each time is the median of several, after one to warm up.
@@ -31,6 +31,8 @@ import transformers
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from hybridrl.backends import selection
+from hybridrl.backends.fsdp import head
+from hybridrl.backends.fsdp.model import ShardedModel
 from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig
@@ -45,6 +47,7 @@ GPU = torch.cuda.is_available()
 DEVICE, DTYPE = torch.device("cuda:0" if GPU else "cpu"), torch.bfloat16 if GPU else torch.float32
 # What a run's plan chooses when memory is plentiful.
 MICROBATCH_TOKENS, CHUNK_TOKENS, BUCKET_BYTES = (16384, 1024, 2**28) if GPU else (1280, 64, 2**24)
+KEEPS = ("gathered", "logits")
 GROUP_SIZE = 8
 SHAPES = {
     "tiny": (1024, 64, 128, 2, 1, True),
@@ -52,7 +55,7 @@ SHAPES = {
     "0.5B": (151936, 896, 4864, 14, 2, True),
     "7B": (151936, 3584, 18944, 28, 4, False),
 }
-PARTS = ("step", "peak", "savings", "scale", "resharding")
+PARTS = ("step", "peak", "savings", "scale", "choices", "resharding")
 
 
 class Timing(NamedTuple):
@@ -165,9 +168,18 @@ class MeanLogprob:
         return output.main.mean(), {}
 
 
-def start_trainer(folder: str, compile: bool = False) -> Any:
-    config = RuntimeConfig(DEVICE, DTYPE, 0, MICROBATCH_TOKENS, CHUNK_TOKENS, compile=compile)
+def start_trainer(folder: str, **changes: Any) -> Any:
+    gc.collect()  # An earlier trainer may still hold the device's memory.
+    config = RuntimeConfig(DEVICE, DTYPE, 0, MICROBATCH_TOKENS, CHUNK_TOKENS, keeps=KEEPS)
+    config = dataclasses.replace(config, **changes)
     return selection.start_trainer(ModelSource(folder), config, OptimizerConfig())
+
+
+def update(trainer: Any, batch: Batch, scores_first: bool = False) -> None:
+    if scores_first:
+        trainer.forward(batch, SamplingParams())
+    trainer.forward_backward(batch, MeanLogprob())
+    trainer.optimizer_step(lr=1e-6)
 
 
 def matmul_flops_per_second(repeats: int) -> float:
@@ -206,18 +218,11 @@ def time_training(folder: str, options: argparse.Namespace) -> dict[str, float]:
     lengths = options.prompt_tokens, options.new_tokens
     rows = make_rows(options.groups, *lengths)
     plain = time_plain(folder, rows, options) if "step" in options.parts else None
-    trainer = start_trainer(folder, options.compile)
+    trainer = start_trainer(folder, compile=options.compile)
 
     def time_step(rows: list[Episode], scores_first: bool = False) -> Timing:
-        batch = Batch.of(rows)
-
-        def step() -> None:
-            if scores_first:
-                trainer.forward(batch, SamplingParams())
-            trainer.forward_backward(batch, MeanLogprob())
-            trainer.optimizer_step(lr=1e-6)
-
-        return timed(step, options.repeats)
+        action = functools.partial(update, trainer, Batch.of(rows), scores_first)
+        return timed(action, options.repeats)
 
     base = time_step(rows)
     report("hybridrl", base, rows, base)
@@ -231,7 +236,8 @@ def time_training(folder: str, options: argparse.Namespace) -> dict[str, float]:
     if "savings" in options.parts:
         with mock.patch.object(trainer.model, "packing", Packing.PACKED):
             report("share_prompts off", time_step(rows), rows, base)
-        unchunked = dataclasses.replace(trainer.config, tokens_per_head_chunk=MICROBATCH_TOKENS)
+        whole = {"tokens_per_head_chunk": MICROBATCH_TOKENS, "keeps": ("gathered",)}
+        unchunked = dataclasses.replace(trainer.config, **whole)
         with mock.patch.object(trainer, "config", unchunked):
             report("chunk_head off", time_step(rows), rows, base)
         report("reuse_logprobs off", time_step(rows, scores_first=True), rows, base)
@@ -241,6 +247,59 @@ def time_training(folder: str, options: argparse.Namespace) -> dict[str, float]:
         many = make_rows(10 * options.groups, *lengths)
         report("ten times the prompts", time_step(many), many, base)
     return figures
+
+
+def time_choices(folder: str, options: argparse.Namespace) -> dict[str, float]:
+    """Time each of the trainer's choices. Returns its alternative's time over its own."""
+    rows = make_rows(options.groups, options.prompt_tokens, options.new_tokens)
+    batch, ratios = Batch.of(rows), {}
+
+    def time_of(action: Callable[[Any, Batch], object] = update, **changes: Any) -> Timing:
+        trainer = start_trainer(folder, **changes)
+        return timed(functools.partial(action, trainer, batch), options.repeats)
+
+    def compare(name: str, other: Timing, chosen: Timing) -> None:
+        report(name, other, rows, chosen)
+        ratios[name] = other.seconds / chosen.seconds
+
+    def unpacked(packing: Packing) -> Timing:
+        one_group = Batch.of(rows[:GROUP_SIZE])  # Single rows are slow.
+        with mock.patch.object(ShardedModel, "_fault_of", lambda *_: "it is being timed"):
+            trainer = start_trainer(folder)
+        trainer.model.packing = packing
+        return timed(functools.partial(update, trainer, one_group), options.repeats)
+
+    def score_with_top_p(trainer: Any, batch: Batch) -> None:
+        # At this temperature, a random model's nucleus is as narrow as a trained one's.
+        trainer.forward(batch, SamplingParams(temperature=0.1, top_p=0.95))
+
+    def two_updates(trainer: Any, batch: Batch, offloads_between: bool = False) -> None:
+        for offloads in (offloads_between, True):
+            update(trainer, batch)
+            if offloads:
+                trainer.offload()
+
+    base = time_of()
+    compare("logits made again", time_of(keeps=("gathered",)), base)
+    compare("weights cast for each micro-batch", time_of(keeps=("logits",)), base)
+    compare("a pass for old log-probabilities", time_of(lambda *x: update(*x, True)), base)
+    with mock.patch("hybridrl.backends.fsdp.model.fuse_norms"):
+        compare("norms not fused", time_of(), base)
+    compare("single rows, not padded batches", unpacked(Packing.NONE), unpacked(Packing.PADDED))
+    with mock.patch.object(head, "_CANDIDATES", 1):
+        sorting = time_of(score_with_top_p)
+    compare("top-p by sorting every row", sorting, time_of(score_with_top_p))
+    compare(
+        "offload after every update",
+        time_of(lambda *x: two_updates(*x, True), offload="all"),
+        time_of(two_updates, offload="all", keeps=(*KEEPS, "optimizer")),
+    )
+    if torch.nn.attention.current_flash_attention_impl() == "FA3":
+        trainer = start_trainer(folder)
+        torch.nn.attention.restore_flash_attention_impl()
+        older = timed(functools.partial(update, trainer, batch), options.repeats)
+        compare("FlashAttention 2, not 3", older, base)
+    return ratios
 
 
 def receive(connection: Connection) -> None:
@@ -257,12 +316,12 @@ def time_resharding(folder: str, engine: Connection, repeats: int) -> dict[str, 
     sender = WeightSender(selection.transport_for(DEVICE), DEVICE, BUCKET_BYTES, 600)
     peaks = []
 
-    def update() -> None:
+    def sync() -> None:
         engine.send(sender.endpoint)
         sender.send(model.weights(DTYPE))
         peaks.append(engine.recv())
 
-    seconds, peak, _ = timed(update, repeats)
+    seconds, peak, _ = timed(sync, repeats)
     sizes = [each.numel() * DTYPE.itemsize for each in model.tensors.values()]
     name = f"resharding, {model.module.config.num_hidden_layers} layers"
     line = f"{name:36}{seconds:8.3f} s{sum(sizes) / 2**30 / seconds:7.1f} GiB/s"
@@ -301,8 +360,10 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, PyTorch {torch.__version__}, {DTYPE}")
     figures = {}
     with saved_model(options.shape, options.layers) as folder:
-        if set(options.parts) != {"resharding"}:
+        if set(options.parts) - {"choices", "resharding"}:
             figures["update"] = time_training(folder, options)
+        if "choices" in options.parts:
+            figures["choices"] = time_choices(folder, options)
         if "resharding" in options.parts:
             figures["resharding"] = time_resharding(folder, engine, options.repeats)
             with saved_model(options.shape, max(1, options.layers // 4)) as shallow:

@@ -25,7 +25,7 @@ def test_the_device_benchmark_reports_every_part(tmp_path):
     rows = "padded transformers", "matmul peak", "chunk_head off", "ten times the", "a plain copy"
     assert [row for row in rows if row not in printed] == []
     figures = json.loads((tmp_path / "figures").read_text())
-    assert set(figures) == {"update", "resharding"}
+    assert set(figures) == {"update", "choices", "resharding"}
     del figures["update"]["peak_bytes"]  # Only a GPU counts them.
     assert all(0 < value < math.inf for part in figures.values() for value in part.values())
 
