@@ -25,8 +25,10 @@ def transport_for(device: torch.device) -> Transport:
 def attention_kernel_for(device: torch.device, dtype: torch.dtype) -> attention.Kernel:
     if device.type != "cuda" or dtype == torch.float32:
         return attention.sdpa_kernel
-    if torch.cuda.get_device_capability(device) < (8, 0):
+    if (major := torch.cuda.get_device_capability(device)[0]) < 8:
         return attention.sdpa_kernel
+    if major == 9 and attention.activate_flash_attention_3():
+        return attention.varlen_kernel
     return attention.varlen_kernel if flash_attn_error() else attention.flash_kernel
 
 

@@ -37,7 +37,7 @@ def planned_and_measured(folder, settings, prompt):
         return None
     choices, phases = plan.choices, plan.placements[0].phases
     dtype = getattr(torch, choices.dtype)
-    sizes = "tokens_per_microbatch", "tokens_per_head_chunk", "recomputed_layers"
+    sizes = "tokens_per_microbatch", "tokens_per_head_chunk", "recomputed_layers", "keeps"
     config = RuntimeConfig(DEVICE, dtype, **{name: getattr(choices, name) for name in sizes})
     with mock.patch.object(sharding, "load_shards", random_weights):
         trainer = selection.start_trainer(source, config, OptimizerConfig())

@@ -11,7 +11,9 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from hybridrl.backends.fsdp.cpu_attention import BlockAttention, blocks_of
 from hybridrl.backends.fsdp.sequence_parallel import by_heads, by_tokens, own_heads
+from hybridrl.core.devices import flash_attn_error
 from hybridrl.core.microbatch import Segments
 
 IMPLEMENTATION = "hybridrl_packed"
@@ -62,6 +64,15 @@ def varlen_kernel(
     return _varlen(q, k, v, state.segments, scale, window)
 
 
+def activate_flash_attention_3() -> bool:
+    """Have `varlen_kernel` call FlashAttention 3, which needs Hopper. Returns whether it can."""
+    try:
+        torch.nn.attention.activate_flash_attention_impl("FA3")
+    except (ImportError, RuntimeError):  # It is absent, built for another torch, or too old.
+        return False
+    return True
+
+
 def sdpa_kernel(
     q: Tensor, k: Tensor, v: Tensor, state: PackedAttention, scale: float | None, window: int | None
 ) -> Tensor:
@@ -76,7 +87,7 @@ def sdpa_kernel(
             query.transpose(0, 1)[None],
             key.transpose(0, 1)[None],
             value.transpose(0, 1)[None],
-            attn_mask=None if square else _mask(state, query, len(key), window),
+            attn_mask=None if square else _mask(state, query, window, len(query), len(key)),
             is_causal=square,
             scale=scale,
             enable_gqa=q.shape[1] != k.shape[1],
@@ -179,12 +190,14 @@ def _cu_seqlens(segments: Segments) -> tuple[Tensor, Tensor, int, int]:
     return segments.cu_seqlens_q, segments.cu_seqlens_k, *longest
 
 
-def _mask(attention: PackedAttention, query: Tensor, keys: int, window: int | None) -> Tensor:
+def _mask(
+    attention: PackedAttention, like: Tensor, window: int | None, queries: int, keys: int
+) -> Tensor:
     """Make an additive mask, once for all layers. SDPA would copy a boolean one in each."""
-    shape = (len(query), keys, window)
+    shape = (queries, keys, window)
     if shape not in attention.masks:
-        hidden = _hidden(query, keys, window)
-        attention.masks[shape] = query.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
+        hidden = _hidden(like[:queries], keys, window)
+        attention.masks[shape] = like.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
     return attention.masks[shape]
 
 
@@ -201,7 +214,8 @@ def _kernel_for(kernel: Kernel, size: int, softcap: float | None, sinks: Tensor 
         kernel = sdpa_kernel
     if sinks is None and not softcap:
         return kernel
-    if sinks is None and kernel is flash_kernel:
+    has_soft_caps = kernel is flash_kernel or (kernel is varlen_kernel and not flash_attn_error())
+    if sinks is None and has_soft_caps:
         return functools.partial(flash_kernel, softcap=softcap or 0.0)
     if not softcap and kernel is not sdpa_kernel:
         return lambda q, k, v, state, *rest: _VarlenWithSinks.apply(
@@ -238,16 +252,21 @@ def _attend(
     if (group := packed_attention.sequence) is not None:
         tokens = sum(packed_attention.segments.query_lengths)
         query, key, value = (by_heads(each, tokens, group) for each in (query, key, value))
-    index = packed_attention.segments.key_index
-    if index is not None:
-        key, value = key.index_select(0, index), value.index_select(0, index)
     size, value_size = query.shape[-1], value.shape[-1]
     if value_size < size:  # Latent attention has smaller values, and fused kernels want one size.
         value = pad(value, (0, size - value_size))
     sinks = None if s_aux is None else own_heads(s_aux, group)
     fastest = sdpa_kernel if value_size > size else packed_attention.kernel
     kernel = _kernel_for(fastest, size, softcap, sinks)
-    output = kernel(query, key, value, packed_attention, scaling, sliding_window)[..., :value_size]
+    if kernel is sdpa_kernel and query.is_cpu and value_size <= size:
+        mask_of = functools.partial(_mask, packed_attention, query, sliding_window)
+        blocks = blocks_of(packed_attention.segments, sliding_window, mask_of)
+        output = BlockAttention.apply(query, key, value, blocks, scaling)
+    else:
+        if (index := packed_attention.segments.key_index) is not None:
+            key, value = key.index_select(0, index), value.index_select(0, index)
+        output = kernel(query, key, value, packed_attention, scaling, sliding_window)
+    output = output[..., :value_size]
     return (output if group is None else by_tokens(output, group))[None], None
 
 

@@ -88,18 +88,18 @@ class OutputHead:
         """Yield each slice of the vocabulary, and its logits as the matmul gives them.
 
         Cut this way, the weight is read and its gradient written once, and not once a chunk. Unless
-        the caller `keeps` them, one buffer serves all chunks: on a CPU, fresh pages cost a third as
-        much as the matmul.
+        the caller `keeps` them, each chunk overwrites the last: on a CPU, fresh pages cost a third
+        as much as the matmul.
         """
         tokens, size = len(hidden), len(weight)
         width = self.tokens_per_chunk * size // max(1, tokens)
         alignment = 16 if self.kernels else 8  # For Triton's wide loads, and for tensor cores.
         width = size if width >= size else max(alignment, width - width % alignment)
-        buffer = hidden.new_empty(0 if keeps else tokens * width)
+        buffer = hidden.new_empty(tokens * (size if keeps else width))
         for start in range(0, size, width):
             part = slice(start, min(size, start + width))
             shape, count = (tokens, part.stop - start), tokens * (part.stop - start)
-            out = hidden.new_empty(shape) if keeps else buffer[:count].view(shape)
+            out = buffer[tokens * start * keeps :][:count].view(shape)
             raw = torch.mm(hidden, weight[part].T, out=out)
             yield part, raw if bias is None else raw.add_(bias[part])
 
@@ -134,10 +134,23 @@ def _summarise(raw: Tensor, labels: Tensor, part: slice, head: OutputHead) -> tu
     return logit * is_label, log_mass, -weights.mul_(local).sum(1, keepdim=True)
 
 
-def _taken(kept: list[tuple[slice, Tensor]]) -> Iterator[tuple[slice, Tensor]]:
-    """Empty the list as it is read, so that each slice's memory is free for the gradients."""
-    while kept:
-        yield kept.pop()
+def _differentiate(
+    raw: Tensor, labels: Tensor, part: slice, head: OutputHead, terms: Tensor, has_entropy: bool
+) -> Tensor:
+    """Do what `head_kernels.differentiate` does, with PyTorch's operators.
+
+    d logprob / d logit = onehot - p, and d entropy / d logit = -p (log p + entropy).
+    """
+    logits, (divisor, cap) = head.temper(raw), head.tempered
+    log_total, entropy = terms[:, :2].split(1, dim=1)
+    d_logprobs, d_entropy = (terms[:, 2:] / divisor).split(1, dim=1)
+    slope = (logits / cap).square_().neg_().add_(1) if cap else None
+    logprobs, factor = logits.sub_(log_total), -d_logprobs
+    if has_entropy:
+        factor = (logprobs + entropy).mul_(-d_entropy).add_(factor)
+    columns, is_label = _within(labels, part)
+    d_logits = logprobs.exp_().mul_(factor).scatter_add_(1, columns, d_logprobs * is_label)
+    return d_logits if slope is None else d_logits.mul_(slope)
 
 
 class _Chunked(torch.autograd.Function):
@@ -186,27 +199,17 @@ class _Chunked(torch.autograd.Function):
         kernels, (divisor, cap) = ctx.head.kernels, ctx.head.tempered
         d_entropies = torch.zeros_like(entropy) if d_entropy is None else d_entropy
         terms = torch.stack([log_total[:, 0], entropy, d_logprobs, d_entropies], 1)
-        d_logprobs = d_logprobs[:, None] / divisor
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight, d_bias = (
             torch.empty_like(each) if needed else None
             for each, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
-        for part, raw in _taken(ctx.kept) if ctx.kept else ctx.head.chunks(hidden, weight, bias):
-            # d logprob / d logit = onehot - p, and d entropy / d logit = -p (log p + entropy).
+        kept, ctx.kept = ctx.kept, []  # They are overwritten, and freed when this returns.
+        for part, raw in kept or ctx.head.chunks(hidden, weight, bias):
             if kernels:
                 d_logits = kernels.differentiate(raw, labels - part.start, divisor, terms, cap)
             else:
-                logits = ctx.head.temper(raw)
-                slope = (logits / cap).square_().neg_().add_(1) if cap else None
-                logprobs, factor = logits.sub_(log_total), -d_logprobs
-                if d_entropy is not None:
-                    factor = logprobs + entropy[:, None]
-                    factor.mul_(-d_entropy[:, None] / divisor).sub_(d_logprobs)
-                columns, is_label = _within(labels, part)
-                d_logits = logprobs.exp_().mul_(factor)
-                d_logits.scatter_add_(1, columns, d_logprobs * is_label)
-                d_logits = d_logits if slope is None else d_logits.mul_(slope)
+                d_logits = _differentiate(raw, labels, part, ctx.head, terms, d_entropy is not None)
             if d_bias is not None:
                 d_bias[part] = d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)

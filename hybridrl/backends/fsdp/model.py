@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from hybridrl.backends.fsdp import attention, probe, sharding
 from hybridrl.backends.fsdp.head import OutputHead
 from hybridrl.backends.fsdp.mesh import all_reduce_max, mesh_of
+from hybridrl.backends.fsdp.norms import fuse_norms
 from hybridrl.backends.fsdp.offload import Offloader
 from hybridrl.backends.fsdp.packing import Packer, padded
 from hybridrl.backends.fsdp.pipeline import Stage
@@ -261,11 +262,13 @@ class ShardedModel:
         return new_head
 
     def _rewrite_blocks(self) -> None:
-        """Apply `torch.compile` and activation checkpointing."""
+        """Apply `torch.compile` or fused norms, and activation checkpointing."""
         for index, block in enumerate(self.blocks().values()):
             forward = block.forward
             if self.config.compile:  # Every micro-batch has another length.
                 forward = torch.compile(forward, dynamic=True)
+            else:
+                fuse_norms(block)
             if index < self.config.recomputed_layers:
                 forward = functools.partial(
                     checkpoint,

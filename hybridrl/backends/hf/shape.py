@@ -70,7 +70,9 @@ class Shape:
     recurrence: Recurrence
     shares: LayerShares
     norm_width: int
-    """What a layer normalises for each token, over all its norms."""
+    """What the average layer normalises for each token, over all its norms."""
+    plain_norms: bool
+    """Whether those are all Llama's RMSNorm, which the trainer fuses."""
     vocabulary: int
     context: int | None
     stored_itemsize: int
@@ -154,6 +156,7 @@ def shape_of(source: ModelSource) -> Shape:
     experts = getattr(config, "num_experts_per_tok", None) or 0
     output = model.get_output_embeddings() if source.head == "tokens" else None
     stacked = experts_of(block).values()
+    widths = width, heads * head_size, kv_heads * head_size
     split_widths, refusals = _layouts(model, blocks)
     return Shape(
         parameters=_count(model),
@@ -176,7 +179,8 @@ def shape_of(source: ModelSource) -> Shape:
         softmax=_softmax(model, "sequence" not in refusals),
         recurrence=_recurrence(model),
         shares=_shares(config, blocks),
-        norm_width=sum(_norm_widths(block, width, heads * head_size, kv_heads * head_size)),
+        norm_width=sum(n for each in blocks for n in _norm_widths(each, *widths)) // len(blocks),
+        plain_norms=all(is_plain_rms_norm(norm) for each in blocks for _, norm in _norms(each)),
         vocabulary=config.vocab_size,
         context=context_of(config),
         stored_itemsize=(source.config().dtype or torch.float32).itemsize,
@@ -252,9 +256,22 @@ def _mlp_width(config: Any, experts: int) -> int:
 
 
 def _norm_widths(block: nn.Module, width: int, query_width: int, kv_width: int) -> Iterable[int]:
-    for name, module in block.named_modules():
-        if type(module).__name__.endswith("Norm"):
-            yield {"q_norm": query_width, "k_norm": kv_width}.get(name.rpartition(".")[2], width)
+    for name, _ in _norms(block):
+        yield {"q_norm": query_width, "k_norm": kv_width}.get(name.rpartition(".")[2], width)
+
+
+def _norms(block: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(name, x) for name, x in block.named_modules() if type(x).__name__.endswith("Norm")]
+
+
+def is_plain_rms_norm(module: nn.Module) -> bool:
+    """Say whether a module runs the code of Llama's RMSNorm, of which most families hold a copy."""
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    own, plain = getattr(module.forward, "__code__", None), LlamaRMSNorm.forward.__code__
+    parts = "co_code", "co_names", "co_consts"
+    is_same = all(getattr(own, part, None) == getattr(plain, part) for part in parts)
+    return is_same and module.get_parameter("weight").ndim == 1
 
 
 def context_of(config: Any) -> int | None:

@@ -109,6 +109,7 @@ class TrainerMemory:
             # A layer's float32 gradient waits for its reduction while the next layer's is computed.
             waiting = root + prefetched + size * head + FLOAT32 * trained
             reducing = FLOAT32 * outer + max(size * outer, FLOAT32 * outer // self.ranks)
+            reducing += root * ("gathered" in self.keeps)
             # A tied weight's two gradients and their sum exist together.
             embedding = root + size * (outer + 2 * head * shape.tied) + FLOAT32 * trained
             moments = [
@@ -181,12 +182,15 @@ class TrainerMemory:
         ) * (self.itemsize * batch.tokens)
         parts = self._saved_by_attention(batch), self._saved_by_recurrence() * batch.tokens, mlp
         norms = self._saved_by_norms(shape.norm_width) * batch.tokens
+        if shape.plain_norms:  # Fused, they keep only their input.
+            norms = self.itemsize * shape.norm_width * batch.tokens
         mean = sum(share * part for share, part in zip(shape.shares, parts, strict=True))
         return norms + int(mean), norms + int(max(mean, max(parts[:2]) + mlp))
 
     def _saved_by_attention(self, batch: Microbatch) -> int:
         shape = self.shape
-        sdpa = self.kernel.endswith("sdpa")
+        in_blocks = self.kernel == "cpu_sdpa" and shape.softmax == "plain"
+        sdpa = self.kernel.endswith("sdpa") and not in_blocks
         repeats_keys = self.kernel == "cuda_sdpa" or shape.softmax == "eager"
         # The input, the queries, the outputs, and the outputs joined.
         per_token = shape.width + (3 if sdpa else 2) * shape.query_width
@@ -194,7 +198,8 @@ class TrainerMemory:
         sequence = self.layout.sequence
         kv_width = shape.kv_width * sequence // math.gcd(shape.kv_heads, sequence)
         per_key = 2 * (shape.query_width if repeats_keys else kv_width)
-        saved = self.itemsize * (per_token * batch.tokens + per_key * batch.keys)
+        keys = batch.tokens if in_blocks else batch.keys
+        saved = self.itemsize * (per_token * batch.tokens + per_key * keys)
         if shape.softmax == "eager":
             halves = 2 if self.itemsize < FLOAT32 else 1
             saved += self._attention_weights(batch) * (FLOAT32 + halves * self.itemsize)
@@ -233,9 +238,8 @@ class TrainerMemory:
         if not self.shape.head:
             return 0
         chunk = min(batch.head_chunk, batch.scored)
-        # Logits and scratch space. Half precision adds a float32 copy of the logits, the last
-        # slice's copy, and the slice's gradient.
-        further = FLOAT32 * (1 + (batch.scored > chunk)) + self.itemsize * backward
+        # Logits and one temporary. Half precision adds a float32 copy, and the slice's gradient.
+        further = FLOAT32 + self.itemsize * backward
         copies = self.itemsize + FLOAT32 + further * (self.itemsize < FLOAT32)
         return chunk * self.shape.vocabulary * copies
 

@@ -181,3 +181,23 @@ def test_each_gpu_gets_a_kernel_that_it_can_run(capability, dtype, has_flash, ke
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(selection, "flash_attn_error", lambda: None if has_flash else "absent")
     assert selection.attention_kernel_for(torch.device("cuda"), dtype) is kernel
+
+
+def choices_with_flash_attention_3():
+    """PyTorch asks only that the package declares its two operators."""
+    sys.modules["flash_attn_interface"] = SimpleNamespace(__spec__=None)
+    for name in ("fwd", "bwd"):
+        torch.library.define(f"flash_attn_3::{name}", "(Tensor q) -> Tensor")
+    selection.flash_attn_error = attention.flash_attn_error = lambda: None
+    found = []
+    for major in (8, 10, 9):
+        torch.cuda.get_device_capability = lambda _, major=major: (major, 0)
+        kernel = selection.attention_kernel_for(torch.device("cuda"), torch.bfloat16)
+        found.append((kernel.__name__, torch.nn.attention.current_flash_attention_impl()))
+    return found, attention._kernel_for(kernel, 128, 30.0, None).func.__name__
+
+
+def test_hopper_alone_takes_flash_attention_3_and_soft_caps_stay_with_flash_attn():
+    found, with_soft_caps = ranks.start(choices_with_flash_attention_3)()
+    assert found == [("flash_kernel", None), ("flash_kernel", None), ("varlen_kernel", "FA3")]
+    assert with_soft_caps == "flash_kernel"

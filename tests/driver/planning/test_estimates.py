@@ -102,8 +102,19 @@ def test_estimate_is_within_15_percent_of_the_memory_tracker(config_folder, name
         "cluster.device_memory=80GiB rollout.prompts_per_step=512 train.tokens_per_microbatch=4700"
     )
     folder = config_folder(name, num_hidden_layers=3)
-    arguments = f"{common} {settings}".split()
+    arguments = f"{common} train.recomputed_layers=0 {settings}".split()  # So nothing is kept.
     assert_close_and_safe(start(measuring.against_tracker, folder, arguments, 1024, (1024, 16))())
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_estimate_counts_kept_logits_and_weights(config_folder, devices):
+    """Kept logits make the micro-batch with the most response tokens the fullest."""
+    sizes = (
+        "rollout.prompts_per_step=64 rollout.max_new_tokens=512 train.tokens_per_microbatch=4200"
+    )
+    arguments = f"cluster.device_memory=80GiB cluster.devices={devices} {sizes}".split()
+    folder = config_folder("Qwen2.5-7B", num_hidden_layers=3)
+    assert_close_and_safe(start(measuring.against_tracker, folder, arguments, 64)())
 
 
 def test_weights_and_cache_are_those_of_transformers(tiny_model):
