@@ -3,7 +3,8 @@
     python scripts/benchmark_startup.py OTHER [--rounds N] [key=value ...]
 
 OTHER is a commit, or a folder that holds the package. It and the working tree run by turns, after
-an untimed run of each that fills the caches. Use an idle machine.
+an untimed run of each that fills the caches. Use an idle machine. If OTHER needs a package that is
+not installed, put that in a folder on PYTHONPATH.
 """
 
 import argparse
@@ -90,7 +91,8 @@ def timed_run(folder: Path, source: Path, overrides: list[str]) -> tuple[float, 
     """Train with the package in `source`, and return the seconds for each of `MEASURES`."""
     shutil.rmtree(folder / "run", ignore_errors=True)
     command = [sys.executable, "-m", "hybridrl", "train", "recipe.yaml", *overrides]
-    variables = {**os.environ, "PYTHONPATH": str(source)}
+    path = filter(None, [str(source), os.environ.get("PYTHONPATH")])
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
     start, step_s, lines = time.perf_counter(), None, []
     with subprocess.Popen(
         command,
