@@ -41,13 +41,14 @@ from hybridrl.core.allocator import allocator_variables
 from hybridrl.core.batch import Batch, Episode
 from hybridrl.core.devices import release_cached_memory, synchronize, to_device
 from hybridrl.core.microbatch import MicroBatch, ModelOutput
+from hybridrl.core.resolved import Kept
 from hybridrl.core.sampling import SamplingParams
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = torch.device("cuda:0" if GPU else "cpu"), torch.bfloat16 if GPU else torch.float32
 # What a run's plan chooses when memory is plentiful.
 MICROBATCH_TOKENS, CHUNK_TOKENS, BUCKET_BYTES = (16384, 1024, 2**28) if GPU else (1280, 64, 2**24)
-KEEPS = ("gathered", "logits")
+KEEPS: tuple[Kept, ...] = ("gathered", "logits")
 GROUP_SIZE = 8
 SHAPES = {
     "tiny": (1024, 64, 128, 2, 1, True),
@@ -282,7 +283,8 @@ def time_choices(folder: str, options: argparse.Namespace) -> dict[str, float]:
     base = time_of()
     compare("logits made again", time_of(keeps=("gathered",)), base)
     compare("weights cast for each micro-batch", time_of(keeps=("logits",)), base)
-    compare("a pass for old log-probabilities", time_of(lambda *x: update(*x, True)), base)
+    scoring_first = time_of(functools.partial(update, scores_first=True))
+    compare("a pass for old log-probabilities", scoring_first, base)
     with mock.patch("hybridrl.backends.fsdp.model.fuse_norms"):
         compare("norms not fused", time_of(), base)
     compare("single rows, not padded batches", unpacked(Packing.NONE), unpacked(Packing.PADDED))
@@ -291,7 +293,7 @@ def time_choices(folder: str, options: argparse.Namespace) -> dict[str, float]:
     compare("top-p by sorting every row", sorting, time_of(score_with_top_p))
     compare(
         "offload after every update",
-        time_of(lambda *x: two_updates(*x, True), offload="all"),
+        time_of(functools.partial(two_updates, offloads_between=True), offload="all"),
         time_of(two_updates, offload="all", keeps=(*KEEPS, "optimizer")),
     )
     if torch.nn.attention.current_flash_attention_impl() == "FA3":

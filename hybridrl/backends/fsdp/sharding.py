@@ -87,7 +87,7 @@ def shard(root: nn.Module, blocks: list[nn.Module], mesh: Mesh, dtype: torch.dty
 
 def keep_gathered(root: nn.Module) -> list[FSDPModule]:
     """Have every unit keep its gathered weights until its `reshard`. Returns the units."""
-    units = [each for each in root.modules() if isinstance(each, FSDPModule)]
+    units: list[FSDPModule] = [each for each in root.modules() if isinstance(each, FSDPModule)]
     for unit in units:
         unit.set_reshard_after_forward(False, recurse=False)
         unit.set_reshard_after_backward(False, recurse=False)
