@@ -6,10 +6,11 @@
   b  as a, with equal rewards in half of the groups
   c  as a, with prompts of about 1,000 tokens
 
-In each of five rounds, every side starts anew, warms up on greetings, and takes one timed step on
-that round's prompts. Every other round has them in reverse order. A side can also be `off:SAVING`,
-which is hybridrl with that saving switched off. One device is used, a GPU if there is one. Needs
-the `benchmark` extra, and an otherwise idle machine.
+Five timed steps are spread over the rounds. In each round, every side starts anew, warms up on
+greetings, and takes that round's steps. Every other round has the sides in reverse order. A side
+can also be `off:SAVING`, which is hybridrl with that saving switched off, or `at:COMMIT`, whose
+own dependencies must be installed or on PYTHONPATH. One device is used, a GPU if there is one.
+Needs the `benchmark` extra, and an otherwise idle machine.
 """
 
 import argparse
@@ -26,8 +27,9 @@ from typing import Any
 import psutil
 import torch
 import transformers
+from benchmark_startup import install
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).resolve().parent
 GPU = torch.cuda.is_available()
 Figures = dict[str, float]
 
@@ -44,8 +46,10 @@ def matmul_peak() -> float:
     return 2 * size**3 / best
 
 
-def write_prompts(options: argparse.Namespace, workload: str, number: int, path: Path) -> list[int]:
-    """A step of greetings to warm up on, then round `number`'s prompts. Returns their lengths."""
+def write_prompts(
+    options: argparse.Namespace, workload: str, steps: range, path: Path
+) -> list[int]:
+    """Write a step of greetings to warm up on, and the prompts of `steps`. Return their lengths."""
     problems = [json.loads(line) for line in options.gsm8k.read_text().splitlines()]
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
 
@@ -54,8 +58,8 @@ def write_prompts(options: argparse.Namespace, workload: str, number: int, path:
         return len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
 
     texts = []
-    del problems[: number * options.prompts]
-    for _ in range(options.prompts):
+    del problems[: steps.start * options.prompts]
+    for _ in range(len(steps) * options.prompts):
         text = problems.pop(0)["question"]
         while workload == "c" and length(text) < 930:  # Each prompt has worked examples of its own.
             example = problems.pop()
@@ -81,8 +85,14 @@ def watch(command: list[Any], folder: Path) -> dict[str, float]:
         **os.environ,
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"),
     }
+    if (folder / "source").exists():
+        paths = str(folder / "source"), os.environ.get("PYTHONPATH")
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with (folder / "output.log").open("w") as log:
-        root = psutil.Popen([sys.executable, *command], stdout=log, stderr=log, env=environment)
+        # A package in the working folder would come first, so the side gets a folder of its own.
+        root = psutil.Popen(
+            [sys.executable, *command], stdout=log, stderr=log, env=environment, cwd=folder
+        )
         while root.poll() is None:
             if metrics.exists() and metrics.stat().st_size:
                 peaks.setdefault("logged", time.time())
@@ -110,7 +120,7 @@ def run_hybridrl(job: dict[str, Any], folder: Path, settings: list[str]) -> dict
         "rollout.prompts_per_step": job["prompts"],
         "rollout.group_size": job["group_size"],
         "rollout.max_new_tokens": job["new_tokens"],
-        "train.steps": 2,
+        "train.steps": 1 + job["steps"],
         "cluster.devices": 1,
         "run.dir": folder / "run",
     }
@@ -119,7 +129,7 @@ def run_hybridrl(job: dict[str, Any], folder: Path, settings: list[str]) -> dict
     steps = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     on_device = steps[-1].get("memory/trainer/device_peak_bytes")
     start_s = peaks["logged"] - steps[0]["time/step"] - peaks["began"]
-    return {"step": steps[1], "start_s": start_s, "device_bytes": on_device, **peaks}
+    return {"steps": steps[1:], "start_s": start_s, "device_bytes": on_device, **peaks}
 
 
 def run_trl(job: dict[str, Any], folder: Path, vllm: bool) -> dict[str, Any]:
@@ -133,6 +143,8 @@ def measure(side: str, job: dict[str, Any], settings: list[str]) -> dict[str, An
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         if not side.startswith("trl"):
+            if side.startswith("at:"):
+                install(side[3:], folder / "source")
             off = [f"run.savings_off={side[4:]}"] if side.startswith("off:") else []
             return run_hybridrl(job, folder, settings + off)
         if not job["microbatch"]:
@@ -148,12 +160,15 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", nargs="+", default=list("abc"), choices=list("abc"))
     parser.add_argument("--sides", nargs="+", default=["hybridrl", "trl", "trl-vllm"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=5, help="fewer save the time of starting")
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--trl-microbatch", type=int, help="default: the fastest in a short trial")
+    parser.add_argument("--trl-microbatch", type=int, help="default: the fastest in a trial")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for hybridrl")
     options = parser.parse_args()
+    if Path(options.model).exists():
+        options.model = str(Path(options.model).resolve())
 
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(options.model)
@@ -163,29 +178,32 @@ def main() -> None:
     for workload in options.workloads:
         rounds: dict[str, list[Figures]] = {side: [] for side in options.sides}
         microbatch = options.trl_microbatch
-        for number in range(options.rounds):
+        count = min(options.rounds, options.steps)
+        for number in range(count):
+            steps = range(*(options.steps * n // count for n in (number, number + 1)))
             with tempfile.NamedTemporaryFile(suffix=".jsonl") as data:
-                lengths = write_prompts(options, workload, number, Path(data.name))
+                lengths = write_prompts(options, workload, steps, Path(data.name))
                 job = {name: getattr(options, name) for name in ("model", "prompts", "new_tokens")}
                 job |= {"data": data.name, "group_size": 8, "microbatch": microbatch}
-                job["length"] = max(lengths) + options.new_tokens
+                job |= {"length": max(lengths) + options.new_tokens, "steps": len(steps)}
                 for side in options.sides[:: -1 if number % 2 else 1]:
-                    found = figures_of(measure(side, job, options.set))
-                    # 2 a weight to generate and 6 to train, for each token and each prompt once.
-                    flops = (
-                        (5 if workload == "b" else 8) * weights * (found["tokens"] + sum(lengths))
-                    )
-                    found["% of the matmul peak"] = 100 * flops / found["step, s"] / peak
-                    rounds[side].append(found)
-                    print(
-                        f"({workload}) {number + 1}, {side}: {json.dumps(found)}", file=sys.stderr
-                    )
+                    result = measure(side, job, options.set)
+                    for index, step in enumerate(result["steps"]):
+                        found = figures_of(result, step)
+                        prompts = sum(lengths[index * options.prompts :][: options.prompts])
+                        # 2 a weight to generate and 6 to train, with each prompt counted once.
+                        flops = (
+                            (5 if workload == "b" else 8) * weights * (found["tokens"] + prompts)
+                        )
+                        found["% of the matmul peak"] = 100 * flops / found["step, s"] / peak
+                        rounds[side].append(found)
+                        said = f"({workload}) {steps[index] + 1}, {side}: {json.dumps(found)}"
+                        print(said, file=sys.stderr)
                 microbatch = job["microbatch"]
         report(workload, rounds, microbatch)
 
 
-def figures_of(result: dict[str, Any]) -> Figures:
-    step = result["step"]
+def figures_of(result: dict[str, Any], step: dict[str, float]) -> Figures:
     return {
         "tokens/s": step["tokens/sampled"] / step["time/step"],
         "tokens": step["tokens/sampled"],
@@ -197,7 +215,7 @@ def figures_of(result: dict[str, Any]) -> Figures:
 
 
 def report(workload: str, rounds: dict[str, list[Figures]], microbatch: int | None) -> None:
-    """Print each side's figures, and how many times as fast the first side was in each round."""
+    """Print each side's figures, and how many times as fast the first side was in each step."""
     first = next(iter(rounds.values()))
     for side, own in rounds.items():
         print(f"({workload}) {side}" + f", micro-batch {microbatch}" * side.startswith("trl"))

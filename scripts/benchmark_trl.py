@@ -21,23 +21,27 @@ def now() -> float:
     return time.perf_counter()
 
 
-def fastest_microbatch(model: str, dtype: torch.dtype, length: int, rows: int) -> int:
-    """By a padded forward and backward pass of each size, through a fifth of the layers."""
+def fastest_microbatch(model: str, dtype: torch.dtype, length: int, new: int, rows: int) -> int:
+    """Time a padded pass of the whole model at growing sizes, until one is no faster for a row."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    config = transformers.AutoConfig.from_pretrained(model)
-    short = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device)
-    config.num_hidden_layers = max(1, config.num_hidden_layers // 5)
-    del short.model.layers[config.num_hidden_layers :]
-    most_tokens = 32768 if device == "cuda" else 4096
-    sizes = [n for n in (1, 2, 4, 8, 16, 32, 64) if rows % n == 0 and n * length <= most_tokens]
-    seconds = {}
-    for size in [1, *sizes]:  # The first pass only warms up.
+    whole = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device)
+
+    def seconds_a_row(size: int, length: int) -> float:
         start = now()
         with torch.autocast(device, dtype, enabled=dtype != torch.float32):
             tokens = torch.zeros(size, length, dtype=torch.long, device=device)
-            short(input_ids=tokens, logits_to_keep=128 // 5).logits.sum().backward()
-        seconds[size] = (now() - start) / size
-    return min(seconds, key=seconds.__getitem__)
+            logits = whole(input_ids=tokens, logits_to_keep=new, use_cache=False).logits
+            logits.log_softmax(-1)[..., 0].sum().backward()
+        return (now() - start) / size
+
+    seconds_a_row(1, 8)  # This only warms up.
+    most_tokens = 32768 if device == "cuda" else 4096
+    best, least = 1, seconds_a_row(1, length)
+    for size in (n for n in (2, 4, 8, 16, 32, 64) if rows % n == 0 and n * length <= most_tokens):
+        if (seconds := seconds_a_row(size, length)) >= least:
+            break
+        best, least = size, seconds
+    return best
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
@@ -70,7 +74,7 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         gradient_accumulation_steps=size // job["microbatch"],
         num_generations=job["group_size"],
         max_completion_length=job["new_tokens"],
-        max_steps=2,
+        max_steps=1 + job["steps"],
         shuffle_dataset=False,
         use_vllm=job["vllm"],
         vllm_max_model_length=job["length"] + 64,
@@ -111,7 +115,7 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     data = datasets.Dataset.from_list(rows)
     Timed(job["model"], rewards, config, train_dataset=data, callbacks=[Clock()]).train()
     on_device = torch.cuda.max_memory_allocated() if gpu else None
-    return {"step": steps[1], "first_step_began": steps[0]["began"], "device_bytes": on_device}
+    return {"steps": steps[1:], "first_step_began": steps[0]["began"], "device_bytes": on_device}
 
 
 if __name__ == "__main__":
@@ -121,5 +125,6 @@ if __name__ == "__main__":
     else:
         compute = torch.bfloat16 if torch.cuda.is_available() else torch.float32
         count = given["prompts"] * given["group_size"]
-        result = {"microbatch": fastest_microbatch(given["model"], compute, given["length"], count)}
+        sizes = given["length"], given["new_tokens"], count
+        result = {"microbatch": fastest_microbatch(given["model"], compute, *sizes)}
     Path(given["folder"], "result.json").write_text(json.dumps(result))
