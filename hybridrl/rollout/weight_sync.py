@@ -28,7 +28,8 @@ class WeightSync:
     """Sends the policy's weights to the generators' devices.
 
     If they are colocated, each trainer rank hands the weights to the engine on its own device.
-    Otherwise rank 0 broadcasts them to a relay on each dedicated device, which hands them on.
+    Otherwise the first ranks broadcast them to a relay on each dedicated device, which hands them
+    on. Either way, a tensor-parallel engine rank gets only its own slices after its first update.
     """
 
     def __init__(self, receivers: int, relays: RelayGroup | None) -> None:
@@ -40,9 +41,11 @@ class WeightSync:
             return policy.endpoints().result()
         relays.ready.result()
         where = policy.resource_pool.open_rendezvous(relays.resource_pool)
-        opened = policy.call(0, PolicyWorker.open_broadcast, where, len(relays) + 1)
-        joined = relays.broadcast(RelayWorker.join, where)
-        Pending.all([opened, joined.then(lambda _: None)]).result()
+        senders = relays.senders_among(len(policy))
+        size = len(relays) + senders
+        opened = policy.broadcast(PolicyWorker.open_broadcast, where, size, senders)
+        joined = relays.broadcast(RelayWorker.join, where, senders)
+        Pending.all([opened.then(lambda _: None), joined.then(lambda _: None)]).result()
         return joined.result()
 
     def send(self, policy: PolicyGroup, pids: Mapping[int, int]) -> Pending[Any]:
