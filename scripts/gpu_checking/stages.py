@@ -36,6 +36,13 @@ STAGES = (
         (*_RUNS, "vllm"),
         gpus=2,
     ),
+    Stage(
+        "slices",
+        "tests/gpu/test_vllm.py::test_a_rank_receives_its_slice_of_a_mixture_of_experts",
+        360,
+        (*_RUNS, "vllm"),
+        gpus=2,
+    ),
     Stage("decoding", "tests/gpu/test_decoding.py", 465, (*_RUNS, "vllm")),
     Stage("example", "tests/gpu/test_example.py", 465, (*_RUNS, "vllm", "datasets"), uses_hub=True),
 )

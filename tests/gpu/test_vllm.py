@@ -1,5 +1,8 @@
 """What only vLLM does: give its memory back between steps, and split a model over GPUs."""
 
+import json
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -14,7 +17,7 @@ from tests.backends.engines.remote import RemoteEngine
 from tests.gpu.device import DEVICE, IN_HALF, ON_GPU
 from tests.gpu.example_shape import bytes_on_the_card, plan_of
 from tests.gpu.learning import COPYING, assert_learned
-from tests.runs import Command, metrics, toy_recipe, weights
+from tests.runs import ROOT, Command, metrics, toy_recipe, weights
 
 pytestmark = pytest.mark.gpu
 PROMPT = [tiny.BOS, *(6 + i % 13 for i in range(70))]  # Long enough for the prefix cache.
@@ -65,3 +68,11 @@ def test_a_run_learns_at_tensor_parallel_2(tiny_model, tmp_path, record_property
     record_property("rewards", [line["reward/mean"] for line in metrics(command.run)[::4]])
     assert plan_of(command.run)["engine_replicas"] == 1
     assert_learned(command.run)
+
+
+def test_a_rank_receives_its_slice_of_a_mixture_of_experts(tmp_path, record_property):
+    shape = ["--shape=30B-A3B", "--layers=4"] if ON_GPU else ["--shape=tiny", "--repeats=1"]
+    script, file = ROOT / "scripts/benchmark_weight_sync.py", tmp_path / "figures.json"
+    subprocess.run([sys.executable, script, f"--json={file}", *shape], check=True)
+    record_property("updates", found := json.loads(file.read_text()))
+    assert all(0.5 <= update["share"] <= 0.6 for update in found["later"])

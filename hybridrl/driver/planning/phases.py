@@ -161,7 +161,8 @@ def _decoding(job: Job, choices: ResolvedConfig) -> Usage:
 
 def _loading(job: Job, choices: ResolvedConfig) -> Usage:
     """Count what weight sync adds to the engine, which copies a bucket out before it loads any."""
-    return Usage(gathered=job.engine.loading_bytes() + choices.bucket_bytes)
+    stack = choices.bucket_bytes * bool(job.shapes["policy"].experts)
+    return Usage(gathered=job.engine.loading_bytes() + choices.bucket_bytes + stack)
 
 
 def _sending(job: Job, bucket_bytes: int) -> Usage:
@@ -171,6 +172,9 @@ def _sending(job: Job, bucket_bytes: int) -> Usage:
     held = shape.largest_transfer * job.itemsize if copies else 0
     if shape.adapters:  # Merged in float32, and a layer's largest matrix is under a third of it.
         held = max(held, (2 * FLOAT32 + job.itemsize) * shape.block // 3)
+    ranks = job.recipe.rollout.tensor_parallel
+    sliced = shape.largest_transfer * job.itemsize // ranks if ranks > 1 else 0
+    held += max(sliced, bucket_bytes * bool(shape.experts))  # A slice, or a stack of experts.
     buckets = 1 if job.recipe.rollout.devices else BUCKETS  # A broadcast takes one at a time.
     return Usage(gathered=held, buckets=buckets * bucket_bytes)
 
