@@ -8,6 +8,8 @@ RAN_IN = {}
 
 
 def first():
+    import numpy.random  # noqa: F401 (it seeds itself as it is imported)
+
     RAN_IN["first"] = os.getpid()
 
 
