@@ -38,8 +38,9 @@ from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig
 from hybridrl.backends.weight_sync.protocol import WeightSender, receiving
 from hybridrl.core.allocator import allocator_variables
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.batch import Batch
 from hybridrl.core.devices import release_cached_memory, synchronize, to_device
+from hybridrl.core.episode import Episode
 from hybridrl.core.microbatch import MicroBatch, ModelOutput
 from hybridrl.core.resolved import Kept
 from hybridrl.core.sampling import SamplingParams

@@ -22,8 +22,9 @@ from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.selection import start_trainer
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.batch import Batch
 from hybridrl.core.config.algorithm import AlgorithmSettings
+from hybridrl.core.episode import Episode
 
 GROUP_SIZE, PROMPT_TOKENS = 8, 256
 

@@ -3,7 +3,8 @@ import random
 import pytest
 
 from hybridrl.core.balancing import Size, into_microbatches, kept_together, over_ranks, tokens_of
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.batch import Batch
+from hybridrl.core.episode import Episode
 
 
 def chain(row, group, shared, length):

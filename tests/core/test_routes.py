@@ -2,7 +2,8 @@ import pickle
 
 import numpy as np
 
-from hybridrl.core.batch import Batch, Episode, without_routes
+from hybridrl.core.batch import Batch, without_routes
+from hybridrl.core.episode import Episode
 from hybridrl.core.routes import add_routes, share_prompt_routes
 
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
-from hybridrl.core.batch import Episode
+from hybridrl.core.episode import Episode
 from tests.runs import ROOT, needs_vllm
 
 BENCHMARK = ROOT / "scripts/benchmark_device.py"

@@ -8,8 +8,8 @@ from types import MappingProxyType, SimpleNamespace
 
 from hybridrl import Pending
 from hybridrl.cluster.object_store import Handle
-from hybridrl.core.batch import Episode
 from hybridrl.core.config.reward import RewardSettings
+from hybridrl.core.episode import Episode
 from hybridrl.core.errors import RunError, WorkerLostError
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.sampling import SamplingParams

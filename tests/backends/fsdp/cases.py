@@ -15,7 +15,8 @@ from hybridrl.backends.fsdp.packing import Packer
 from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.batch import Batch
+from hybridrl.core.episode import Episode
 from hybridrl.core.sampling import SamplingParams
 from tests import reference
 

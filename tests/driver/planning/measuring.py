@@ -21,8 +21,9 @@ from hybridrl.backends.hf.lora import Lora
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig
 from hybridrl.core.balancing import into_microbatches
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.batch import Batch
 from hybridrl.core.config.recipe import Recipe
+from hybridrl.core.episode import Episode
 from hybridrl.core.sampling import SamplingParams
 from hybridrl.driver.planning import Hardware, make_plan
 from tests.backends.fsdp.cases import PlainObjective

@@ -4,7 +4,8 @@ import math
 
 import pytest
 
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.batch import Batch
+from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
 from hybridrl.outputs.monitoring.rollout_log import file_of, lines_of, read_rollouts
 

@@ -14,7 +14,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hybridrl import Recipe
-from hybridrl.core.batch import Episode
+from hybridrl.core.episode import Episode
 from hybridrl.core.prompt import Prompt
 from hybridrl.tasks.environments.agent_loop import AgentLoop
 

@@ -9,8 +9,9 @@ import pytest
 from hybridrl import Pending
 from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.cli import main
-from hybridrl.core.batch import Batch, Episode
+from hybridrl.core.batch import Batch
 from hybridrl.core.config.algorithm import AlgorithmSettings
+from hybridrl.core.episode import Episode
 from hybridrl.core.failures import with_failures_last
 from hybridrl.workers.role import annotated
 from tests.runs import metrics, rollouts, train
