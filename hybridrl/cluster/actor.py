@@ -31,6 +31,7 @@ from hybridrl.cluster.network import name_of
 from hybridrl.cluster.ray_compat import kv_delete, kv_get, kv_put
 from hybridrl.cluster.worker import HEARTBEAT, ActivityCounter, Heartbeat, Phase, Worker
 from hybridrl.core import plugins
+from hybridrl.core.carrying import carrying
 from hybridrl.core.collector import collect_rarely
 from hybridrl.core.errors import DeviceMemoryError, HybridRLError, WorkerError, is_out_of_memory
 from hybridrl.core.processes import WEIGHTS, die_with_parent, outlive_stop_signals, working_frame
@@ -190,7 +191,7 @@ class RayHandle(ActorHandle):
         if not self._setup or self._setup[-1][1] != "create":
             self._setup.append((label, name, args))
         # Our own pickle: it carries a user's classes by value, and fails inside `WorkerActor.run`.
-        with object_store.carrying([]) as references:
+        with carrying([]) as references:
             own, posted = plugins.dumps((name, args)), []
         with contextlib.suppress(IndexError):
             while True:
@@ -204,7 +205,7 @@ class RayHandle(ActorHandle):
                 pickled, returned = (answer, []) if isinstance(answer, bytes) else answer
                 outcome, printed = pickle.loads(pickled)
                 self._show(printed)
-                with object_store.carrying(returned):
+                with carrying(returned):
                     error, value = pickle.loads(outcome)
             except Exception as failure:
                 error = failure
@@ -297,10 +298,10 @@ class WorkerActor:
         try:
             self._label, calls = pickle.loads(payload)
             for call in calls:
-                with object_store.carrying(references):
+                with carrying(references):
                     name, arguments = pickle.loads(call)
                 result = getattr(self, name)(*arguments)
-            with object_store.carrying(returned):
+            with carrying(returned):
                 outcome = cloudpickle.dumps((None, result))
         except Exception as error:
             traceback.print_exc()

@@ -13,13 +13,13 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from hybridrl.core import plugins
-from hybridrl.core.errors import WorkerLostError
+from hybridrl.core.carrying import carried
+from hybridrl.core.errors import RunError, WorkerLostError
 
 _FETCH_TIMEOUT_S = 600.0
 _LAST_FETCH_TIMEOUT_S = 5.0
 
 _this_process: str | None = None
-_call = threading.local()
 _received: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 _receiving = threading.Lock()
 
@@ -45,6 +45,10 @@ class Handle:
             return
         import ray
 
+        if not ray.is_initialized():  # `ray.get` would start one.
+            raise RunError(
+                "These tokens were lost with a worker. Read a batch's fields in its step."
+            )
         try:
             data = ray.get(self._reference, timeout=timeout_s)
         except ray.exceptions.RayError as error:
@@ -60,7 +64,7 @@ class Handle:
         self._reference = self.holder = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        references = getattr(_call, "references", None)
+        references = carried()
         if references is None or self._reference is None:  # A file must hold the value itself.
             return Handle, (self.fetch(),)
         references.append(self._reference)
@@ -87,31 +91,21 @@ def put_bytes(data: bytes) -> Handle:
     return Handle(None, ray.put(np.frombuffer(data, np.uint8)), _this_process)
 
 
-@contextlib.contextmanager
-def carrying(references: list[Any]) -> Iterator[list[Any]]:
-    """Pickle or unpickle the handles in a call as indices into `references`.
-
-    The list must travel as an argument or a result of Ray's own, which counts a value's users only
-    there. Inside our pickle, a reference would keep its value for ever.
-    """
-    _call.references = references
-    try:
-        yield references
-    finally:
-        _call.references = None
-
-
 def detach_all(holders: Collection[str]) -> None:
     """Fetch what this process still refers to in `holders`, before they end, if they answer."""
     with _receiving:
         handles = [each for each in _received if each.holder in holders]
-    with contextlib.suppress(WorkerLostError, pickle.UnpicklingError):
-        for handle in handles:
-            handle.detach(_LAST_FETCH_TIMEOUT_S)
+    lost = set()
+    for handle in handles:
+        try:
+            if handle.holder not in lost:
+                handle.detach(_LAST_FETCH_TIMEOUT_S)
+        except WorkerLostError:
+            lost.add(handle.holder)
 
 
 def _arrived(index: int, holder: str) -> Handle:
-    handle = Handle(None, _call.references[index], holder)
+    handle = Handle(None, (carried() or ())[index], holder)
     with _receiving:
         _received.add(handle)
     return handle

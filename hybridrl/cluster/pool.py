@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -113,6 +113,17 @@ class ResourcePool:
 
     def spawn_per_node(self, name: str) -> Self:
         return self._spawn(name, [[each] for each in self._first_of_each_node()])
+
+    @contextlib.contextmanager
+    def only_reading(self, is_harmless: bool) -> Iterator[None]:
+        """Leave `before_next_call` for a later call than the block's, if those are harmless."""
+        put_off = self.before_next_call if is_harmless else None
+        if put_off:
+            self.before_next_call = None
+        try:
+            yield
+        finally:
+            self.before_next_call = put_off or self.before_next_call
 
     def run_in_every_process(self, function: Callable[[], T]) -> list[tuple[str, T]]:
         """Call a function in every process but the driver, those of split and spawned pools too.

@@ -7,6 +7,7 @@ hold in another release. Ray is imported late, since commands that start no work
 import contextlib
 import inspect
 import logging
+import shutil
 import signal
 import threading
 from collections.abc import Iterator
@@ -39,9 +40,21 @@ def start_local(cpus: int, folder: str) -> None:
         connect(
             "local",
             num_cpus=cpus,
+            object_store_memory=_object_store_bytes(),
             include_dashboard=False,
             _temp_dir=folder,
         )
+
+
+def _object_store_bytes() -> int | None:
+    """Leave the store's capacity to Ray, unless Ray would then put it on a disk.
+
+    Only the pages that a run fills take memory, and the plan counts those.
+    """
+    from ray._private.ray_constants import REQUIRE_SHM_SIZE_THRESHOLD
+
+    free = shutil.disk_usage("/dev/shm").free
+    return None if free > 1.1 * REQUIRE_SHM_SIZE_THRESHOLD else max(2**29, free // 2)
 
 
 def kill_local() -> None:
@@ -63,6 +76,7 @@ def start_node(address: str, head: str | None, cpus: int, folder: str) -> Any:
         node_ip_address=address,
         gcs_address=head,
         num_cpus=cpus,
+        object_store_memory=_object_store_bytes(),
         include_dashboard=False,
         dashboard_agent_listen_port=0,
         temp_dir=folder,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hybridrl.core.balancing import Size
+from hybridrl.core.carrying import carried
 from hybridrl.core.episode import (
     Episode,
     TreeShape,
@@ -92,7 +93,9 @@ class Batch:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kinds = self.row_fields, self.token_fields
+        kinds = [self.row_fields, self.token_fields]
+        if carried() is None:  # A file must hold the entries themselves.
+            kinds = [{name: _entries(x) for name, x in each.items()} for each in kinds]
         return type(self), tuple({name: _portable(x) for name, x in each.items()} for each in kinds)
 
     def __len__(self) -> int:

@@ -121,6 +121,7 @@ class Run:
     def update(self, batch: Batch, step: int) -> dict[str, Any]:
         """Train the policy, then every other role that learns. Return their statistics."""
         self._raise_if_stopped()
+        batch = held_by(self.policy, batch)  # A loop may have called a role itself.
         self._unrecorded = batch, {}
         with self._stopwatch("train"), self._display.activity("updating"):
             calls: list[Pending[Any]] = [self.policy.learn(batch, step)]
@@ -147,7 +148,9 @@ class Run:
             self._finish(step, metrics, batch)
         if self._saver.is_due(step, metrics) and step < self._prepared.steps:
             self.watchdog.may_abandon = False
-            self._save()
+            # Dedicated generators need not make way for a save, and so keep their weights.
+            with self.policy.resource_pool.only_reading(bool(self.choices.generator_devices)):
+                self._save()
             self.watchdog.may_abandon = True
 
     def _raise_if_stopped(self) -> None:

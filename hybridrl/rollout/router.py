@@ -108,10 +108,14 @@ class Router:
             self._scorers.set_load(scorer.rank, len(scorer.held))
 
     def wait(self) -> None:
-        """Wait until a call ends. Now and then the watchdog waits, which finds hangs and stops."""
+        """Wait until a call ends."""
+        self._listen(lambda: [x.call for x in (*self.replicas, *self._scorers.states) if x.call])
+
+    def _listen(self, calls: Callable[[], list[Pending[Any]]]) -> None:
+        """Wait for the bell. Now and then the watchdog waits instead, to find hangs and stops."""
         left_s = self._watched_at + self._limits.listen_s - time.monotonic()
         if left_s <= 0 or not self.bell.wait(left_s):
-            self._wait_for([x.call for x in (*self.replicas, *self._scorers.states) if x.call])
+            self._wait_for(calls())
             self._watched_at = time.monotonic()
 
     def _wait_for(self, calls: list[Pending[Any]]) -> None:
@@ -125,12 +129,22 @@ class Router:
 
     def drain(self, beside: Pending[Any] | None = None) -> list[int]:
         """Wait until `beside` has ended and no running replica has a call. Return their ranks."""
-        while any(each.call and each.is_up for each in self.replicas):
-            calls = [each.call for each in self.replicas if each.call]
-            self._wait_for([*calls, beside] if beside and not beside.done() else calls)
-            if beside and beside.done():
-                beside.result()
-            self._collect_episodes()
+
+        def calls() -> list[Pending[Any]]:
+            own = [each.call for each in self.replicas if each.call]
+            return [*own, beside] if beside and not beside.done() else own
+
+        ended: list[Pending[Any]] = []
+        if beside:
+            beside.when_done(lambda: ended.append(beside))
+        for replica in [each for each in self.replicas if each.is_up]:
+            while replica.call:
+                if not self._replicas.ended:
+                    self._listen(calls)
+                self.bell.clear()
+                if ended:
+                    ended.pop().result()
+                self._collect_episodes()
         if beside:
             beside.result()
         return [each.rank for each in self.replicas if each.is_up]

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ import torch
 from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.cluster.object_store import Handle
 from hybridrl.core.batch import Batch, without_routes
+from hybridrl.core.carrying import carrying
 from hybridrl.core.config.algorithm import AlgorithmSettings
 from hybridrl.core.episode import Episode
+from hybridrl.core.errors import RunError
 from hybridrl.core.routes import add_routes
 from hybridrl.core.stored import batch_of_headers
 from hybridrl.outputs.monitoring.metrics import batch_metrics, staleness_metrics
@@ -101,7 +104,10 @@ def test_a_step_is_planned_and_measured_from_headers_alone(settings, routed):
     (expected, figures, batch), (ours, our_figures, our_batch) = found
     assert our_figures == pytest.approx(figures) and figures["tokens/current"] > 0
     for update, other in zip(ours, expected, strict=True):
-        assert_same(pickle.loads(pickle.dumps(update)), other)
+        with carrying([]):
+            arrived = pickle.loads(pickle.dumps(update))
+        assert arrived.deferred("advantages")
+        assert_same(arrived, other)
     pieces = [lines_of(logged_fields(our_batch).select(range(at, at + 6)), at) for at in (0, 6)]
     assert [line for piece in pieces for line in piece] == list(lines_of(batch))
 
@@ -126,6 +132,18 @@ def test_fields_that_a_role_stores_are_joined_and_summed_unread():
     assert merged.sums("reference_logprobs").equal(2 * whole.per_row(whole["logprobs"]))
     assert merged.deferred("reference_logprobs") and not stored.fetches
     assert merged["reference_logprobs"].equal(2 * whole["logprobs"])
+
+
+def test_a_batch_that_is_pickled_for_a_file_holds_its_own_rows_and_no_others():
+    whole, lazy, _ = both()
+    ours, plain = (pickle.dumps(x.only("tokens", "response").select([2])) for x in (lazy, whole))
+    assert b"text 3" not in ours
+    assert_same(pickle.loads(ours), pickle.loads(plain))
+
+
+def test_a_handle_that_has_outlived_ray_does_not_start_another():
+    with mock.patch("ray.is_initialized", bool), pytest.raises(RunError, match="were lost"):
+        Handle(None, "a reference", "a dead worker").fetch()
 
 
 def test_a_deferred_field_of_other_rows_is_refused():
