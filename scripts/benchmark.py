@@ -75,12 +75,12 @@ def write_prompts(
 
 
 def watch(command: list[Any], folder: Path) -> dict[str, float]:
-    """Run it. Returns the peak resident memory of its whole tree, and of the trainer's process.
+    """Run it. Returns the peak memory of its whole tree (PSS), and of the trainer's process.
 
     Also returns when it began, and when a hybridrl run had logged its first step.
     """
     peaks = {"tree_bytes": 0, "trainer_bytes": 0, "began": time.time()}
-    metrics = folder / "run/metrics.jsonl"
+    metrics, highest = folder / "run/metrics.jsonl", 0
     environment = {
         **os.environ,
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"),
@@ -98,9 +98,10 @@ def watch(command: list[Any], folder: Path) -> dict[str, float]:
                 peaks.setdefault("logged", time.time())
             with contextlib.suppress(psutil.Error, OSError, IndexError):
                 tree = [root, *root.children(recursive=True)]
-                peaks["tree_bytes"] = max(
-                    peaks["tree_bytes"], sum(p.memory_info().rss for p in tree)
-                )
+                # Finding the shared pages takes long, so that is done only near a new peak.
+                if (resident := sum(p.memory_info().rss for p in tree)) > 1.005 * highest:
+                    highest, shares = resident, sum(p.memory_full_info().pss for p in tree)
+                    peaks["tree_bytes"] = max(peaks["tree_bytes"], shares)
                 logs = {os.readlink(f"/proc/{p.pid}/fd/2"): p for p in tree}
                 trainer = logs.get(str(folder / "run/logs/trainer-0.log"), root)
                 status = Path(f"/proc/{trainer.pid}/status").read_text()

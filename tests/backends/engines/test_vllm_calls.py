@@ -45,7 +45,7 @@ def calls_of_a_gpu_step(folder):
     inspect.signature(getattr(WeightReceiver, rpc[1][0])).bind("self", *rpc[2]["args"])
     assert {call[2]["tags"][0] for call in calls if call[0] == "wake_up"} == set(SLEEP_TAGS)
     engine._engine.reset_prefix_cache.return_value = False
-    with pytest.raises(WeightUpdateError, match="old weights"):
+    with pytest.raises(WeightUpdateError, match="told to forget"):
         engine.update_weights("stream")
     return [(name, kwargs) for name, _, kwargs in calls if "." not in name and "(" not in name]
 
