@@ -25,7 +25,7 @@ class _View(NamedTuple):
     offset: int
 
 
-class _Source(NamedTuple):
+class _Sent(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     reads: set[_View | None]
@@ -36,8 +36,8 @@ class ReadRecorder:
     """Notes every view of an update's tensors that an operator takes values from."""
 
     def __init__(self) -> None:
-        self._sources: dict[str, _Source] = {}
-        self._by_storage: WeakKeyDictionary[torch.UntypedStorage, _Source] = WeakKeyDictionary()
+        self._sources: dict[str, _Sent] = {}
+        self._by_storage: WeakKeyDictionary[torch.UntypedStorage, _Sent] = WeakKeyDictionary()
 
     @contextlib.contextmanager
     def watching(
@@ -72,7 +72,7 @@ class ReadRecorder:
                 name, tensor = item
                 if not tensor.is_contiguous() or tensor.nbytes != tensor.untyped_storage().nbytes():
                     tensor = tensor.clone(memory_format=torch.contiguous_format)
-            new = _Source(tuple(tensor.shape), tensor.dtype, set())
+            new = _Sent(tuple(tensor.shape), tensor.dtype, set())
             source = self._sources.setdefault(slice_key(name), new)
             if source.shape != new.shape:
                 source.reads.add(None)
