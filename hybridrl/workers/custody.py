@@ -1,6 +1,6 @@
 """The work on a step's stored tokens that the trainers do in the driver's place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -31,11 +31,8 @@ def held_by(group: WorkerGroup[Any], batch: Batch) -> Batch:
         places = source["place"]
         if any(stored.holder not in safe for stored, _ in places):
             pieces = _pieces(source)
-            calls = [
-                group.call(number % len(group), _take_over, places[rows.start : rows.stop])
-                for number, rows in enumerate(pieces)
-            ]
-            pairs = zip(Pending.all(calls).result(), pieces, strict=True)
+            shares = [(places[rows.start : rows.stop],) for rows in pieces]
+            pairs = zip(_dealt(group, _take_over, shares).result(), pieces, strict=True)
             moved = [(stored, row) for stored, rows in pairs for row in range(len(rows))]
             batch = relocated(batch, source, moved)
     return batch
@@ -44,11 +41,8 @@ def held_by(group: WorkerGroup[Any], batch: Batch) -> Batch:
 def log_of(group: WorkerGroup[Any], batch: Batch) -> Pending[Iterator[Any]]:
     """Have the group's ranks make the batch's rollout log. Gives its bytes, piece by piece."""
     logged = rollout_log.logged_fields(batch)
-    calls = [
-        group.call(number % len(group), _make_log, logged.select(rows), rows.start)
-        for number, rows in enumerate(_pieces(batch))
-    ]
-    return Pending.all(calls).then(_contents)
+    shares = [(logged.select(rows), rows.start) for rows in _pieces(batch)]
+    return _dealt(group, _make_log, shares).then(_contents)
 
 
 def stored(batch: Batch, **fields: Tensor) -> Batch:
@@ -61,7 +55,7 @@ def stored(batch: Batch, **fields: Tensor) -> Batch:
 
 
 def _pieces(batch: Batch) -> list[range]:
-    """Cut the rows into runs of whole groups, each small enough not to hold a rank up."""
+    """Cut the rows into runs of whole groups, each of which is stored as one value."""
     groups, pieces, start, tokens = batch["group"].tolist(), [], 0, 0
     for end, length in enumerate(batch["length"].tolist(), 1):
         tokens += length
@@ -71,11 +65,30 @@ def _pieces(batch: Batch) -> list[range]:
     return pieces
 
 
-def _take_over(_: Worker, places: Sequence[Place]) -> Handle:
+def _dealt(
+    group: WorkerGroup[Any], function: Callable[..., Handle], arguments: list[Any]
+) -> Pending[list[Handle]]:
+    """Apply `function` to each tuple of `arguments` on some rank, in at most one call a rank."""
+    ranks = min(len(group), len(arguments))
+    calls = [group.call(rank, _apply, function, arguments[rank::ranks]) for rank in range(ranks)]
+    return Pending.all(calls).then(
+        lambda results: [results[n % ranks][n // ranks] for n in range(len(arguments))]
+    )
+
+
+def _apply(worker: Worker, function: Callable[..., Handle], arguments: list[Any]) -> list[Handle]:
+    results = []
+    while arguments:  # Each piece's tokens are freed before the next is read.
+        results.append(function(*arguments.pop(0)))
+        worker.heartbeat.note_progress()
+    return results
+
+
+def _take_over(places: Sequence[Place]) -> Handle:
     return object_store.put([source.fetch()[index] for source, index in places])
 
 
-def _make_log(_: Worker, batch: Batch, first_episode: int) -> Handle:
+def _make_log(batch: Batch, first_episode: int) -> Handle:
     return object_store.put_bytes("".join(rollout_log.lines_of(batch, first_episode)).encode())
 
 

@@ -31,7 +31,7 @@ def test_the_driver_reads_no_token_and_a_step_outlives_the_workers_that_sampled_
     tiny_model, tmp_path, monkeypatch, caplog
 ):
     expected = train(tiny_model(), tmp_path / "plain", SETTINGS)
-    monkeypatch.setattr(custody, "_TOKENS_PER_PIECE", 100)
+    monkeypatch.setattr(custody, "_TOKENS_PER_PIECE", 30)
     fetched, kept, fetch = [], {}, object_store.Handle.fetch
     monkeypatch.setattr(
         object_store.Handle, "fetch", lambda *given: fetched.append(1) or fetch(*given)
@@ -52,7 +52,7 @@ def test_the_driver_reads_no_token_and_a_step_outlives_the_workers_that_sampled_
             held = pool.run_in_every_process(objects_of_this_process)
             assert dict(held)["generator 0"] <= 3 >= dict(held)["rewards 0"]
 
-    recipe = toy_recipe(tiny_model(), tmp_path / "ray", SETTINGS, {"cluster.devices": 1})
+    recipe = toy_recipe(tiny_model(), tmp_path / "ray", SETTINGS, {"cluster.devices": 2})
     run = hybridrl.train(recipe, loop)
     assert "Starting the workers again after step 3" in caplog.text
     torch.testing.assert_close(weights(run / "model"), weights(expected / "model"))
