@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import math
 import queue
 import threading
 import time
@@ -17,7 +18,7 @@ import torch
 
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.weight_sync.protocol import WeightStream
-from hybridrl.core.errors import InputError
+from hybridrl.core.errors import InputError, RunError
 from hybridrl.core.processes import waiting_for
 from hybridrl.core.sampling import SamplingParams
 
@@ -272,6 +273,12 @@ class ThreadedEngine:
                 ends = (len(each.tokens) + each.max_new_tokens for each, _ in self._open.values())
                 self._steps_left = sum(ends)
             ended = self.stepper.step()
+            # A sampler draws some token from NaN, and no trainer checks an evaluation's tokens.
+            if any(math.isnan(sum(each.logprobs)) for each in ended):
+                raise RunError(
+                    "The engine's logits are NaN or infinite, so its responses mean nothing. "
+                    "Lower train.lr, or use a model.dtype with a wider range than float16."
+                )
             self.busy_s += time.monotonic() - start
             self.progress += self._steps_left > 0
             self._steps_left -= 1
