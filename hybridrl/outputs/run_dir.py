@@ -160,6 +160,8 @@ class RunFolder:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._unwritten: list[str] = []
+        self._lost = ""
+        """Why no checkpoint may follow: it would make a gap in the rollouts permanent."""
         self._rewind(step)
         logged = filter(self.files.owns, self.files.names(f"{run_files.ROLLOUTS}/"))
         self._sizes = {name: (path / name).stat().st_size for name in logged}
@@ -216,8 +218,10 @@ class RunFolder:
         name = str(file_of(Path(run_files.ROLLOUTS), step))
         try:
             self.files.write(name, rollouts)
-        except WorkerLostError as error:
-            log.warning(f"Step {step}'s rollouts could not be logged. {error}")
+        except StorageError as error:
+            if not isinstance(error.__cause__, WorkerLostError):
+                raise
+            self._lost = f"step {step}'s rollouts were not logged, so it must run again. {error}"
             return
         self._sizes[name] = (self._path / name).stat().st_size
         self._total_bytes += self._sizes[name]
@@ -232,6 +236,8 @@ class RunFolder:
             self.files.remove(self._thinned)
 
     def _flush(self) -> None:
+        if self._lost:
+            raise RunError(self._lost.removesuffix("."))
         try:
             self._write_metrics()
             flush_to_disk(self._metrics)
