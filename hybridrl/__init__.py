@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hybridrl.algorithms.objectives import LossInputs as LossInputs
+    from hybridrl.algorithms.supervised import PairInputs as PairInputs
     from hybridrl.cli import exit_status_of as exit_status_of
     from hybridrl.cluster.group import Pending as Pending
     from hybridrl.cluster.group import WorkerGroup as WorkerGroup

@@ -6,7 +6,7 @@ row's tokens have in common is worked out from its header, and spread over them 
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from hybridrl.algorithms import objectives
 from hybridrl.core import plugins
 from hybridrl.core.batch import Batch, Deferred, has_routes
 from hybridrl.core.config.algorithm import AlgorithmSettings
-from hybridrl.core.errors import InputError, RunError
+from hybridrl.core.errors import RunError
 from hybridrl.core.failures import failed, with_failures_last
 from hybridrl.core.microbatch import Objective
 from hybridrl.core.sampling import SamplingParams
@@ -46,8 +46,8 @@ class Algorithm:
             "returns": lambda batch: self._gae(batch, torch.zeros(len(batch["loss_mask"])), 1.0),
             "gae": lambda batch: self._gae(batch, batch["values"], settings.gae_lambda),
         }
-        self._advantage = _choose(settings.advantage, built_in, "algorithm.advantage")
-        loss = _choose(settings.loss, _LOSSES, "algorithm.loss")
+        self._advantage = plugins.choose(settings.advantage, built_in, "algorithm.advantage")
+        loss = plugins.choose(settings.loss, _LOSSES, "algorithm.loss")
         self.objective = objectives.PolicyObjective(settings, loss, sampling)
         self._first_to_score = int(passes_per_step == 1 and "reuse_logprobs" not in savings_off)
         # A loss or an objective of the user's own may be more than a multiple of the advantage.
@@ -393,13 +393,3 @@ def _sampled_since(version: int, whole_rows: bool, inputs: Batch) -> Tensor:
 
 def _truncated(batch: Batch) -> Tensor:
     return torch.tensor([each == "length" for each in batch["finish_reason"]], dtype=torch.bool)
-
-
-def _choose(choice: Any, built_in: Mapping[str, Any], key: str) -> Any:
-    if callable(choice):
-        return choice
-    if choice in built_in:
-        return built_in[choice]
-    if ":" not in choice:
-        raise InputError(f"{key}: '{choice}' is not {', '.join(built_in)} or file.py:function.")
-    return plugins.resolve(choice, key)

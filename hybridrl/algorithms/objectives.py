@@ -107,7 +107,7 @@ class PolicyObjective:
         tokens = sum(int(batch.sums("loss_mask").sum()) for batch in batches)
         current = sum(int(batch.sums("current").sum()) for batch in batches)
         counts = dict.fromkeys(("entropy", "clipped_share", "capped_share"), tokens)
-        means = _mean_of_updates(updates)
+        means = mean_of_updates(updates)
         for name, count in (counts | {"logprob_gap": current}).items():
             means[name] = means[name] * len(batches) / count if count else None
         return {**means, "lr": lr, "tokens/trained": tokens, "tokens/current": current}
@@ -138,7 +138,7 @@ class ValueObjective:
     def metrics(
         self, updates: Sequence[Mapping[str, float]], batches: Sequence[Batch], lr: float
     ) -> dict[str, Any]:
-        return {f"critic/{name}": value for name, value in _mean_of_updates(updates).items()}
+        return {f"critic/{name}": value for name, value in mean_of_updates(updates).items()}
 
 
 def ratio_of(log_ratio: Tensor) -> Tensor:
@@ -183,7 +183,7 @@ def importance_weight(log_ratio: Tensor, correction: str, cap: float) -> Tensor:
     return ratio.clamp(max=cap) if correction == "truncate" else ratio * (ratio <= cap)
 
 
-def _mean_of_updates(updates: Sequence[Mapping[str, float]]) -> dict[str, Any]:
+def mean_of_updates(updates: Sequence[Mapping[str, float]]) -> dict[str, Any]:
     names = dict.fromkeys(["loss", *(name for update in updates for name in update)])
     means = {name: sum(update.get(name, 0) for update in updates) / len(updates) for name in names}
     means["updates_skipped"] = round(means.pop("skipped") * len(updates))

@@ -10,7 +10,7 @@ import inspect
 import io
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -195,3 +195,14 @@ class _ByValuePickler(cloudpickle.Pickler):
 
 def _in_file(file: str, make: Any, arguments: tuple[Any, ...]) -> CodeType:
     return make(*arguments).replace(co_filename=file)
+
+
+def choose(choice: Any, built_in: Mapping[str, Any], key: str) -> Any:
+    """Return a function that is given as itself, by a built-in's name or as `file.py:function`."""
+    if callable(choice):
+        return choice
+    if choice in built_in:
+        return built_in[choice]
+    if ":" not in choice:
+        raise InputError(f"{key}: '{choice}' is not {', '.join(built_in)} or file.py:function.")
+    return resolve(choice, key)

@@ -2,7 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """What a row has after its prompt, to be trained on. Its arrays are as an `Episode`'s."""
+
+    messages: list[dict[str, Any]]
+    """The messages that follow the prompt's. The last is the assistant's."""
+    tokens: "np.ndarray"
+    """The whole conversation, with the prompt."""
+    loss_mask: "np.ndarray"
+    parents: "np.ndarray | None" = None
+    """Only where the template rewrites earlier turns, so that the tokens form a tree."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,3 +60,5 @@ class Prompt:
     """The model's own marks around reasoning, as in `data.reasoning_marks`, if they are known."""
     template_args: Mapping[str, Any] = field(default_factory=dict)
     """The row's own `tools` and other arguments to the chat template."""
+    replies: Sequence[Reply] = ()
+    """Under `sft` one, and in a pair the chosen and then the rejected."""

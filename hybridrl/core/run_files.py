@@ -21,6 +21,7 @@ REPORT = "report.html"
 COMPARISON = "comparison.html"
 TRACE = "trace.json.gz"
 TRACKER_ID = "tracker_id"
+REFERENCE_SUMS = "reference_logprobs.npy"
 
 CHECKPOINTS = "checkpoints"
 CODE = "code"

@@ -9,22 +9,28 @@ import torch
 from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.algorithms.objectives import ValueObjective
 from hybridrl.algorithms.schedule import Schedule
+from hybridrl.algorithms.supervised import SupervisedAlgorithm
 from hybridrl.backends.engine import EngineSettings
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig
 from hybridrl.cluster import preloading
 from hybridrl.cluster.group import Pending
 from hybridrl.cluster.pool import ResourcePool
+from hybridrl.core.config.algorithm import ON_PAIRS
 from hybridrl.core.microbatch import Objective
 from hybridrl.core.resolved import ResolvedConfig
 from hybridrl.core.sampling import SamplingParams
+from hybridrl.driver.named_code import algorithm_of, worker_of
 from hybridrl.driver.nodes import placement_specs
 from hybridrl.driver.planning.checks import engine_args
-from hybridrl.driver.preflight import Preflight, worker_of
+from hybridrl.driver.preflight import Preflight
 from hybridrl.outputs.monitoring.display import Display
 from hybridrl.outputs.monitoring.profiling import Stopwatch
+from hybridrl.outputs.ownership import OwnFiles
 from hybridrl.rollout.buffer import Backlog, RolloutBuffer
+from hybridrl.rollout.dataset import DatasetSource
 from hybridrl.rollout.manager import RolloutManager
+from hybridrl.rollout.reference_sums import ReferenceSums
 from hybridrl.rollout.replay import Replay
 from hybridrl.rollout.router import Router, RoutingLimits
 from hybridrl.rollout.scoring import Scoring
@@ -59,13 +65,13 @@ class Builder:
         self._params = SamplingParams(*filters, rollout.max_new_tokens, rollout.group_size)
         self.context = Context(
             choices=choices,
-            sampling=self._params,
+            sampling=SamplingParams() if self._recipe.is_supervised else self._params,
             seed=self._recipe.run.seed,
             share_prompts="share_prompts" not in self._recipe.run.savings_off,
             compile=self._recipe.train.compile,
             trust_remote_code=self._recipe.model.trust_remote_code,
             timeout_s=1e6 if cluster.debug else 2 * cluster.timeout_s + 60,
-            routing_replay=self._recipe.train.routing_replay,
+            routing_replay=self._recipe.train.routing_replay and not self._recipe.is_supervised,
         )
         self._all = pool
 
@@ -75,7 +81,21 @@ class Builder:
         """Start the source and its workers. Call this before any trainer starts."""
         if self._recipe.rollout.replay:
             return Replay(Path(self._recipe.rollout.replay))
+        if self._recipe.is_supervised:
+            return self._dataset(display, stopwatch, start or Position())
         return self._rollouts(display, stopwatch, start or Position())
+
+    def _dataset(self, display: Display, stopwatch: Stopwatch, start: Position) -> DatasetSource:
+        recipe, prepared, references = self._recipe, self._prepared, None
+        algorithm = algorithm_of(recipe)
+        assert isinstance(algorithm, SupervisedAlgorithm)
+        if recipe.algorithm.name == "dpo":
+            model = f"{prepared.fingerprints['model']} {self._choices.dtype}"
+            files = OwnFiles(Path(recipe.run.dir)) if recipe.run.dir else None
+            references = ReferenceSums(model, files, display)
+        generation = self._rollouts(display, stopwatch, Position()) if recipe.generates else None
+        rows = prepared.prompts, recipe.train.rows_per_step, prepared.steps, start
+        return DatasetSource(*rows, algorithm.objective, references, generation, display)
 
     def _start_generation(self) -> tuple[GeneratorGroup, WeightSync, RewardsGroup]:
         recipe, prepared, choices = self._recipe, self._prepared, self._choices
@@ -92,7 +112,7 @@ class Builder:
             max_sequences=choices.max_sequences,
             batched_tokens=choices.batched_tokens,
             share_prompts=self.context.share_prompts,
-            record_routes=recipe.train.routing_replay,
+            record_routes=self.context.routing_replay,
             engine_args=engine_args(recipe.rollout, choices.engine),
         )
         for process in self._all.processes:  # The trainers import while the rest starts.
@@ -165,12 +185,12 @@ class Builder:
     def frozen_policy(self, source: ModelSource) -> PolicyGroup:
         return PolicyGroup(self._shared, PolicyWorker, self.context, self._as_sampled(source))
 
-    def policy(self, algorithm: Algorithm) -> PolicyGroup:
+    def policy(self, algorithm: Algorithm | SupervisedAlgorithm) -> PolicyGroup:
         lr, late_by = self._recipe.train.lr, self._recipe.critic.warmup_steps
         training = self._training(algorithm, algorithm.objective, lr, late_by)
         return PolicyGroup(*self._placed("policy"), training)
 
-    def roles(self, algorithm: Algorithm) -> dict[str, Role[Any]]:
+    def roles(self, algorithm: Algorithm | SupervisedAlgorithm) -> dict[str, Role[Any]]:
         recipe, sources = self._recipe, self._prepared.sources
         roles: dict[str, Role[Any]] = {}
         if "reference" in sources:
@@ -187,16 +207,20 @@ class Builder:
         return roles
 
     def dry_run(self, groups: list[Any]) -> Pending[Any]:
-        rollout = self._recipe.rollout
-        sizes = rollout.max_new_tokens, rollout.group_size
-        if self._recipe.environment.has_agent and self._choices.device_type == "cuda":
-            sizes = self._choices.max_tokens - self._prepared.longest_prompt, rollout.group_size
+        recipe, prompt = self._recipe, self._prepared.longest_prompt
+        rollout = recipe.rollout
+        sizes, rows = (prompt, rollout.max_new_tokens, rollout.group_size), rollout.prompts_per_step
+        if recipe.is_supervised:
+            replies = 1 + (recipe.algorithm.name in ON_PAIRS)
+            sizes = 1, self._prepared.prompts.longest_row - 1, replies
+            rows = recipe.train.rows_per_step
+        elif recipe.environment.has_agent and self._choices.device_type == "cuda":
+            sizes = prompt, self._choices.max_tokens - prompt, rollout.group_size
         calls = [
             group.broadcast(
                 TrainedWorker.dry_run,
-                self._prepared.longest_prompt,
                 *sizes,
-                -(-rollout.prompts_per_step // len(set(group.data_parallel_ranks))),
+                -(-rows // len(set(group.data_parallel_ranks))),
             )
             for group in groups
             if isinstance(group, TrainedGroup)
@@ -214,7 +238,11 @@ class Builder:
         return source.for_length(self._choices.max_tokens)
 
     def _training(
-        self, algorithm: Algorithm, objective: Objective, lr: float, late_by: int = 0
+        self,
+        algorithm: Algorithm | SupervisedAlgorithm,
+        objective: Objective,
+        lr: float,
+        late_by: int = 0,
     ) -> Training:
         train, steps = self._recipe.train, self._prepared.steps - late_by
         optimizer = OptimizerConfig(train.optimizer, train.max_grad_norm, train.weight_decay)

@@ -86,7 +86,10 @@ def _evaluate_run(
         model, dtype = Path(scratch, "model"), prepared.plan.choices.dtype
         export_checkpoint(checkpoint, manifest, model, False, changes, dtype)
         policy = replace(prepared.sources["policy"], folder=str(model), adapter=None)
-        trained = replace(prepared, sources={"policy": policy})
+        sources = prepared.sources | {"policy": policy}
+        if recipe.algorithm.name == "dpo":
+            sources["reference"] = prepared.sources["policy"]
+        trained = replace(prepared, sources=sources)
         # A copy does not undo every edit, since it lacks the file's secrets.
         for name in _edited(UserCode.of(recipe), manifest):
             log.warning(
@@ -109,14 +112,19 @@ def _for_evaluation(recipe: Recipe) -> Recipe:
         raise InputError("There is nothing to evaluate on. Add data.eval=FILE, or a hub data set.")
     values = recipe.model_dump()
     kept = "model", "data", "reward", "scoring", "environment", "rollout", "eval"
-    values = {name: values[name] for name in kept}
+    values = {name: values[name] for name in kept if name in values}
     values["model"] |= {"lora_rank": 0, "lora_alpha": None, "lora_targets": ()}
-    # It is not loaded, and only explains why a recipe may have no reward.
-    values["reward_model"] = {"path": recipe.reward_model.path, "weight": 0}
-    values["rollout"] |= {"replay": None, "group_size": max(2, recipe.eval.samples)}
-    values["rollout"] |= {"devices": 0, "max_staleness": 0}
-    if (most := recipe.rollout.max_concurrent) != "auto":
-        values["rollout"]["max_concurrent"] = max(most, values["rollout"]["group_size"])
+    if recipe.is_supervised:
+        values["algorithm"] = recipe.model_dump()["algorithm"]
+    else:
+        # It is not loaded, and only explains why a recipe may have no reward.
+        values["reward_model"] = {"path": recipe.reward_model.path, "weight": 0}
+        values["rollout"] |= {"replay": None, "group_size": max(2, recipe.eval.samples)}
+        values["rollout"] |= {"devices": 0, "max_staleness": 0}
+        if (most := recipe.rollout.max_concurrent) != "auto":
+            values["rollout"]["max_concurrent"] = max(most, values["rollout"]["group_size"])
+    if recipe.algorithm.name == "distill":
+        values["algorithm"], values["teacher"] = {"name": "distill"}, {"path": recipe.teacher.path}
     if not recipe.data.eval_fraction:
         values["data"]["train"] = None
     pins = {role: nodes for role, nodes in recipe.cluster.role_nodes.items() if role == "policy"}
@@ -129,6 +137,7 @@ def _evaluate(
     prepared: "Preflight", step: int, output: Path, root: Path, about: dict[str, Any]
 ) -> dict[str, Any]:
     from hybridrl.driver.build import Builder
+    from hybridrl.driver.named_code import algorithm_of
     from hybridrl.driver.nodes import pool_for
     from hybridrl.driver.recorder import evaluate
 
@@ -138,6 +147,8 @@ def _evaluate(
         if path.exists() and not files.owns(path.name):
             raise InputError(f"--output: {path} would be overwritten. Name another folder.")
     choices, cluster = prepared.plan.choices, prepared.recipe.cluster
+    if prepared.recipe.is_supervised:  # No step will need the reference of a training row.
+        prepared = replace(prepared, prompts=replace(prepared.prompts, train=None))
     if cluster.debug:
         divert_vllm_log(output / run_files.LOGS)
     with pool_for(prepared, choices, output / run_files.LOGS) as pool:
@@ -146,7 +157,8 @@ def _evaluate(
             builder = Builder(prepared, choices, pool)
             source = builder.batch_source(display, Stopwatch())
             sender = builder.frozen_policy(prepared.sources["policy"])
-        source.connect(sender)
+            roles = builder.roles(algorithm_of(prepared.recipe))
+        source.connect(sender, roles)
         metrics = evaluate(source, sender, step, output, root, about)
         return {**metrics, "responses": str(output)}
 

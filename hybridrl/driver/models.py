@@ -37,12 +37,15 @@ def policy_source(model: ModelSettings, weights: bool) -> ModelSource:
 def sources_of(recipe: Recipe, weights: bool) -> dict[str, ModelSource]:
     """Find the model of the policy and of each built-in role. Without `weights`, only configs."""
     sources = {"policy": policy_source(recipe.model, weights)}
+    if recipe.algorithm.name == "reward_model":
+        sources["policy"] = dataclasses.replace(sources["policy"], head="score")
+        _check_score_head(sources["policy"], "model", weights)
     plain = dataclasses.replace(sources["policy"], lora=None)
     for role in roles_of(recipe):
         path = getattr(getattr(recipe, role), "path", None)
         key, trust = f"{role}.path", plain.trust_remote_code
         found = find_source(path, key, trust, weights=weights) if path else plain
-        head: Any = "tokens" if role == "reference" else "score"
+        head: Any = "tokens" if role in ("reference", "teacher") else "score"
         sources[role] = dataclasses.replace(found, head=head)
         if head == "score":
             _check_score_head(sources[role], role, weights)

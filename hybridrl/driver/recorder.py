@@ -161,7 +161,8 @@ def evaluate(
     # The summary keeps the figures of other sets on which the same model was evaluated.
     kept = earlier if heading.items() <= earlier.items() else {}
     for name, batch, found in source.evaluate(step):
-        write(responses_file(folder, name), log_of(policy, batch).result())
+        if batch is not None:
+            write(responses_file(folder, name), log_of(policy, batch).result())
         metrics |= {f"eval/{name}/{key}": value for key, value in found.items()}
         kept = {key: value for key, value in kept.items() if not key.startswith(f"eval/{name}/")}
     write(folder / run_files.SUMMARY, [json_line({**heading, **kept, **metrics})])

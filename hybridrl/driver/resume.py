@@ -36,6 +36,7 @@ KEEPING = (
 MAY_CHANGE = (
     *(*LENGTH, *LEARNING, "cluster.*", "train.*_parallel", "train.replicas"),
     *("rollout.devices", "critic.devices", "reference.devices", "reward_model.devices"),
+    "teacher.devices",
     *("rollout.tensor_parallel", "rollout.max_concurrent"),
     *("train.tokens_per_microbatch", "train.recomputed_layers", "train.offload", "train.compile"),
     *("rollout.engine", "rollout.kv_cache", "rollout.bucket_size", "rollout.vllm_args*"),
@@ -45,7 +46,7 @@ MAY_CHANGE = (
 # What these name is compared by content, so the files may move.
 _BY_FINGERPRINT = (
     *("model.path", "model.revision", "model.tokenizer", "critic.path", "reward_model.path"),
-    *("data.train", "data.train.*", "data.encoding", "data.chat_template"),
+    *("teacher.path", "data.train", "data.train.*", "data.encoding", "data.chat_template"),
 )
 _CODE, _EVALUATION = "the code of ", "the evaluation set "
 _CONNECTION = "the connection's "

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hybridrl.algorithms.algorithm import Algorithm
+from hybridrl.algorithms.supervised import SupervisedAlgorithm
 from hybridrl.cluster import object_store
 from hybridrl.cluster.group import Pending
 from hybridrl.cluster.pool import ResourcePool
@@ -21,7 +22,8 @@ from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.errors import RunError, StopRequested
 from hybridrl.core.resolved import ResolvedConfig
 from hybridrl.driver.build import Builder
-from hybridrl.driver.preflight import Preflight, algorithm_of
+from hybridrl.driver.named_code import algorithm_of
+from hybridrl.driver.preflight import Preflight
 from hybridrl.driver.recorder import Recorder, evaluate, evaluation_is_pending
 from hybridrl.driver.saver import Saver
 from hybridrl.outputs.checkpoints.store import CheckpointStore, Manifest
@@ -45,7 +47,7 @@ class Run:
     """
 
     recipe: Recipe
-    algorithm: Algorithm
+    algorithm: Algorithm | SupervisedAlgorithm
     rollouts: BatchSource
     policy: PolicyGroup
     roles: dict[str, Role[Any]]
@@ -82,7 +84,7 @@ class Run:
         groups: dict[str, Any] = {"policy": self.policy, **self.roles}
         dry_run = builder.dry_run(list(groups.values()))
         Pending.all([*(group.ready for group in groups.values()), dry_run]).result()
-        self.rollouts.connect(self.policy)
+        self.rollouts.connect(self.policy, self.roles)
         store = CheckpointStore(Path(str(recipe.run.dir)), recipe.checkpoint.url)
         self._saver = Saver(store, recipe.checkpoint, groups, pool, recipe.cluster.timeout_s, first)
         if saved:

@@ -54,7 +54,10 @@ log = logging.getLogger(__name__)
 
 Loop = Callable[["Run"], None]
 
-_LORA_LR = 1e-5  # An adapter hardly moves at the default rate of a full fine-tune.
+_RATES = {"sft": 2e-5, "reward_model": 1e-5, "distill": 1e-5}
+"""Default rates, where they are not that of `train.lr`."""
+_LORA_FACTOR = 10  # An adapter hardly moves at the default rate of a full fine-tune.
+_EPOCHS = {"sft": 2.0, "dpo": 1.0, "reward_model": 1.0}
 
 
 def train(recipe: Recipe, loop: Loop = built_in_loop) -> Path:
@@ -95,9 +98,7 @@ def _open_run(
     log.info("Loading the libraries, the data and the model's files.")
 
     def start(first_rules: bool) -> tuple["Preflight", UserCode]:
-        full = recipe
-        if recipe.model.lora_rank and "train.lr" not in given and not first_rules:
-            full = full.with_value("train.lr", _LORA_LR)
+        full = recipe if first_rules else _with_defaults(recipe, given)
         if saved:
             full = resume.with_values_of(saved, {*resume.LEARNING} - given, full)
         prepared = stack.enter_context(started(_resolved(full), first_rules=first_rules))
@@ -111,6 +112,17 @@ def _open_run(
             folder = default_run_dir(prepared, loop, code)
         stack.enter_context(locked(folder))
     return folder, prepared, code
+
+
+def _with_defaults(recipe: Recipe, given: set[str]) -> Recipe:
+    """Fill in the rate and the length that suit the algorithm, unless they are `given`."""
+    name = recipe.algorithm.name
+    if "train.lr" not in given:
+        rate = _RATES.get(name, recipe.train.lr) * (_LORA_FACTOR if recipe.model.lora_rank else 1)
+        recipe = recipe.with_value("train.lr", float(f"{rate:g}"))
+    if name in _EPOCHS and "train.steps" not in given and not recipe.train.epochs:
+        recipe = recipe.with_value("train.epochs", _EPOCHS[name])
+    return recipe
 
 
 def _train_to_the_end(
@@ -279,7 +291,7 @@ def _libraries_of(recipe: Recipe) -> dict[str, str]:
     trainer = generator = "hybridrl.workers.libraries:import_for_models"
     if recipe.rollout.engine != "transformers" and not recipe.rollout.replay:
         generator = "hybridrl.workers.libraries:import_vllm_for_cpu"
-    return {"trainer": trainer, "generator": generator}
+    return {"trainer": trainer, **({"generator": generator} if recipe.generates else {})}
 
 
 def _cluster_hardware() -> "Hardware":

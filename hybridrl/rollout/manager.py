@@ -40,6 +40,7 @@ from hybridrl.tasks.rewards import ErrorWatch
 from hybridrl.workers.custody import held_by
 from hybridrl.workers.generator import GeneratorWorker
 from hybridrl.workers.policy import PolicyGroup
+from hybridrl.workers.role import Role
 
 
 class RolloutManager:
@@ -71,7 +72,7 @@ class RolloutManager:
         self._background_error: Exception | None = None
         self.begin_step(1)
 
-    def connect(self, policy: PolicyGroup) -> None:
+    def connect(self, policy: PolicyGroup, roles: Mapping[str, Role[Any]]) -> None:
         Pending.all([self._router.generators.ready, policy.ready]).result()
         self._policy, self._endpoints = policy, self._sync.connect(policy)
         self._measured_since, self._waited_s = time.monotonic(), 0.0

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from hybridrl.core.batch import Batch
 from hybridrl.core.prompt import Prompt
 from hybridrl.workers.policy import PolicyGroup
+from hybridrl.workers.role import Role
 
 
 class Position(NamedTuple):
@@ -39,16 +40,16 @@ class BatchSource(Protocol):
     ) -> Batch:
         """Return scored episodes of `prompts`. A source that cannot sample raises InputError."""
 
-    def connect(self, policy: PolicyGroup) -> None:
-        """Finish starting. This comes first, once the policy's workers are up."""
+    def connect(self, policy: PolicyGroup, roles: Mapping[str, Role[Any]]) -> None:
+        """Finish starting. This comes first, once the workers are up with their initial weights."""
 
     def begin_step(self, step: int) -> None: ...
 
     def metrics(self, batch: Batch, stats: Mapping[str, Any]) -> dict[str, Any]:
         """Return the step's metrics: the update's `stats`, and the source's own on `batch`."""
 
-    def evaluate(self, step: int) -> Iterator[tuple[str, Batch, dict[str, Any]]]:
-        """Evaluate the policy after `step`, and yield each set's name, episodes and figures."""
+    def evaluate(self, step: int) -> Iterator[tuple[str, Batch | None, dict[str, Any]]]:
+        """Evaluate the policy after `step`. Yield each set's name, any samples, and its figures."""
 
     def close(self) -> None:
         """Stop working in the background, without waiting for any worker."""

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.algorithms.schedule import Schedule
+from hybridrl.algorithms.supervised import SupervisedAlgorithm
 from hybridrl.backends import selection
 from hybridrl.backends.hf.meta_model import ModelSource, find_source
 from hybridrl.backends.trainer import COMPUTED, OptimizerConfig, RuntimeConfig
-from hybridrl.cluster.group import Pending
+from hybridrl.cluster.group import Pending, WorkerGroup
 from hybridrl.cluster.pool import ResourcePool
 from hybridrl.cluster.worker import Worker
 from hybridrl.core.balancing import Size, kept_together
@@ -167,7 +168,7 @@ class Training:
     """How a model learns. Its schedule begins at `first_step`."""
 
     optimizer: OptimizerConfig
-    algorithm: Algorithm
+    algorithm: Algorithm | SupervisedAlgorithm
     objective: Objective
     schedule: Schedule
     first_step: int = 1
@@ -227,6 +228,15 @@ class TrainedGroup(Role[T]):
         if self._training and self._training.objective.unit == "group":
             return kept_together(batch.sizes(), batch["group"].tolist())
         return batch.sizes()
+
+
+def row_sums(model: WorkerGroup[Any], batch: Batch) -> Tensor:
+    """Have a group of `ModelWorker` sum `score_tokens` over each row: [rows], in float64."""
+    return model.scatter(_row_sums, batch.only("tokens", "loss_mask")).result()["sum"]
+
+
+def _row_sums(worker: ModelWorker, batch: Batch) -> Batch:
+    return batch.only().with_rows(sum=batch.per_row(worker.score_tokens(batch)))
 
 
 def spread(batch: Batch, values: Tensor) -> Tensor:

@@ -210,7 +210,7 @@ class Cluster:
             buffer, self.router, sync, None, Prompts(), params, *surroundings
         )
         self.pool = SimpleNamespace(processes=[], before_next_call=None)
-        self.rollouts.connect(SimpleNamespace(ready=Pending.of(None), resource_pool=self.pool))
+        self.rollouts.connect(SimpleNamespace(ready=Pending.of(None), resource_pool=self.pool), {})
 
     def _send(self, policy, pids):
         self.events.append("send")

@@ -30,7 +30,7 @@ def start(request, tmp_path):
         return cluster.rollouts
 
     def replay(position=None):
-        (source := Replay(tmp_path)).connect(None)
+        (source := Replay(tmp_path)).connect(None, {})
         return source
 
     if request.param != "replay":

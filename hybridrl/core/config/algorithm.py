@@ -2,12 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from hybridrl.core.config.section import Named, Section
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 GROUP_ADVANTAGES = ("group_std", "group_mean", "leave_one_out")
+ON_PAIRS = ("dpo", "reward_model")
+SUPERVISED = ("sft", *ON_PAIRS)
+"""These train on a data set's own replies. All others train on rollouts."""
 
 _GRPO: dict[str, Any] = {
     "advantage": "group_std",
@@ -36,20 +39,34 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {"loss": "gspo", "aggregation": "sequence_mean", "clip_low": 3e-4, "clip_high": 4e-4},
     "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
     "ppo": {"advantage": "gae", "whiten": True, **_KL_IN_REWARD},
+    "distill": {},
 }
 
 
 class AlgorithmSettings(Section):
     """A key that is left empty takes the preset's value."""
 
-    name: Literal["grpo", "dr_grpo", "dapo", "rloo", "reinforce_pp", "gspo", "cispo", "ppo"] = (
-        "grpo"
-    )
+    name: Literal[
+        "grpo",
+        "dr_grpo",
+        "dapo",
+        "rloo",
+        "reinforce_pp",
+        "gspo",
+        "cispo",
+        "ppo",
+        "distill",
+        "sft",
+        "dpo",
+        "reward_model",
+    ] = "grpo"
     """The preset."""
     advantage: Named | None = None
     """`group_std`, `group_mean`, `leave_one_out`, `returns`, `gae`, or a function of your own."""
     loss: Named | None = None
-    """`clipped`, `gspo`, `cispo`, or a function of your own."""
+    """`clipped`, `gspo`, `cispo`, on pairs `sigmoid`, or a function of your own."""
+    beta: PositiveFloat = 0.1
+    """DPO's weight of the KL against the initial model."""
     aggregation: Literal["token_mean", "sequence_mean", "sequence_sum", "constant"] | None = None
     """How the tokens' losses add up to the update's."""
     clip_low: Fraction | None = None
@@ -86,7 +103,10 @@ class AlgorithmSettings(Section):
     """Leave a response that hit the length limit out of the loss."""
 
     def with_preset(self) -> Self:
-        preset = _GRPO | PRESETS[self.name]
+        if self.name in SUPERVISED:
+            preset = {"loss": "sigmoid"} if self.name in ON_PAIRS else {}
+        else:
+            preset = _GRPO | PRESETS[self.name]
         return self.model_copy(update={k: v for k, v in preset.items() if getattr(self, k) is None})
 
 
@@ -108,6 +128,19 @@ class CriticSettings(Section):
 class ReferenceSettings(Section):
     """Used when `algorithm.kl_coef` is above 0."""
 
+    devices: NonNegativeInt = 0
+    """Its own devices. With 0 it shares the policy's."""
+
+
+class TeacherSettings(Section):
+    """Used by `distill`."""
+
+    path: str | None = None
+    """A language model with the student's vocabulary."""
+    weight: PositiveFloat = 1.0
+    """The teacher's weight beside a reward."""
+    top_k: NonNegativeInt = 0
+    """Match so many of the teacher's likeliest tokens. 0 matches the sampled token alone."""
     devices: NonNegativeInt = 0
     """Its own devices. With 0 it shares the policy's."""
 

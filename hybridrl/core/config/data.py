@@ -108,6 +108,10 @@ class DataSettings(Section):
     max_prompt_tokens: int = Field(default=1024, gt=0)
     """Longer prompts, with their chat template, are dropped and counted. In `data.eval` they
     count as wrong, and there the default is all that the model's context leaves."""
+    max_row_tokens: int | None = Field(default=None, gt=1)
+    """Longer rows, with their replies, are dropped and counted. Default: the model's context."""
+    min_reward: float | None = None
+    """Keep only the rows, such as a run's `rollouts/`, whose `reward` is at least this."""
     shuffle: bool = True
     """Draw a new order in each epoch, from `run.seed`."""
     eval_fraction: float = Field(default=0.0, ge=0, lt=1)

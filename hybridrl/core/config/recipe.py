@@ -25,13 +25,16 @@ from hybridrl.core import run_files
 from hybridrl.core.config import limits, loading, secrets
 from hybridrl.core.config.algorithm import (
     GROUP_ADVANTAGES,
+    SUPERVISED,
     AlgorithmSettings,
     CriticSettings,
     ReferenceSettings,
     RewardModelSettings,
+    TeacherSettings,
 )
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.environment import EnvironmentSettings
+from hybridrl.core.config.relevance import why_irrelevant
 from hybridrl.core.config.reward import AUTO, Rewards, ScoringSettings
 from hybridrl.core.config.section import Named, OneOrMany, Section
 from hybridrl.core.errors import InputError
@@ -39,7 +42,7 @@ from hybridrl.core.layout import ParallelDims
 
 Auto = Literal["auto"]
 Saving = Literal["share_prompts", "skip_groups", "reuse_logprobs", "chunk_head", "overlap_scoring"]
-Pinned = Literal["policy", "generator", "reference", "critic", "reward_model"]
+Pinned = Literal["policy", "generator", "reference", "critic", "reward_model", "teacher"]
 TopP = Annotated[float, Field(gt=0, le=1)]
 Size = Annotated[ByteSize, Field(gt=0)]
 Location = Annotated[
@@ -114,11 +117,13 @@ class RolloutSettings(Section):
 
 class TrainSettings(Section):
     steps: PositiveInt = 100
-    """The length of the run."""
+    """The length of the run. On a data set's own replies, a run's default is in epochs."""
     epochs: PositiveFloat | None = None
     """Passes over the data, in place of `train.steps`. An override of either wins."""
+    rows_per_step: PositiveInt = 32
+    """Rows in a step of `sft`, `dpo` or `reward_model`."""
     lr: NonNegativeFloat = 1e-6
-    """The learning rate. Under LoRA a run's default is 1e-5."""
+    """The learning rate. A run's default depends on the algorithm, and is higher under LoRA."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls towards 0 after the warm-up."""
     warmup_steps: NonNegativeInt = 0
@@ -276,7 +281,8 @@ class RoleSettings(Section):
     group: Named | None = None
     """A subclass of `Role`, for a role of your own."""
     worker: Named | None = None
-    """A subclass of a built-in role's worker: `policy`, `reference`, `critic`, `reward_model`."""
+    """A subclass of a built-in role's worker: `policy`, `reference`, `critic`, `reward_model`,
+    `teacher`."""
     settings: dict[str, Any] = Field(default_factory=dict)
     """Checked against the group's `Settings`."""
 
@@ -292,6 +298,7 @@ class Recipe(Section):
     critic: CriticSettings = CriticSettings()
     reference: ReferenceSettings = ReferenceSettings()
     reward_model: RewardModelSettings = RewardModelSettings()
+    teacher: TeacherSettings = TeacherSettings()
     roles: dict[str, RoleSettings] = Field(default_factory=dict)
     """Your own roles, and your subclasses of the built-in ones, by name."""
     rollout: RolloutSettings = RolloutSettings()
@@ -312,6 +319,26 @@ class Recipe(Section):
         values = loading.merge(*map(_values_of, layers))
         return loading.validate(cls, secrets.with_variables(values))
 
+    @property
+    def is_supervised(self) -> bool:
+        return self.algorithm.name in SUPERVISED
+
+    @property
+    def names_a_reward(self) -> bool:
+        sources = (*(self.data.train or ()), *(self.data.eval or ()))
+        named = self.reward != AUTO or any(source.reward for source in sources)
+        return named or self.environment.gives_rewards
+
+    @property
+    def generates(self) -> bool:
+        """Whether anything is sampled, in training or in evaluation. A replay counts as sampled."""
+        return self.names_a_reward or not self.is_supervised
+
+    @property
+    def limits_prompts(self) -> bool:
+        """Whether `data.max_prompt_tokens` holds. Its default is only for RL."""
+        return "max_prompt_tokens" in self.data.model_fields_set or not self.is_supervised
+
     def with_value(self, key: str, value: Any) -> Self:
         """Return a copy in which `section.name` has `value`. The value is not validated."""
         section, name = key.split(".")
@@ -326,10 +353,18 @@ class Recipe(Section):
         return values
 
     @model_serializer(mode="wrap")
-    def _with_no_secret_in_json(
+    def _as_stored(
         self, dump: SerializerFunctionWrapHandler, info: SerializationInfo
     ) -> dict[str, Any]:
-        return secrets.without_secrets(dump(self)) if info.mode_is_json() else dump(self)
+        """Leave out the keys that mean nothing to the algorithm, and in JSON the secrets."""
+        values = dump(self)
+        for section, name, _ in _irrelevant_keys(self):
+            values.get(section, {}).pop(name, None)
+            if values.get(section) == {}:
+                del values[section]
+        if not self.limits_prompts:
+            values.get("data", {}).pop("max_prompt_tokens", None)
+        return secrets.without_secrets(values) if info.mode_is_json() else values
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
@@ -368,7 +403,16 @@ def _in_its_folder(values: dict[str, Any], file: Path) -> Mapping[str, Any]:
     return values
 
 
-BUILT_IN_ROLES = ("policy", "reference", "critic", "reward_model")
+def _irrelevant_keys(recipe: Recipe) -> Iterator[tuple[str, str, str]]:
+    """Yield the section and the name of each key that has no effect, and the reason."""
+    algorithm, generates = recipe.algorithm.name, recipe.generates
+    for section, settings in recipe:
+        for name in type(settings).model_fields if isinstance(settings, Section) else ():
+            if reason := why_irrelevant(f"{section}.{name}", algorithm, generates):
+                yield section, name, reason
+
+
+BUILT_IN_ROLES = ("policy", "reference", "critic", "reward_model", "teacher")
 
 
 def roles_of(recipe: Recipe) -> dict[str, int]:
@@ -383,13 +427,29 @@ def roles_of(recipe: Recipe) -> dict[str, int]:
         roles["critic"] = recipe.critic.devices
     if recipe.reward_model.path and recipe.reward_model.weight:
         roles["reward_model"] = recipe.reward_model.devices
+    if recipe.algorithm.name == "distill":
+        roles["teacher"] = recipe.teacher.devices
     return roles
 
 
 def conflicts(recipe: Recipe) -> Iterator[str]:
     """Describe the settings that are each valid, and make no sense together."""
-    yield from _algorithm_conflicts(recipe)
-    yield from _rollout_conflicts(recipe)
+    given = [
+        reason
+        for section, name, reason in _irrelevant_keys(recipe)
+        if name in getattr(recipe, section).model_fields_set
+        and getattr(getattr(recipe, section), name) is not None
+    ]
+    if given:  # What follows would only advise on keys that must go.
+        yield from given
+        return
+    if recipe.is_supervised:
+        yield from _supervised_conflicts(recipe)
+    else:
+        yield from _algorithm_conflicts(recipe)
+        yield from _rollout_conflicts(recipe)
+    if recipe.algorithm.name == "distill":
+        yield from _distillation_conflicts(recipe)
     yield from _role_conflicts(recipe)
     if not recipe.model.lora_rank and (recipe.model.lora_alpha or recipe.model.lora_targets):
         yield "model.lora_alpha and model.lora_targets need model.lora_rank above 0."
@@ -409,10 +469,30 @@ def conflicts(recipe: Recipe) -> Iterator[str]:
             yield f"cluster.role_nodes.{role} needs devices of that role's own. Set {key}.devices."
 
 
+def _supervised_conflicts(recipe: Recipe) -> Iterator[str]:
+    name, data = recipe.algorithm.name, recipe.data
+    said = f"A reward has no effect under algorithm.name={name}"
+    if recipe.names_a_reward and name == "reward_model":
+        yield f"{said}, which generates nothing. Remove `reward`."
+    elif recipe.names_a_reward and not (data.eval or data.eval_fraction):
+        yield f"{said}, but to evaluate. Remove `reward`, or set data.eval or data.eval_fraction."
+
+
+def _distillation_conflicts(recipe: Recipe) -> Iterator[str]:
+    if not recipe.teacher.path:
+        yield "algorithm.name=distill needs teacher.path. Give a hub name or a folder."
+    if (recipe.algorithm.sampling_rounds or 1) > 1:
+        yield (
+            "algorithm.sampling_rounds drops groups of equal rewards, from which a student "
+            "learns as much as from others. Remove it."
+        )
+
+
 def _algorithm_conflicts(recipe: Recipe) -> Iterator[str]:
     algorithm, rollout = recipe.algorithm.with_preset(), recipe.rollout
     compares = algorithm.advantage in GROUP_ADVANTAGES or (algorithm.sampling_rounds or 1) > 1
-    if rollout.group_size == 1 and compares:
+    is_rewarded = recipe.reward != AUTO or bool(recipe.reward_model.path)
+    if rollout.group_size == 1 and compares and (algorithm.name != "distill" or is_rewarded):
         yield (
             f"rollout.group_size=1 leaves {algorithm.name} nothing to compare a response with. "
             "Use 2 or more, or algorithm.name=reinforce_pp or ppo."

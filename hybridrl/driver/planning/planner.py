@@ -49,6 +49,7 @@ def make_plan(
     hardware: Hardware | None = None,
     *,
     data_loaded: bool = False,
+    longest_row: int = 0,
     frozen: bool = False,
 ) -> Plan:
     """Plan a run, and raise InputError for settings that cannot work at any size.
@@ -57,6 +58,7 @@ def make_plan(
     `longest_prompt` is `data.max_prompt_tokens` when no data is loaded, and `data_loaded` tells a
     real prompt of just that length from the limit. `extra_bytes` is what each of the user's own
     roles keeps on every policy device. `frozen` plans an evaluation, which trains nothing.
+    `longest_row` is a supervised run's longest sequence, or 0 when no data is loaded.
     """
     present = hardware or local_hardware()
     shape = functools.cache(shape_of)

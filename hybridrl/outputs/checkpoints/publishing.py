@@ -31,6 +31,7 @@ _CONFIGS = ("config.json", "adapter_config.json")
 _LOGS = (
     *(run_files.RECIPE, run_files.PLAN, run_files.METRICS, run_files.REPORT, run_files.TRACKER_ID),
     *(run_files.CHANGES, f"{run_files.CODE}/*", f"{run_files.EVALS}/*/{run_files.SUMMARY}"),
+    run_files.REFERENCE_SUMS,
     # Later evaluations are paired with these responses.
     f"{run_files.EVALS}/{run_files.step_name(0)}/*.jsonl",
 )

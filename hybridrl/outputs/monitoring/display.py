@@ -26,7 +26,12 @@ from hybridrl.core.terminal import duration, printable
 
 log = logging.getLogger(__name__)
 
-_NAMES = {"generate": "generating", "evaluate": "evaluating", "read": "reading the weights"}
+_NAMES = {
+    "reference": "scoring with the reference",
+    "generate": "generating",
+    "evaluate": "evaluating",
+    "read": "reading the weights",
+}
 _STEP_LINE = (
     ("reward", "reward/mean", "{:.3f}"),
     ("correct", "reward/correct", "{:.0%}"),
@@ -160,7 +165,8 @@ class Display:
                 shown = f"{value:.3g}" if abs(value) >= _HUGE else form.format(value)
                 parts.append(f"{label} {shown}")
         seconds, ends = metrics["time/step"], self._step_ends
-        parts += [f"{seconds:.1f} s", f"{metrics['tokens/sampled'] / seconds:.0f} tokens/s"]
+        tokens = metrics.get("tokens/sampled") or metrics["tokens/total"]
+        parts += [f"{seconds:.1f} s", f"{tokens / seconds:.0f} tokens/s"]
         ends.append(time.monotonic())
         if len(ends) > 1:  # With the evaluations and saves between the steps.
             seconds = (ends[-1] - ends[0]) / (len(ends) - 1)

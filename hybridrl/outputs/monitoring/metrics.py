@@ -74,10 +74,7 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
         metrics["kl"] = float(difference.sum() / lengths.sum())
     if "token_rewards" in batch:
         metrics["reward/token_rewards"] = float(batch.sums("token_rewards").mean())
-    for name in batch.names:
-        if name.startswith("metrics/"):
-            metrics[name.removeprefix("metrics/")] = mean(torch.as_tensor(batch[name]).tolist())
-    return metrics
+    return metrics | _of_roles(batch)
 
 
 def _call_metrics(batch: Batch) -> dict[str, Any]:
@@ -104,6 +101,24 @@ def _call_metrics(batch: Batch) -> dict[str, Any]:
     return metrics
 
 
+def dataset_metrics(batch: Batch) -> dict[str, Any]:
+    """Describe a step's rows, where they come from a data set with their replies."""
+    return {
+        "rows": len(batch["group"].unique()),
+        "response/length": float(batch.sums("loss_mask").mean()),
+        "tokens/total": int(batch["length"].sum()),
+        **_of_roles(batch),
+    }
+
+
+def _of_roles(batch: Batch) -> dict[str, Any]:
+    return {
+        name.removeprefix("metrics/"): mean(torch.as_tensor(batch[name]).tolist())
+        for name in batch.names
+        if name.startswith("metrics/")
+    }
+
+
 def staleness_metrics(batch: Batch, step: int) -> dict[str, float]:
     """Return by how many steps the sampled tokens lag the policy that trains on them."""
     tokens = float(batch.sums("loss_mask").sum())
@@ -126,6 +141,13 @@ def evaluation_metrics(
         if key in ("accuracy", "score", "prompts")
     }
     return {**summarise(groups, too_long), "unscorable": unscorable, **by_source}
+
+
+def log_held_out(what: str, found: Mapping[str, Any]) -> None:
+    said = [f"loss {found['loss']:.4g}"]
+    if "margin" in found:
+        said += [f"pairs right {found['pair_accuracy']:.1%}", f"margin {found['margin']:.3g}"]
+    log.info(f"{what}: {', '.join(said)}, on {found['rows']:,} rows")
 
 
 def log_evaluation(what: str, batch: Batch, found: Mapping[str, Any], new_tokens: int) -> None:

@@ -30,6 +30,18 @@ _QUIET_S = 2
 
 
 @dataclass(frozen=True)
+class ReplyRules:
+    """How the rows' own replies are read, in a run that trains on them."""
+
+    objective: str
+    """`sft`, `dpo` or `reward_model`."""
+    max_row_tokens: int | None
+    max_prompt_tokens: int | None
+    generates: bool
+    """Whether evaluation samples, so that a row of an evaluation set may have no reply."""
+
+
+@dataclass(frozen=True)
 class Prompts:
     train: PromptStream | None
     eval: dict[str, list[Prompt]]
@@ -39,6 +51,10 @@ class Prompts:
     """For each evaluation set, how many more prompts it has that cannot be put to the model."""
     unscorable: dict[str, int] = field(default_factory=dict)
     """For each evaluation set, how many more prompts it has that cannot be scored."""
+    longest_row: int = 0
+    """The tokens of the longest branch among all rows' replies, with its prompt."""
+    end_tokens: frozenset[int] = frozenset()
+    """The end-of-turn tokens that the replies train."""
 
     def rows_in_use(self) -> Iterator[tuple[Prompt, str]]:
         yield from self.train.rows_in_use() if self.train else ()
@@ -79,7 +95,7 @@ class Prompts:
             kept = list(itertools.compress(rows, _passing(rows, len(rows), check)))
             sets[name], places[name] = [x for x, _ in kept], [where for _, where in kept]
             unscorable[name] = len(rows) - len(kept)
-        return Prompts(train, sets, places, self.too_long, unscorable)
+        return replace(self, train=train, eval=sets, eval_places=places, unscorable=unscorable)
 
 
 def load_prompts(
@@ -92,6 +108,7 @@ def load_prompts(
     max_eval_tokens: int | None = None,
     overlap: Literal["remove", "remove_some", "keep"] = "remove",
     first_rules: bool = False,
+    replies: ReplyRules | None = None,
 ) -> Prompts:
     """Read, check and tokenise every row.
 
