@@ -18,10 +18,12 @@ from hybridrl.tasks.reasoning import COMMON, Marks, marks_between
 
 log = logging.getLogger("hybridrl")
 
-ASKED, SAID, _THOUGHT = "MarkOfThePrompt", "MarkOfTheTurn", "MarkOfTheReasoning"
+ASKED, SAID, THOUGHT = "MarkOfThePrompt", "MarkOfTheTurn", "MarkOfTheReasoning"
 QUESTION = {"role": "user", "content": ASKED}
 """With these a stand-in conversation is rendered, to see what the template writes around them."""
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+FINISHED = {"add_generation_prompt": False, "continue_final_message": False}
+"""The template's arguments for a conversation that ends with the assistant's whole turn."""
 _PLAIN = "{{ messages | map(attribute='content') | join('\n\n') }}"
 _FIXED = {"tokenize", "chat_template", "conversation", "messages", "self"}
 _OF_TRANSFORMERS = {"add_generation_prompt", "continue_final_message"}
@@ -91,27 +93,36 @@ class ChatEncoder:
         added = with_special != tokenizer.encode("a", add_special_tokens=False)
         self._needs_bos = added and with_special[:1] == [self._bos]
 
+    @property
+    def tokenizer(self) -> Any:
+        return self._tokenizer
+
+    @property
+    def is_plain(self) -> bool:
+        return self._text == _PLAIN
+
     @functools.cached_property
     def reasoning_marks(self) -> tuple[str, ...]:
         """The model's own marks around reasoning, or none if nothing tells them."""
-        marks = self._given_marks or self._written_marks() or self._declared_marks()
+        marks = self._given_marks or self.written_marks() or self._declared_marks()
         named = (x for x in COMMON if x.open in self._text or (x.reply or x.close) in self._text)
         return tuple(filter(None, marks or next(named, ())))
 
-    def _written_marks(self) -> Marks | None:
+    def written_marks(self) -> Marks | None:
+        """Return the marks in which the template writes a field of reasoning, if it reads one."""
         reply, on = (
             {"role": "assistant", "content": SAID},
             {"enable_thinking": True, "thinking": True},
         )
-        turn = self._rest_of(reply | dict.fromkeys(_REASONING_FIELDS, _THOUGHT), **on)
-        start, _, rest = turn.partition(_THOUGHT)
+        turn = self._rest_of(reply | dict.fromkeys(REASONING_FIELDS, THOUGHT), **on)
+        start, _, rest = turn.partition(THOUGHT)
         middle, replies, _ = rest.partition(SAID)
         plain_start = self._rest_of(reply, **on).partition(SAID)[0]
         return marks_between(start, middle, plain_start) if replies else None
 
     def _declared_marks(self) -> Marks | None:
         fields = (getattr(self._tokenizer, "response_template", None) or {}).get("fields", {})
-        for field in filter(None, map(fields.get, _REASONING_FIELDS)):
+        for field in filter(None, map(fields.get, REASONING_FIELDS)):
             ends = field.get("open"), field.get("close")
             if all(isinstance(each, str) and each.strip() for each in ends):
                 return Marks(*(each.strip() for each in ends))
@@ -119,7 +130,7 @@ class ChatEncoder:
 
     def _rest_of(self, turn: Message, **more: Any) -> str:
         """Return what follows the question in a conversation that ends with `turn`, if any does."""
-        more |= {"add_generation_prompt": False, "continue_final_message": False}
+        more |= FINISHED
         with contextlib.suppress(InputError):
             return self._apply([QUESTION, turn], "", **more).rpartition(ASKED)[2]
         return ""
@@ -146,7 +157,7 @@ class ChatEncoder:
             return self._apply(messages, where, **more)
         self._check_arguments(more.keys() - {"tools"}, f"{where}, column 'chat_template_kwargs'")
         if more.get("tools") and not self._has_place_for(more["tools"]):
-            self._say_once("The chat template has no place for tools, so prompts describe them.")
+            self.say_once("The chat template has no place for tools, so prompts describe them.")
             messages = described_in(messages, more.pop("tools"))
         if (self._arguments | more).get("continue_final_message"):  # Only the assistant's is.
             more |= {"add_generation_prompt": True, "continue_final_message": False}
@@ -173,6 +184,11 @@ class ChatEncoder:
         self.render(messages, "data")
         return self._last_call
 
+    def turns_in(self, message: Message, own_args: Mapping[str, Any]) -> list[Message]:
+        """Return the assistant's message, or its parts if the template takes only a lone call."""
+        rewrites = self._rewrites_for([QUESTION, message], {**own_args, **FINISHED})
+        return _calls_apart([message]) if _calls_apart in (rewrites or ()) else [message]
+
     def _render_all(self, messages: list[Message], where: str, more: dict[str, Any]) -> str:
         rewrites = self._rewrites_for(messages, more)
         text = self._apply(_rewritten(messages, rewrites or ()), where, **more)
@@ -186,9 +202,9 @@ class ChatEncoder:
         if (mark := _TURN_MARK.match(asked)) and not text.startswith(asked.strip()):
             own = self._apply([{"role": "user", "content": "."}], where, **more)
             if len(messages) == 1 and re.split(r"(?<=>)\s*(?=[<[])", mark[0].strip())[-1] in own:
-                self._say_once("Prompts that already have the chat template are used as they are.")
+                self.say_once("Prompts that already have the chat template are used as they are.")
                 return asked
-            self._say_once(
+            self.say_once(
                 "Prompts that already have a chat template are put inside this model's. To use "
                 "them as they are, set data.chat_template=plain.",
                 logging.WARNING,
@@ -202,7 +218,10 @@ class ChatEncoder:
 
         The trial has marks for texts, since a template may trim or escape a text that it shows.
         """
-        turns = ((x["role"], bool(x["content"]), len(x.get("tool_calls", ()))) for x in messages)
+        turns = (
+            (x["role"], bool(x["content"]), bool(x.get("thinking")), len(x.get("tool_calls", ())))
+            for x in messages
+        )
         shape = (*turns, *more)
         if shape not in self._rewrites:
             stand_in, marks = _marked(messages)
@@ -216,7 +235,7 @@ class ChatEncoder:
 
             self._rewrites[shape] = next(filter(shows_all, _rewrite_choices()), None)
             for rewrite in self._rewrites[shape] or ():
-                self._say_once(
+                self.say_once(
                     f"The chat template needs {_REWRITES[rewrite]}, so prompts have that form."
                 )
         return self._rewrites[shape]
@@ -245,7 +264,7 @@ class ChatEncoder:
                 raise InputError(f"{fault}. Did you mean {close[0]}?")
             log.warning(f"{fault}, so it has no effect.")
 
-    def _say_once(self, message: str, level: int = logging.INFO) -> None:
+    def say_once(self, message: str, level: int = logging.INFO) -> None:
         if message not in self._said:
             self._said.add(message)
             log.log(level, message)
@@ -266,7 +285,7 @@ class ChatEncoder:
         encoded = self._tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, verbose=False
         )
-        return [self._with_one_bos(tokens) for tokens in encoded["input_ids"]]
+        return [self.with_one_bos(tokens) for tokens in encoded["input_ids"]]
 
     def estimate_if_too_long(self, text: str, max_tokens: int, where: str) -> int | None:
         """Estimate the tokens of a text whose start alone has over `max_tokens`. Else give None.
@@ -289,7 +308,7 @@ class ChatEncoder:
             )
         return None
 
-    def _with_one_bos(self, tokens: list[int]) -> list[int]:
+    def with_one_bos(self, tokens: list[int]) -> list[int]:
         """Keep one BOS. The template may write one, and so may a row that is already templated."""
         while tokens[:2] == [self._bos, self._bos]:
             del tokens[0]
