@@ -12,6 +12,8 @@ They are the logits, from the forward to the backward pass; the weights that FSD
 cast, between micro-batches; and an offloaded optimizer's state, between a step's updates.
 """
 
+NO_ENGINE = "none"
+
 
 @dataclass(frozen=True)
 class ResolvedConfig:
@@ -21,8 +23,9 @@ class ResolvedConfig:
     """The first devices. Roles with devices of their own follow, in the order of `roles_of`."""
     dtype: str
     engine: str
+    """`NO_ENGINE` if nothing generates. The sizes of the cache and the buckets are then 0."""
     max_tokens: int
-    """The longest prompt and response together."""
+    """The longest sequence: a prompt and its response together, or a data set's row."""
     tokens_per_microbatch: int
     tokens_per_head_chunk: int
     recomputed_layers: int
@@ -39,3 +42,9 @@ class ResolvedConfig:
     keeps: tuple[Kept, ...] = ()
     batched_tokens: int | None = None
     """The most tokens in an engine's forward pass, if there is memory for more than its least."""
+    least_microbatch_tokens: int = 0
+    """A data set's longest row or pair, which is never cut. With 0 that is `max_tokens`."""
+
+    @property
+    def generates(self) -> bool:
+        return self.engine != NO_ENGINE

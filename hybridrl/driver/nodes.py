@@ -138,8 +138,9 @@ class ModelFolder:
 def _distribute_models(pool: ResourcePool, sources: dict[str, ModelSource], tokenizer: str) -> None:
     """Have every node fetch or verify the models' files, before any weights load."""
     keys = {path: role for role, each in reversed(sources.items()) for path in each.folders}
+    sections = {"policy": "model", "reference": "model"}
     folders = [
-        ModelFolder.of("model.path" if role == "policy" else f"{role}.path", path, weights=True)
+        ModelFolder.of(f"{sections.get(role, role)}.path", path, weights=True)
         for path, role in keys.items()
     ]
     if tokenizer not in keys:

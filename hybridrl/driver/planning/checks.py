@@ -22,6 +22,7 @@ KEYS = {
     "replicas": "train.replicas",
 }
 _AGENT_CONTEXT_TOKENS = 8192
+_ROW_TOKENS_WITHOUT_DATA = 2048
 
 
 def policy_devices(recipe: Recipe, devices: int) -> int:
@@ -85,18 +86,49 @@ def allowed_engines(rollout: RolloutSettings) -> tuple[list[str], list[str]]:
     return allowed, list(needs)
 
 
+def row_limit(data: DataSettings, context: int | None) -> int | None:
+    """Return the most tokens that a data set's row may have, for a model with this `context`."""
+    if (limit := data.max_row_tokens) and context and limit > context:
+        raise InputError(
+            f"data.max_row_tokens={limit} exceeds the model's context. Use {context} or less."
+        )
+    return limit or context
+
+
+def row_to_plan(
+    data: DataSettings, policy: Shape, longest_row: int, data_loaded: bool
+) -> tuple[int, list[str]]:
+    """Return the length of a data set's rows to plan for, and a note if that is a guess."""
+    limit = row_limit(data, policy.context)
+    if longest_row or data_loaded:  # An evaluation's rows may all lack a reply.
+        return max(longest_row, 2), []
+    if data.max_row_tokens:
+        return data.max_row_tokens, []
+    tokens = min(limit or _ROW_TOKENS_WITHOUT_DATA, _ROW_TOKENS_WITHOUT_DATA)
+    return tokens, [
+        f"This plan is for rows of up to {tokens} tokens, and a run plans for its data's longest. "
+        "Set data.max_row_tokens to plan for another length."
+    ]
+
+
+def longest_response(recipe: Recipe) -> tuple[str, int]:
+    """Return the key that limits the longest response, in training or evaluation, and its value."""
+    tokens, evaluated = recipe.rollout.max_new_tokens, recipe.eval.max_new_tokens
+    if evaluated and (evaluated > tokens or recipe.is_supervised):
+        return "eval.max_new_tokens", evaluated
+    return "rollout.max_new_tokens", tokens
+
+
 def prompt_that_fits(
     recipe: Recipe, shapes: Mapping[str, Shape], longest_prompt: int, data_loaded: bool
 ) -> tuple[int, list[str]]:
     """Return the longest prompt to plan for, and a note if that is less than was asked."""
-    key, new_tokens = "rollout.max_new_tokens", recipe.rollout.max_new_tokens
-    if (recipe.eval.max_new_tokens or 0) > new_tokens:
-        key, new_tokens = "eval.max_new_tokens", recipe.eval.max_new_tokens or 0
+    key, new_tokens = longest_response(recipe)
     prompt, notes = longest_prompt, []
     default = DataSettings.model_fields["max_prompt_tokens"].default
     only_the_default = not data_loaded and prompt == recipe.data.max_prompt_tokens == default
     # A reward model has its own tokenizer, and a critic never sees an evaluation.
-    for role, owner in (("policy", "model"), ("critic", "critic")):
+    for role, owner in (("policy", "model"), ("teacher", "teacher"), ("critic", "critic")):
         if role == "critic":
             key, new_tokens = "rollout.max_new_tokens", recipe.rollout.max_new_tokens
         context = shapes[role].context if role in shapes else None
@@ -121,13 +153,14 @@ def prompt_that_fits(
 
 def context_of_agents(recipe: Recipe, shapes: Mapping[str, Shape], least: int) -> int:
     """Return the longest sequence of an agent's. By default it holds the `least` of a row's."""
-    contexts = [shapes[role].context for role in ("policy", "critic") if role in shapes]
-    most = min(filter(None, contexts), default=None)
+    contexts = {role: shapes[role].context for role in shapes if role != "reward_model"}
+    most = min(filter(None, contexts.values()), default=None)
     if not (given := recipe.environment.context_tokens):
         return max(least, min(_AGENT_CONTEXT_TOKENS, most or _AGENT_CONTEXT_TOKENS))
     if most and given > most:
+        owner = "teacher" if contexts.get("teacher") == most != contexts["policy"] else "model"
         raise InputError(
-            f"environment.context_tokens={given} exceeds the model's context. Use {most} or less."
+            f"environment.context_tokens={given} exceeds the {owner}'s context. Use {most} or less."
         )
     return given
 

@@ -1,12 +1,14 @@
 """Resolving `auto`: the fastest choices that fit, and smaller ones if a device still runs out."""
 
 import bisect
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
+from hybridrl.backends.description import EngineDescription
 from hybridrl.core.errors import InputError
-from hybridrl.core.resolved import Kept, ResolvedConfig
+from hybridrl.core.resolved import NO_ENGINE, Kept, ResolvedConfig
 from hybridrl.core.units import GIB, MIB, ceil_div, whole_pages
 from hybridrl.driver.planning.job import TRAINED_ROLES, Job
 from hybridrl.driver.planning.phases import plan_with
@@ -21,6 +23,7 @@ _FEWEST_TOKENS = 128
 _BUCKET_BYTES = {"cpu": 16 * MIB, "cuda": 256 * MIB}
 _MOST_CPU_CACHE_BYTES = 4 * GIB
 _SEQUENCES_FOR_EVALUATION = 32
+_SEQUENCES_FOR_EVALUATION_ALONE = {"cpu": 32, "cuda": 256}
 
 # Rough costs, which only rank choices that all fit.
 _OFFLOAD_SLOWDOWN = {"none": 1.0, "optimizer": 1.05, "all": 1.1}
@@ -55,10 +58,10 @@ def _offloads(job: Job) -> list[Offload]:
 def _microbatch_sizes(job: Job) -> list[int]:
     if job.recipe.train.tokens_per_microbatch != "auto":
         return [job.recipe.train.tokens_per_microbatch]
-    # A lower limit than one episode saves nothing, since a branch of one is never cut.
-    least, group = job.trajectory_tokens, job.group_tokens
+    # A lower limit than what is never cut saves nothing.
+    least, group = job.workload.least_tokens, job.workload.group_tokens
     most = max(least, (_GPU_TOKENS if job.on_gpu else _CPU_TOKENS) * _sequence_ranks(job))
-    if not job.on_gpu and job.shares_prompts and most < group <= 2 * most:
+    if not job.on_gpu and job.workload.shares_prompts and most < group <= 2 * most:
         most = group
     most = min(most, group * max(map(job.groups_per_rank, job.shapes)))
     halves = (most >> shift for shift in range(most.bit_length()))
@@ -68,30 +71,30 @@ def _microbatch_sizes(job: Job) -> list[int]:
 
 def _leanest(job: Job, offload: Offload, tokens: int) -> ResolvedConfig:
     """Choose the least memory: every free layer recomputed, and the smallest cache."""
-    layers = job.recipe.train.recomputed_layers
+    layers, workload, engine = job.recipe.train.recomputed_layers, job.workload, job.engine
     chunk = min(max(tokens // 8, 256), 1024) if job.on_gpu else 64
     if "chunk_head" in job.recipe.run.savings_off:
-        chunk = max(tokens, job.trajectory_tokens)
-    cache = _given_cache(job) or _least_cache(job)
-    return ResolvedConfig(
+        chunk = max(tokens, workload.least_tokens)
+    choices = ResolvedConfig(
         device_type=job.hardware.kind,
         devices=job.hardware.count,
         policy_devices=job.policy_devices,
         dtype=job.dtype,
-        engine=job.engine.name,
-        max_tokens=job.engine.max_tokens,
+        engine=engine.name if engine else NO_ENGINE,
+        max_tokens=job.max_tokens,
         tokens_per_microbatch=tokens,
         tokens_per_head_chunk=chunk,
         recomputed_layers=min(layers, _depth(job)) if isinstance(layers, int) else _depth(job),
         offload=offload,
-        kv_cache_bytes=cache,
-        max_sequences=_sequences(job, cache),
-        batched_tokens=job.engine.batched_tokens(cache),
-        bucket_bytes=_bucket_bytes(job),
+        kv_cache_bytes=0,
+        max_sequences=0,
+        bucket_bytes=_bucket_bytes(job) if engine else 0,
         layout=job.recipe.train.layout,
         generator_devices=job.recipe.rollout.devices,
-        least_kv_cache_bytes=_least_cache(job),
+        least_kv_cache_bytes=engine.least_cache_bytes() if engine else 0,
+        least_microbatch_tokens=workload.least_tokens if workload.from_data else 0,
     )
+    return _with_cache(job, engine, choices, _first_cache(job, engine)) if engine else choices
 
 
 def _spent(job: Job, choices: ResolvedConfig) -> ResolvedConfig:
@@ -99,20 +102,14 @@ def _spent(job: Job, choices: ResolvedConfig) -> ResolvedConfig:
     if job.recipe.train.recomputed_layers == "auto":
         options = [replace(choices, recomputed_layers=n) for n in range(_depth(job) + 1)]
         choices = options[bisect.bisect(options, False, key=lambda c: plan_with(job, c).fits)]
-    if job.recipe.rollout.kv_cache == "auto":
-        most = _useful_cache(job, _most_sequences(job))
+    if (engine := job.engine) and job.recipe.rollout.kv_cache == "auto":
+        most = _useful_cache(job, engine, _most_sequences(job, engine))
         if not job.on_gpu:
             most = max(choices.kv_cache_bytes, min(most, _MOST_CPU_CACHE_BYTES))
-        if job.on_gpu and job.engine.has_paged_cache and job.recipe.rollout.devices:
+        if job.on_gpu and engine.has_paged_cache and job.recipe.rollout.devices:
             most = job.hardware.device_bytes  # Nothing else has a use for it.
-        sizes = range(choices.kv_cache_bytes, most + 1, job.engine.block_bytes)
-
-        def sized(cache: int) -> ResolvedConfig:
-            sequences, tokens = _sequences(job, cache), job.engine.batched_tokens(cache)
-            return replace(
-                choices, kv_cache_bytes=cache, max_sequences=sequences, batched_tokens=tokens
-            )
-
+        sizes = range(choices.kv_cache_bytes, most + 1, engine.block_bytes)
+        sized = functools.partial(_with_cache, job, engine, choices)
         too_large = bisect.bisect(sizes, False, key=lambda n: not plan_with(job, sized(n)).fits)
         return sized(sizes[too_large - 1])
     return choices
@@ -124,10 +121,11 @@ def _with_keeps(job: Job, choices: ResolvedConfig) -> Plan:
     trained = [trainer_memory(job, role, stage=0) for role in job.shapes if job.trains(role)]
     spends = train.recomputed_layers == "auto" and bool(trained)
     updates = train.updates_per_step * train.passes_per_step
+    chunks = job.shapes["policy"].head > 0 and "chunk_head" not in job.recipe.run.savings_off
     useful: dict[Kept, bool] = {
         "optimizer": train.offload == "auto" and choices.offload != "none" and updates > 1,
         "gathered": spends and any(each.uses_fsdp for each in trained),
-        "logits": spends and "chunk_head" not in job.recipe.run.savings_off,
+        "logits": spends and chunks,
     }
     for name in (name for name in useful if useful[name]):
         fuller = plan_with(job, replace(choices, keeps=(*plan.choices.keeps, name)))
@@ -137,13 +135,15 @@ def _with_keeps(job: Job, choices: ResolvedConfig) -> Plan:
 
 def _slowdown(job: Job, choices: ResolvedConfig) -> float:
     tokens = choices.tokens_per_microbatch
-    computed = sum(job.pieces_of_group(tokens))
-    training = computed / job.group_tokens * (1 + _MICROBATCH_OVERHEAD_TOKENS / tokens)
+    computed = sum(job.workload.pieces_of_group(tokens))
+    training = computed / job.workload.group_tokens * (1 + _MICROBATCH_OVERHEAD_TOKENS / tokens)
     training *= 1 + choices.recomputed_layers / _depth(job) / 3  # One more pass out of three.
     stages = job.recipe.train.pipeline_parallel  # They idle at each end of an update.
     training *= 1 + (stages - 1) * tokens / (computed * job.groups_per_rank("policy"))
-    busy = min(_most_sequences(job), _SEQUENCES_THAT_BUSY_AN_ENGINE)
-    generation = max(1, _useful_cache(job, busy) / choices.kv_cache_bytes)
+    generation = 0.0
+    if engine := job.engine:
+        busy = min(_most_sequences(job, engine), _SEQUENCES_THAT_BUSY_AN_ENGINE)
+        generation = max(1, _useful_cache(job, engine, busy) / choices.kv_cache_bytes)
     return (training + generation) * _OFFLOAD_SLOWDOWN[choices.offload]
 
 
@@ -160,49 +160,58 @@ def _sequence_ranks(job: Job) -> int:
     return min(job.layout_of(role).sequence for role in job.shapes)
 
 
-def _given_cache(job: Job) -> int | None:
-    given, least = job.recipe.rollout.kv_cache, _least_cache(job)
+def _first_cache(job: Job, engine: EngineDescription) -> int:
+    """Return the cache that the recipe gives, or else the smallest."""
+    given, least = job.recipe.rollout.kv_cache, engine.least_cache_bytes()
     if given == "auto":
-        return None
+        return least
     if given < least:
         raise InputError(
             f"rollout.kv_cache={given.human_readable()} cannot hold one sequence of "
-            f"{job.engine.max_tokens} tokens. Use {ceil_div(least, MIB)}MiB or more, or auto."
+            f"{engine.max_tokens} tokens. Use {ceil_div(least, MIB)}MiB or more, or auto."
         )
     return int(given)
 
 
-def _sequences(job: Job, cache_bytes: int) -> int:
-    return job.engine.sequences_in(cache_bytes, _most_sequences(job))
+def _with_cache(
+    job: Job, engine: EngineDescription, choices: ResolvedConfig, cache_bytes: int
+) -> ResolvedConfig:
+    return replace(
+        choices,
+        kv_cache_bytes=cache_bytes,
+        max_sequences=engine.sequences_in(cache_bytes, _most_sequences(job, engine)),
+        batched_tokens=engine.batched_tokens(cache_bytes),
+    )
 
 
-def _most_sequences(job: Job) -> int:
+def _most_sequences(job: Job, engine: EngineDescription) -> int:
     """Count the responses that one replica has reason to decode at once."""
     rollout = job.recipe.rollout
+    if job.workload.from_data:
+        if rollout.max_concurrent == "auto":
+            return engine.max_sequences(_SEQUENCES_FOR_EVALUATION_ALONE[job.hardware.kind])
+        return engine.max_sequences(ceil_div(rollout.max_concurrent, job.engine_replicas))
     groups = rollout.prompts_per_step
     if rollout.max_concurrent != "auto":  # Generation may then decode several steps' at once.
         ahead = groups * (1 + rollout.max_staleness)
         groups = min(ahead, rollout.max_concurrent // rollout.group_size)
     in_step = ceil_div(groups, job.engine_replicas) * rollout.group_size
-    return job.engine.max_sequences(max(in_step, _SEQUENCES_FOR_EVALUATION * _evaluates(job)))
+    return engine.max_sequences(max(in_step, _SEQUENCES_FOR_EVALUATION * _evaluates(job)))
 
 
-def _least_cache(job: Job) -> int:
-    return job.engine.least_cache_bytes()
-
-
-def _useful_cache(job: Job, sequences: int) -> int:
+def _useful_cache(job: Job, engine: EngineDescription, sequences: int) -> int:
     """Count the cache that so many sequences fill if all run to their limit."""
+    workload = job.workload
     # The prompt's last token is always computed again, so it is not shared.
-    shared = job.prompt_tokens - 1 if job.shares_prompts else 0
+    shared = job.prompt_tokens - 1 if workload.shares_prompts else 0
 
     def filled(group_size: int, tokens: int) -> int:
-        return job.engine.filled_bytes(sequences, ceil_div(sequences, group_size), shared, tokens)
+        return engine.filled_bytes(sequences, ceil_div(sequences, group_size), shared, tokens)
 
-    most = filled(job.recipe.rollout.group_size, job.trajectory_tokens)
+    most = 0 if workload.from_data else filled(workload.group_size, workload.row_tokens)
     if _evaluates(job):
-        most = max(most, filled(job.recipe.eval.samples, job.engine.max_tokens))
-    return max(_least_cache(job), most)
+        most = max(most, filled(job.recipe.eval.samples, job.sampled_tokens))
+    return max(engine.least_cache_bytes(), most)
 
 
 def _evaluates(job: Job) -> bool:
@@ -236,8 +245,9 @@ def with_less_memory(
         if choices.generator_devices:
             return smaller, said
         return replace(smaller, offload="all"), f"train.offload=all, {said}"
-    if choices.tokens_per_microbatch > choices.max_tokens:
-        tokens = max(choices.max_tokens, choices.tokens_per_microbatch // 2)
+    least = choices.least_microbatch_tokens or choices.max_tokens
+    if choices.tokens_per_microbatch > least:
+        tokens = max(least, choices.tokens_per_microbatch // 2)
         said = f"train.tokens_per_microbatch={tokens}"
         if choices.keeps:
             said += f", train.recomputed_layers={choices.recomputed_layers}"

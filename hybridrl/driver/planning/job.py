@@ -9,9 +9,10 @@ from hybridrl.backends.selection import ENGINES
 from hybridrl.core.config.recipe import Recipe, roles_of
 from hybridrl.core.devices import flash_attn_error
 from hybridrl.core.layout import ParallelDims
-from hybridrl.core.units import ceil_div
+from hybridrl.core.units import FLOAT32, ceil_div
 from hybridrl.driver.planning import checks, generators
 from hybridrl.driver.planning.hardware import Hardware, hardware_for
+from hybridrl.driver.planning.workload import Workload, workload_of
 
 TRAINED_ROLES = ("policy", "critic")
 
@@ -24,15 +25,18 @@ class Job:
     hypothetical: bool
     policy_devices: int
     dtype: str
-    engine: EngineDescription
+    engine: EngineDescription | None
+    """None if nothing generates."""
     has_flash_attn: bool
+    workload: Workload
     prompt_tokens: int
-    response_tokens: int
-    """The most that follow a prompt in training. An agent may fill the rest of its context."""
+    """The longest prompt that the engine gets, or 0."""
+    sampled_tokens: int
+    """The longest sequence that it makes, in training or in evaluation, or 0."""
     extra_bytes: Mapping[str, int]
     notes: tuple[str, ...]
     frozen: bool
-    """Nothing is trained: the policy only hands its weights to the engine."""
+    """Nothing is trained: the policy hands its weights to the engine, or scores held-out rows."""
 
     def trains(self, role: str) -> bool:
         return role in TRAINED_ROLES and not self.frozen
@@ -43,29 +47,11 @@ class Job:
 
     @property
     def itemsize(self) -> int:
-        return self.engine.itemsize
+        return FLOAT32 if self.dtype == "float32" else 2
 
     @property
-    def shares_prompts(self) -> bool:
-        return "share_prompts" not in self.recipe.run.savings_off
-
-    @property
-    def trajectory_tokens(self) -> int:
-        """The longest prompt and response that are trained on."""
-        return self.prompt_tokens + self.response_tokens
-
-    @property
-    def group_tokens(self) -> int:
-        size = self.recipe.rollout.group_size
-        shared = self.prompt_tokens - 1 if self.shares_prompts else 0
-        return shared + size * (self.trajectory_tokens - shared)
-
-    def pieces_of_group(self, token_limit: int) -> list[int]:
-        """Count the tokens in each piece of a group that is cut. Each repeats the prompt."""
-        shared = self.prompt_tokens - 1 if self.shares_prompts else 0
-        own, size = self.trajectory_tokens - shared, self.recipe.rollout.group_size
-        together = max(1, (token_limit - shared) // own)
-        return [shared + own * min(together, size - first) for first in range(0, size, together)]
+    def max_tokens(self) -> int:
+        return max(self.workload.row_tokens, self.sampled_tokens)
 
     def ranks_of(self, role: str) -> int:
         return roles_of(self.recipe).get(role) or self.policy_devices
@@ -76,12 +62,13 @@ class Job:
 
     def groups_per_rank(self, role: str) -> int:
         sets = self.layout_of(role).data(self.ranks_of(role))
-        return ceil_div(self.recipe.rollout.prompts_per_step, sets)
+        return ceil_div(self.workload.groups, sets)
 
     @property
     def engine_replicas(self) -> int:
         rollout = self.recipe.rollout
-        return (rollout.devices or self.policy_devices) // rollout.tensor_parallel
+        devices = (rollout.devices or self.policy_devices) if self.engine else 0
+        return devices // rollout.tensor_parallel
 
 
 def shapes_on_policy_devices(recipe: Recipe, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
@@ -92,6 +79,7 @@ def job_for(
     recipe: Recipe,
     shapes: Mapping[str, Shape],
     longest_prompt: int,
+    longest_row: int,
     extra_bytes: Mapping[str, int],
     present: Hardware,
     data_loaded: bool,
@@ -99,29 +87,37 @@ def job_for(
 ) -> Job:
     hardware, hypothetical = hardware_for(recipe.cluster, present)
     devices = checks.policy_devices(recipe, hardware.count)
-    generators.check_generators(recipe.rollout, shapes["policy"], devices, hypothetical)
+    if recipe.generates:
+        generators.check_generators(recipe.rollout, shapes["policy"], devices, hypothetical)
     sharing = shapes_on_policy_devices(recipe, shapes)
     checks.check_layout(recipe.train.layout, sharing, devices, hypothetical)
-    prompt, notes = checks.prompt_that_fits(recipe, shapes, longest_prompt, data_loaded)
-    dtype, rollout = checks.compute_type(recipe.model.dtype, hardware), recipe.rollout
-    response = rollout.max_new_tokens
-    longest = prompt + max(response, recipe.eval.max_new_tokens or 0)
-    if recipe.environment.has_agent:
-        longest = checks.context_of_agents(recipe, shapes, longest)
-        prompt = min(prompt, longest - 1)
-        response = longest - prompt
+    rollout, notes = recipe.rollout, []
+    prompt = sampled = 0
+    if recipe.generates:
+        prompt, notes = checks.prompt_that_fits(recipe, shapes, longest_prompt, data_loaded)
+        sampled = prompt + checks.longest_response(recipe)[1]
+    row = prompt + rollout.max_new_tokens
+    if recipe.environment.has_agent and recipe.generates:
+        row = sampled = checks.context_of_agents(recipe, shapes, sampled)
+        prompt = min(prompt, sampled - 1)
+    if recipe.is_supervised:
+        row, said = checks.row_to_plan(recipe.data, shapes["policy"], longest_row, data_loaded)
+        notes += said
+    dtype = checks.compute_type(recipe.model.dtype, hardware)
 
     def describe(name: str) -> EngineDescription:
         return ENGINES[name](
             shape=shapes["policy"],
             on_gpu=hardware.kind == "cuda",
             dtype=dtype,
-            max_tokens=longest,
+            max_tokens=max(row, sampled),
             tensor_parallel=rollout.tensor_parallel,
             args=checks.engine_args(rollout, name),
         )
 
-    engine, passed_over = generators.engine_for(rollout, describe, hypothetical)
+    engine, passed_over = (
+        generators.engine_for(rollout, describe, hypothetical) if recipe.generates else (None, [])
+    )
     unpacked = [
         f"The {role.replace('_', ' ')} runs in padded batches, which is slower: "
         f"{shape.refusals['sequence']}."
@@ -137,8 +133,9 @@ def job_for(
         dtype=dtype,
         engine=engine,
         has_flash_attn=not hypothetical and hardware.kind == "cuda" and not flash_attn_error(),
+        workload=workload_of(recipe, prompt, row),
         prompt_tokens=prompt,
-        response_tokens=response,
+        sampled_tokens=sampled,
         extra_bytes=extra_bytes,
         notes=(*notes, *unpacked, *([] if rollout.replay else passed_over)),
         frozen=frozen,

@@ -1,15 +1,21 @@
 """A step, phase by phase, on each device: what given choices come to."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
+from hybridrl.backends.description import EngineDescription
 from hybridrl.backends.weight_sync.protocol import BUCKETS
 from hybridrl.core.config.recipe import roles_of
 from hybridrl.core.resolved import ResolvedConfig
 from hybridrl.core.units import FLOAT32, GIB, MIB
 from hybridrl.driver.planning.job import TRAINED_ROLES, Job
 from hybridrl.driver.planning.plan import Placement, Plan, Usage
-from hybridrl.driver.planning.trainer_memory import hardest_microbatches, trainer_memory
+from hybridrl.driver.planning.trainer_memory import (
+    Microbatch,
+    hardest_microbatches,
+    top_k_bytes,
+    trainer_memory,
+)
 
 # None of these has been measured on a GPU.
 _CUDA_CONTEXT_BYTES = 512 * MIB
@@ -50,57 +56,66 @@ def plan_with(job: Job, choices: ResolvedConfig) -> Plan:
 
 def _object_store_bytes(job: Job) -> int:
     """Count the episodes in flight, the trainers' two latest batches, and one rollout log."""
-    rollout, policy = job.recipe.rollout, job.shapes["policy"]
-    tokens = rollout.prompts_per_step * rollout.group_size * job.trajectory_tokens
+    workload, policy = job.workload, job.shapes["policy"]
+    tokens = workload.groups * workload.group_size * workload.row_tokens
     experts = policy.layers * policy.routed_width // policy.width
-    routes = experts * (1 + (policy.experts > 256)) * job.recipe.train.routing_replay
-    return tokens * (
-        (rollout.max_staleness + 3) * (_STORED_TOKEN_BYTES + routes) + _LOGGED_TOKEN_BYTES
-    )
+    replays = job.recipe.train.routing_replay and not workload.from_data
+    routes = experts * (1 + (policy.experts > 256)) * replays
+    episodes = (job.recipe.rollout.max_staleness + 3) * (_STORED_TOKEN_BYTES + routes)
+    # A teacher scores no episode in flight, but has its own copy of the latest batch's scores.
+    return tokens * (episodes + 3 * top_k_bytes(job) + _LOGGED_TOKEN_BYTES)
 
 
 def _placements(job: Job, choices: ResolvedConfig) -> Iterator[Placement]:
     own = roles_of(job.recipe)
-    shared = ["policy", *(role for role, devices in own.items() if not devices)]
-    rollout, end = job.recipe.rollout, job.policy_devices
-    generating = 0 if rollout.replay or rollout.devices else end - end % rollout.tensor_parallel
+    shared = [role for role in job.shapes if not own.get(role)]
+    rollout, end, engine = job.recipe.rollout, job.policy_devices, job.engine
+    is_colocated = engine and not (rollout.replay or rollout.devices)
+    generating = end - end % rollout.tensor_parallel if is_colocated else 0
     if generating:
-        yield _placement(job, choices, range(generating), shared, generates=True)
+        yield _placement(job, choices, range(generating), shared, engine)
     if generating < end:
         yield _placement(job, choices, range(generating, end), shared)
     for role, devices in own.items():
         if devices:
             yield _placement(job, choices, range(end, end + devices), [role])
             end += devices
-    if rollout.devices:
-        yield _dedicated(job, choices, range(end, end + rollout.devices))
+    if engine and rollout.devices:
+        yield _dedicated(job, choices, range(end, end + rollout.devices), engine)
 
 
-def _dedicated(job: Job, choices: ResolvedConfig, devices: range) -> Placement:
+def _dedicated(
+    job: Job, choices: ResolvedConfig, devices: range, engine: EngineDescription
+) -> Placement:
     """Plan dedicated generators. They never sleep, so their cache stays through weight sync."""
-    engine = Usage(engine=job.engine.weight_bytes(), kv_cache=choices.kv_cache_bytes)
+    awake = Usage(engine=engine.weight_bytes(), kv_cache=choices.kv_cache_bytes)
     relay = Usage(buckets=BUCKETS * choices.bucket_bytes)
     phases = {
-        "reshard": engine.plus(relay, _loading(job, choices)),
-        "generate": engine.plus(relay, _decoding(job, choices)),
+        "reshard": awake.plus(relay, _loading(engine, choices)),
+        "generate": awake.plus(relay, _decoding(engine, choices)),
     }
-    return Placement(
-        devices, ("generator",), phases, _reserves(job, choices, _NCCL_BYTES, generates=True)
-    )
+    return Placement(devices, ("generator",), phases, _reserves(job, choices, _NCCL_BYTES, engine))
 
 
 def _placement(
-    job: Job, choices: ResolvedConfig, devices: range, roles: Sequence[str], generates: bool = False
+    job: Job,
+    choices: ResolvedConfig,
+    devices: range,
+    roles: Sequence[str],
+    engine: EngineDescription | None = None,
 ) -> Placement:
-    """Plan each phase for the pipeline's fullest stage, which is the first or the last."""
+    """Plan each phase for the pipeline's fullest stage, which is the first or the last.
+
+    `engine` is the one that generates on these same devices, if any does.
+    """
     layout, extra = job.layout_of(roles[0]), job.extra_bytes if "policy" in roles else {}
-    stages = [_phases(job, choices, roles, each, generates) for each in {0, layout.pipeline - 1}]
+    stages = [_phases(job, choices, roles, each, engine) for each in {0, layout.pipeline - 1}]
     phases = {name: max((each[name] for each in stages), key=sum) for name in stages[0]}
     # Each direction of a layout has communicators of its own, as has the link to the generators.
     further = sum(size > 1 for size in astuple(layout)) + _sends_afar(job, roles)
     nccl = _NCCL_BYTES * (job.ranks_of(roles[0]) > 1) + further * _NCCL_BYTES // 2
-    names = (*roles, *extra, *["generator"] * generates)
-    return Placement(devices, names, phases, _reserves(job, choices, nccl, generates))
+    names = (*roles, *extra, *["generator"] * bool(engine))
+    return Placement(devices, names, phases, _reserves(job, choices, nccl, engine))
 
 
 def _sends_afar(job: Job, roles: Sequence[str]) -> bool:
@@ -108,11 +123,15 @@ def _sends_afar(job: Job, roles: Sequence[str]) -> bool:
 
 
 def _phases(
-    job: Job, choices: ResolvedConfig, roles: Sequence[str], stage: int, generates: bool
+    job: Job,
+    choices: ResolvedConfig,
+    roles: Sequence[str],
+    stage: int,
+    engine: EngineDescription | None,
 ) -> dict[str, Usage]:
     memories = {role: trainer_memory(job, role, stage, choices.keeps) for role in roles}
     extra = job.extra_bytes if "policy" in roles else {}
-    engine = Usage(engine=job.engine.weight_bytes())
+    copy = Usage(engine=engine.weight_bytes() if engine else 0)
     cache = Usage(kv_cache=choices.kv_cache_bytes)
 
     def resident(active: str | None = None, stepping: bool = False) -> Usage:
@@ -122,12 +141,12 @@ def _phases(
                 usage = usage.plus(Usage(weights=memory.weights))
             if choices.offload == "none" or (role == active and stepping):
                 usage = usage.plus(Usage(optimizer=memory.moments))
-        if generates and not job.on_gpu:  # Nothing sleeps on a CPU.
-            return usage.plus(engine, cache if job.engine.has_paged_cache else Usage())
+        if engine and not job.on_gpu:  # Nothing sleeps on a CPU.
+            return usage.plus(copy, cache if engine.has_paged_cache else Usage())
         return usage
 
     phases = {}
-    if generates or _sends_afar(job, roles):
+    if engine or _sends_afar(job, roles):
         sending, policy = _sending(job, choices.bucket_bytes), memories["policy"]
         if choices.offload == "all":  # Each shard comes back for a moment.
             largest = policy.shape.largest_tensor // policy.ranks
@@ -135,19 +154,20 @@ def _phases(
                 weights=largest * (FLOAT32 if policy.trains_all else job.itemsize)
             )
         phases["reshard"] = resident().plus(sending)
-    if generates:
-        resharding = phases["reshard"].plus(_loading(job, choices))
-        decoding = resident().plus(_decoding(job, choices))
-        phases["reshard"] = resharding._replace(engine=engine.engine)
-        phases["generate"] = decoding._replace(engine=engine.engine, kv_cache=cache.kv_cache)
-    limits = choices.tokens_per_microbatch, choices.tokens_per_head_chunk
-    for role in ("reference", "reward_model", "critic"):
+    if engine:
+        resharding = phases["reshard"].plus(_loading(engine, choices))
+        decoding = resident().plus(_decoding(engine, choices))
+        phases["reshard"] = resharding._replace(engine=copy.engine)
+        phases["generate"] = decoding._replace(engine=copy.engine, kv_cache=cache.kv_cache)
+    # A policy that is trained scores held-out rows too, but that takes less than a backward pass.
+    held_out = ["policy"] if job.frozen and job.workload.from_data else []
+    for role in ("reference", "reward_model", "teacher", "critic", *held_out):
         if role in roles:
-            usages = map(memories[role].scoring, hardest_microbatches(job, role, *limits))
+            usages = map(memories[role].scoring, _microbatches(job, choices, role))
             phases[f"{role} scores"] = resident(role).plus(max(usages, key=sum))
     for role in TRAINED_ROLES:
         if role in roles and job.trains(role):
-            memory, batches = memories[role], hardest_microbatches(job, role, *limits)
+            memory, batches = memories[role], _microbatches(job, choices, role)
             backward = [memory.backward(each, choices.recomputed_layers) for each in batches]
             held = resident(role, stepping="optimizer" in choices.keeps)
             phases[f"{role} backward"] = held.plus(max(backward, key=sum))
@@ -155,14 +175,22 @@ def _phases(
     return phases
 
 
-def _decoding(job: Job, choices: ResolvedConfig) -> Usage:
-    return Usage(activations=job.engine.step_bytes(choices.max_sequences, choices.batched_tokens))
+def _microbatches(job: Job, choices: ResolvedConfig, role: str) -> list[Microbatch]:
+    if role == "teacher":  # It scores an evaluation's responses too, which may be longer.
+        longest = job.sampled_tokens - job.prompt_tokens
+        job = replace(job, workload=replace(job.workload, response_tokens=longest))
+    limits = choices.tokens_per_microbatch, choices.tokens_per_head_chunk
+    return hardest_microbatches(job, role, *limits)
 
 
-def _loading(job: Job, choices: ResolvedConfig) -> Usage:
+def _decoding(engine: EngineDescription, choices: ResolvedConfig) -> Usage:
+    return Usage(activations=engine.step_bytes(choices.max_sequences, choices.batched_tokens))
+
+
+def _loading(engine: EngineDescription, choices: ResolvedConfig) -> Usage:
     """Count what weight sync adds to the engine, which copies a bucket out before it loads any."""
-    stack = choices.bucket_bytes * bool(job.shapes["policy"].experts)
-    return Usage(gathered=job.engine.loading_bytes() + choices.bucket_bytes + stack)
+    stack = choices.bucket_bytes * bool(engine.shape.experts)
+    return Usage(gathered=engine.loading_bytes() + choices.bucket_bytes + stack)
 
 
 def _sending(job: Job, bucket_bytes: int) -> Usage:
@@ -180,16 +208,16 @@ def _sending(job: Job, bucket_bytes: int) -> Usage:
 
 
 def _reserves(
-    job: Job, choices: ResolvedConfig, nccl_bytes: int, generates: bool
+    job: Job, choices: ResolvedConfig, nccl_bytes: int, engine: EngineDescription | None
 ) -> dict[str, int]:
     """List a GPU's memory that is not tensors. `nccl_bytes` is the trainer's or the relay's."""
     if not job.on_gpu:
         return {}
-    rollout = job.recipe.rollout
+    graphs = {"CUDA graphs": engine.cuda_graph_bytes(choices.max_sequences) if engine else 0}
     return {
-        "CUDA contexts": _CUDA_CONTEXT_BYTES * (1 + generates),
-        "NCCL": nccl_bytes + _NCCL_BYTES * (generates and rollout.tensor_parallel > 1),
-        "CUDA graphs": job.engine.cuda_graph_bytes(choices.max_sequences) * generates,
+        "CUDA contexts": _CUDA_CONTEXT_BYTES * (1 + bool(engine)),
+        "NCCL": nccl_bytes + _NCCL_BYTES * bool(engine and engine.tensor_parallel > 1),
+        **(graphs if job.engine else {}),
         "fragmentation": int(_FRAGMENTATION_SHARE * job.hardware.device_bytes),
     }
 

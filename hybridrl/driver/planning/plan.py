@@ -9,6 +9,12 @@ from hybridrl.core.resolved import ResolvedConfig
 from hybridrl.core.units import size_text
 from hybridrl.driver.planning.hardware import Hardware
 
+_OF_AN_ENGINE = frozenset(
+    {"engine", "engine_replicas", "generator_devices", "max_sequences", "batched_tokens"}
+    | {"kv_cache", "kv_cache_bytes", "least_kv_cache_bytes", "buckets", "bucket_bytes"}
+)
+"""The keys that the JSON lacks if nothing generates."""
+
 
 class Usage(NamedTuple):
     """Bytes of tensors on one device at one moment."""
@@ -123,7 +129,12 @@ class Plan:
         return _shortfall(self)
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        left_out = {"least_microbatch_tokens", *(() if self.choices.generates else _OF_AN_ENGINE)}
+
+        def shown(values: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in values.items() if key not in left_out}
+
+        fields = {
             "fits": self.fits,
             "peak_bytes_per_device": self.peak_bytes_per_device,
             "missing_device_bytes": self.missing_device_bytes,
@@ -131,13 +142,13 @@ class Plan:
             "remedies": list(self.suggestions),
             "hypothetical": self.hypothetical,
             "hardware": asdict(self.hardware),
-            "choices": asdict(self.choices),
+            "choices": shown(asdict(self.choices)),
             "engine_replicas": self.engine_replicas,
             "placements": [
                 {
                     "devices": list(each.devices),
                     "roles": list(each.roles),
-                    "phases": {name: usage._asdict() for name, usage in each.phases.items()},
+                    "phases": {name: shown(x._asdict()) for name, x in each.phases.items()},
                     "unmeasured_reserves": dict(each.reserves),
                 }
                 for each in self.placements
@@ -147,15 +158,16 @@ class Plan:
             "disk_bytes": self.disk_bytes,
             "notes": list(self.notes),
         }
+        return shown(fields)
 
 
 def _summary(plan: Plan) -> str:
     choices = plan.choices
     plain = choices.layout == ParallelDims() and not choices.generator_devices
     layout = "" if plain else f"{_layout(plan)}\n"
+    engine = f", {choices.engine} engine with {size_text(choices.kv_cache_bytes)} of KV cache"
     return (
-        f"{_devices(plan)}, {choices.dtype}, {choices.engine} engine with "
-        f"{size_text(choices.kv_cache_bytes)} of KV cache.\n{layout}"
+        f"{_devices(plan)}, {choices.dtype}{engine if choices.generates else ''}.\n{layout}"
         f"{choices.tokens_per_microbatch} tokens a micro-batch, {choices.recomputed_layers} "
         f"layers recomputed, offload {choices.offload}.\n"
         f"At most {size_text(plan.peak_bytes_per_device)} of tensors on a device, and "
@@ -191,16 +203,19 @@ def _shortfall(plan: Plan) -> str:
 
 def _render(plan: Plan) -> str:
     choices = plan.choices
-    chosen = [
-        ("model.dtype", choices.dtype),
+    engine = [
         ("rollout.engine", choices.engine),
         ("rollout.kv_cache", size_text(choices.kv_cache_bytes)),
         ("rollout.bucket_size", size_text(choices.bucket_bytes)),
+    ]
+    chosen = [
+        ("model.dtype", choices.dtype),
+        *engine * choices.generates,
         ("train.tokens_per_microbatch", str(choices.tokens_per_microbatch)),
         ("train.recomputed_layers", str(choices.recomputed_layers)),
         ("train.offload", choices.offload),
         ("tokens in the longest sequence", str(choices.max_tokens)),
-        ("sequences decoded at once", str(choices.max_sequences)),
+        *[("sequences decoded at once", str(choices.max_sequences))] * choices.generates,
     ]
     on_cpu = plan.host_bytes - sum(plan.host.values())
     totals = (
@@ -251,6 +266,8 @@ def _layout(plan: Plan) -> str:
     training = " x ".join(f"{name} {n}" for name, n in sizes.items() if n > 1 or name == "data")
     if layout.expert > 1:
         training += f", experts over {layout.expert}"
+    if not plan.choices.generates:
+        return f"Training on {devices}: {training}."
     own = plan.choices.generator_devices
     return (
         f"Training on {devices}: {training}. "

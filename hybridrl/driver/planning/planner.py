@@ -66,10 +66,13 @@ def make_plan(
     def job_with(changes: Changes) -> Job:
         changed = _changed(recipe, changes)
         shapes = {role: shape(sources[role]) for role in ("policy", *roles_of(changed))}
+        if frozen and recipe.algorithm.name == "dpo":  # In training the initial policy serves.
+            shapes["reference"] = shapes["policy"]
         if rank := changes.get("model.lora_rank"):
             shapes["policy"] = shape(replace(sources["policy"], lora=Lora(rank, 2 * rank)))
         prompt = changes.get("data.max_prompt_tokens", longest_prompt)
-        return job_for(changed, shapes, prompt, extra_bytes, present, data_loaded, frozen)
+        row = changes.get("data.max_row_tokens", longest_row)
+        return job_for(changed, shapes, prompt, row, extra_bytes, present, data_loaded, frozen)
 
     def fits(changes: Changes) -> bool:
         try:
@@ -152,9 +155,8 @@ def _ladders(job: Job) -> Iterator[Sequence[Changes]]:
     recipe, count, step = job.recipe, job.hardware.count, fewest_devices(job.recipe.train.layout)
     size, dedicated = recipe.rollout.tensor_parallel, recipe.rollout.devices
     if job.on_gpu:
-        sizes = (
-            tensor_parallel_sizes(job.shapes["policy"]) if job.engine.has_tensor_parallel else []
-        )
+        can_widen = job.engine and job.engine.has_tensor_parallel
+        sizes = tensor_parallel_sizes(job.shapes["policy"]) if can_widen else []
         engines: dict[int, Changes] = {size: {}}
         for each in (n for n in sizes if n > size and DEVICES_ON_A_NODE % n == 0):
             more = {"rollout.devices": ceil_div(dedicated, each) * each} if dedicated % each else {}
@@ -172,15 +174,21 @@ def _ladders(job: Job) -> Iterator[Sequence[Changes]]:
             fewest = max(count - taken + ("rollout.devices" not in wider), 1 if dedicated else each)
             policy = range(ceil_div(fewest, step) * step, _MOST_DEVICES + 1 - taken, step)
             yield [{"cluster.devices": taken + n, **absent, **wider} for n in policy]
+        if own := recipe.teacher.devices:
+            yield [
+                {"teacher.devices": own + n, "cluster.devices": count + n, **absent}
+                for n in range(1, _MOST_DEVICES + 1 - count)
+            ]
         yield [{"cluster.device_memory": n * GIB} for n in _GPU_SIZES_GIB if n * GIB > memory]
     else:
         fewest = count - job.policy_devices + (1 if dedicated else size)
         yield [{"cluster.devices": n} for n in range(count - step, fewest - 1, -step)]
     if recipe.environment.has_agent:
-        shorter = range(_FEWEST_TOKENS, job.trajectory_tokens, _FEWEST_TOKENS)
+        shorter = range(_FEWEST_TOKENS, job.sampled_tokens, _FEWEST_TOKENS)
         yield [{"environment.context_tokens": n} for n in reversed(shorter)]
     for key, tokens in (
-        ("rollout.max_new_tokens", recipe.rollout.max_new_tokens),
+        ("data.max_row_tokens", job.workload.row_tokens if recipe.is_supervised else 0),
+        ("rollout.max_new_tokens", recipe.rollout.max_new_tokens if job.engine else 0),
         ("eval.max_new_tokens", recipe.eval.max_new_tokens or 0),
         ("data.max_prompt_tokens", job.prompt_tokens),
     ):

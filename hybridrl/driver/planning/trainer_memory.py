@@ -15,6 +15,9 @@ from hybridrl.driver.planning.plan import Usage
 
 Kernel = Literal["flash", "varlen", "cuda_sdpa", "cpu_sdpa"]
 
+# The head and the loss work on a teacher's likeliest tokens with int64 indices and gradients.
+_TOP_K_COPIES = 7
+
 
 @dataclass(frozen=True)
 class Microbatch:
@@ -28,6 +31,8 @@ class Microbatch:
     head_chunk: int
     in_round: int
     """Micro-batches that a pipeline's schedule runs together."""
+    top_k_bytes: int = 0
+    """What each scored token carries of a teacher's likeliest tokens."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,7 @@ class TrainerMemory:
             Usage(gathered=root, activations=hidden + self._logits(batch)),
         )
         buffers = 2 * batch.in_round * hidden * (self.layout.pipeline > 1)
+        buffers += _TOP_K_COPIES * batch.scored * batch.top_k_bytes
         return max(moments, key=sum).plus(Usage(gathered=self._kept_blocks, activations=buffers))
 
     def backward(self, batch: Microbatch, recomputed_layers: int) -> Usage:
@@ -131,6 +137,7 @@ class TrainerMemory:
         ahead = min(self.layout.pipeline - self.stage, batch.in_round) - 1
         neighbours = (self.stage > 0) + (self.stage < self.layout.pipeline - 1)
         others = ahead * (saved + hidden) + neighbours * batch.in_round * hidden
+        others += (_TOP_K_COPIES + batch.in_round - 1) * batch.scored * batch.top_k_bytes
         fullest = max(in_head, *moments, key=sum)
         kept = self._kept_blocks
         return fullest.plus(Usage(gradients=self.gradients, gathered=kept, activations=others))
@@ -262,33 +269,37 @@ def trainer_memory(
     )
 
 
+def top_k_bytes(job: Job) -> int:
+    """Count the int32 ids and float32 log-probabilities that a teacher gives to each token."""
+    return 2 * FLOAT32 * job.recipe.teacher.top_k
+
+
 def hardest_microbatches(job: Job, role: str, token_limit: int, chunk: int) -> list[Microbatch]:
     """Prompt tokens cost gathered keys and response tokens cost logits, so the fullest micro-batch
     has the fewest prompt tokens, the most, or the most that still leave one chunk of logits."""
-    longest, rollout, layout = job.trajectory_tokens, job.recipe.rollout, job.layout_of(role)
-    groups, size = job.groups_per_rank(role), rollout.group_size
+    workload, layout = job.workload, job.layout_of(role)
+    longest, groups, size = workload.row_tokens, job.groups_per_rank(role), workload.group_size
     packs, rows = job.shapes[role].packs, min(groups * size, max(1, token_limit // longest))
-    pieces = len(job.pieces_of_group(token_limit)) if packs else ceil_div(size, rows)
+    pieces = len(workload.pieces_of_group(token_limit)) if packs else ceil_div(size, rows)
     in_round = min(MICROBATCHES_PER_STAGE * layout.pipeline, max(layout.pipeline, groups * pieces))
-    if not packs:
-        tokens, scored = rows * longest, rows * job.response_tokens
-        return [Microbatch(tokens, tokens, scored, longest, chunk, in_round)]
-    # A trajectory above the limit gets a micro-batch to itself.
-    tokens = max(longest, min(token_limit, groups * job.group_tokens))
-    shares = job.shares_prompts
-    fewest = max(0, tokens - groups * size * job.response_tokens)
-    prompt = longest if job.recipe.environment.has_agent else job.prompt_tokens
+    rest = longest, chunk, in_round, top_k_bytes(job) if role in ("policy", "teacher") else 0
+    if not (packs or workload.from_data):
+        return [Microbatch(rows * longest, rows * longest, rows * workload.response_tokens, *rest)]
+    # What is above the limit and cannot be cut gets a micro-batch to itself.
+    tokens = max(workload.least_tokens, min(token_limit, groups * workload.group_tokens))
+    own, shares = ceil_div(tokens, layout.sequence), packs and workload.shares_prompts
+
+    def microbatch(shared: int, scored: int) -> Microbatch:
+        keys = ceil_div(tokens + shares * size * shared, layout.sequence)
+        return Microbatch(own, keys, ceil_div(min(own, scored), layout.tensor), *rest)
+
+    if workload.from_data:  # `Packer` allows a micro-batch no more keys than this.
+        return [microbatch(tokens, tokens)]
+    fewest = max(0, tokens - groups * size * workload.response_tokens)
+    prompt = longest if job.recipe.environment.has_agent else workload.prompt_tokens
     most = min(groups * prompt, tokens * prompt // (prompt + size))
-    own = ceil_div(tokens, layout.sequence)
     return [
-        Microbatch(
-            tokens=own,
-            keys=ceil_div(tokens + shares * size * prompts, layout.sequence),
-            scored=ceil_div(min(own, tokens - prompts), layout.tensor),
-            longest=longest,
-            head_chunk=chunk,
-            in_round=in_round,
-        )
+        microbatch(prompts, tokens - prompts)
         for prompts in {fewest, max(fewest, most), max(fewest, min(most, tokens - chunk))}
     ]
 

@@ -39,13 +39,30 @@ def plan_of(config_folder, counted_once, vllm_package, monkeypatch):
     """Plans a published shape. `settings` are `key=value` with spaces between, or a recipe."""
     monkeypatch.setattr(planner, "shape_of", counted_once)
 
-    def plan(name, settings="", prompt=None, on=shapes.LAPTOP, extra=None, **config):
+    def plan(
+        name,
+        settings="",
+        prompt=None,
+        on=shapes.LAPTOP,
+        extra=None,
+        row=0,
+        frozen=False,
+        teacher=None,
+        **config,
+    ):
+        """`teacher` is a config's folder. A teacher's path is otherwise the name of a shape."""
         recipe = Recipe.load(settings.split()) if isinstance(settings, str) else settings
         folder, rank = config_folder(name, **config), recipe.model.lora_rank
-        sources = {"policy": ModelSource(folder, lora=Lora(rank, rank) if rank else None)}
+        head = "score" if recipe.algorithm.name == "reward_model" else "tokens"
+        sources = {
+            "policy": ModelSource(folder, head=head, lora=Lora(rank, rank) if rank else None)
+        }
         for role in roles_of(recipe):
             sources[role] = ModelSource(folder, head="tokens" if role == "reference" else "score")
+        if recipe.teacher.path:
+            sources["teacher"] = ModelSource(teacher or config_folder(recipe.teacher.path))
         longest = prompt or recipe.data.max_prompt_tokens
-        return make_plan(recipe, sources, longest, extra or {}, on, data_loaded=bool(prompt))
+        known = {"data_loaded": bool(prompt or row), "longest_row": row, "frozen": frozen}
+        return make_plan(recipe, sources, longest, extra or {}, on, **known)
 
     return plan

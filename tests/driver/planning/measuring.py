@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.profiler import ProfilerActivity, profile, record_function
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from hybridrl.algorithms.supervised import SupervisedAlgorithm
 from hybridrl.backends.fsdp import attention, trainer
 from hybridrl.backends.fsdp.model import ShardedModel
 from hybridrl.backends.fsdp.packing import Packer
@@ -40,9 +41,30 @@ def against_allocator(folder, settings, prompt, lengths=None):
     """
     recipe, source, plan = _plan(folder, settings, prompt)
     rows = _rows(recipe, plan, *lengths or (prompt, recipe.rollout.max_new_tokens))
+    return _beside(plan, _allocated(recipe, source, plan.choices, attention.sdpa_kernel, rows))
+
+
+def against_allocator_on_data(folder, settings, longest, lengths):
+    """The same for a supervised update, on rows of these `lengths` that train all their tokens."""
+    recipe, source, plan = _plan(folder, settings, 0, longest)
+    size, draws = len(lengths) // recipe.train.rows_per_step, torch.Generator().manual_seed(0)
+    rows = [
+        Episode.of(
+            torch.randint(32, (length,), generator=draws).numpy(),
+            [False] + [True] * (length - 1),
+            group=row // size,
+        )
+        for row, length in enumerate(lengths)
+    ]
+    ones = torch.ones(sum(lengths))
+    batch = Batch.of(rows).with_tokens(loss_weight=ones, reference_sum=ones.double())
+    return _beside(plan, _allocated(recipe, source, plan.choices, attention.sdpa_kernel, batch))
+
+
+def _allocated(*arguments):
     gc.collect()  # An earlier model, freed later, would count against this one.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        for phase, work in _phases(recipe, source, plan.choices, attention.sdpa_kernel, rows):
+        for phase, work in _phases(*arguments):
             with record_function(phase):
                 work()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
@@ -54,7 +76,7 @@ def against_allocator(folder, settings, prompt, lengths=None):
             for phase, span in spans.items():
                 if event.start_ns() in span:
                     peaks[phase] = max(peaks[phase], held)
-    return _beside(plan, peaks)
+    return peaks
 
 
 def against_tracker(folder, settings, prompt, lengths=None):
@@ -107,12 +129,16 @@ class _Tracker(MemTracker):
                 self._peak_mem[device], self._peak_mem_snap[device] = now["Total"], dict(now)
 
 
-def _plan(folder, settings, prompt):
+def _plan(folder, settings, prompt, longest_row=0):
     recipe = Recipe.load(["train.offload=none", *settings])
     rank = recipe.model.lora_rank
     source = ModelSource(folder, lora=Lora(rank, rank) if rank else None)
     sources = {"policy": source, "reference": source}
-    return recipe, source, make_plan(recipe, sources, prompt, {}, LARGE_HOST)
+    return (
+        recipe,
+        source,
+        make_plan(recipe, sources, prompt, {}, LARGE_HOST, longest_row=longest_row),
+    )
 
 
 def _rows(recipe, plan, prompt, response):
@@ -147,10 +173,12 @@ def _phases(recipe, source, choices, kernel, rows, held=None):
         reference = FsdpTrainer(source, config, None, kernel)
         held += reference.model.tensors.values()
         yield "reference scores", lambda: reference.forward(rows, SamplingParams())
-    summed = PlainObjective(
+    objective = PlainObjective(
         lambda output, _: (output.logprobs.sum(), {}), sampling=SamplingParams()
     )
-    yield "policy backward", lambda: policy.forward_backward(rows, summed)
+    if recipe.is_supervised:
+        objective = SupervisedAlgorithm(recipe.algorithm).objective
+    yield "policy backward", lambda: policy.forward_backward(rows, objective)
     held += [each.grad for each in policy.optimizer.parameters.values()]
     yield "policy step", lambda: policy.optimizer.step(1e-6, 2.0)
 

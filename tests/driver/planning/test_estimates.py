@@ -38,6 +38,20 @@ def test_estimate_is_within_15_percent_of_a_real_update(tiny_model, family, sett
     assert_close_and_safe(on_ranks(1, measuring.against_allocator, folder, arguments, 64)[0])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "lengths"),
+    [
+        ("algorithm.name=sft train.tokens_per_microbatch=512", [128] * 4 + [32] * 16),
+        ("algorithm.name=dpo train.tokens_per_microbatch=64", [128] * 4 + [32] * 36),
+    ],
+)
+def test_estimate_is_within_15_percent_of_a_supervised_update(tiny_model, settings, lengths):
+    """Short rows fill a large micro-batch, and a long pair overfills a small one."""
+    arguments = tiny_model(**SMALL), f"{settings} train.rows_per_step=20".split(), 128, lengths
+    assert_close_and_safe(on_ranks(1, measuring.against_allocator_on_data, *arguments)[0])
+
+
 @pytest.mark.parametrize("family", ["Qwen3.5", "Nemotron-H", "DeepSeek-V3", "gpt-oss"])
 def test_estimate_knows_other_kinds_of_layer(tmp_path, family):
     folder = published.save_model(tmp_path, family)
