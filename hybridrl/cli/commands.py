@@ -99,7 +99,7 @@ def plan(parser: ArgumentParser, argv: list[str]) -> None:
 def data(parser: ArgumentParser, argv: list[str]) -> None:
     """Print each row of a data set as it is understood."""
     parser.add_argument("file", metavar="FILE", help="a file, a folder or a hub data set")
-    text = "keys of the data section, such as data.columns.prompt=task or data.train.split=test"
+    text = "such as data.columns.prompt=task, algorithm.name=sft, or model.path=NAME for tokens"
     _add_settings(parser, text)
     text = "prove the verifier on every row, and print those that fail; takes reward=NAME too"
     parser.add_argument("--check", action="store_true", help=text)
@@ -110,33 +110,20 @@ def data(parser: ArgumentParser, argv: list[str]) -> None:
             "`hybridrl data problems.csv data.columns.prompt=task`."
         )
     values = merge({"data.train.path": arguments.file}, parse_overrides(arguments.settings, Recipe))
-    section = values.pop("data")
-    if values and not arguments.check:
-        raise InputError(f"{next(iter(values))}: this command takes only keys that start 'data.'.")
-    from hybridrl.driver.scoring import check_verifiers
-    from hybridrl.tasks.data import check_files, understand_sources
-    from hybridrl.tasks.data.column_report import ColumnReport
-
-    settings = validate(DataSettings, section, "data.")
-    check_files(settings)
     if arguments.check:
-        with contextlib.closing(check_verifiers(settings, values)) as faults:
-            for fault in faults:
-                print_json(fault)
-        return
-    column_report = ColumnReport()
-    for _, prompts in understand_sources(settings):
-        for prompt, _ in prompts:
-            shown = {"prompt": prompt.messages, "answer": prompt.answer}
-            if prompt.reward:
-                shown["reward"] = prompt.reward
-            if "right_label" in prompt.columns:
-                shown["right_label"] = prompt.columns["right_label"]
-            if prompt.template_args:
-                shown["template_args"] = prompt.template_args
-            print_json(shown)
-            column_report.add(prompt)
-    column_report.log()
+        from hybridrl.driver.scoring import check_verifiers
+        from hybridrl.tasks.data import check_files
+
+        settings = validate(DataSettings, values.pop("data"), "data.")
+        check_files(settings)
+        lines = check_verifiers(settings, values)
+    else:
+        from hybridrl.driver.row_preview import preview_rows
+
+        lines = preview_rows(Recipe.load(values))
+    with contextlib.closing(lines):
+        for line in lines:
+            print_json(line)
 
 
 def score(parser: ArgumentParser, argv: list[str]) -> None:

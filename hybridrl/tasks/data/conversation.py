@@ -49,20 +49,26 @@ class Conversation:
         """`mapped` is the column that the settings name as the prompt."""
         self._row, self._settings, self._survey, self._mapped = row, settings, survey, mapped
         self._named = _named_in(settings.prompt_template)
-        given_away = (x for ours, x in settings.columns.items() if ours in ("answer", "response"))
+        replies = ("answer", "response", *(row.exchange.uses if row.exchange else ()))
+        given_away = (x for ours, x in settings.columns.items() if ours in replies)
         self._hidden = {column_name(name) for name in (*settings.hide, *given_away)}
         if old := survey.first_rules:
             self._hidden = row.values.keys() - _SYSTEM_COLUMNS
-        self.column = _prompt_column(row.values, bool(mapped), settings.prompt_template, old)
+        self.column, own = _own_prompt(row, bool(mapped), settings.prompt_template, old)
         self.was_text = not (self.column and holds_messages(look_up(row.values, self.column)))
-        self.messages = own_messages(row.values, self.column, row.where, old)
+        self.messages = [dict(message) for message in own]
         self.uses = {self.column: "prompt"} if self.column else {}
         self.template_args: dict[str, Any] = {}
         self.reply: str | None = None
         """The last of the assistant's messages that were taken off the end."""
         if self.column == "instruction" and self.was_text and not is_blank(row.values.get("input")):
             self.uses["input"] = "prompt"
-        self._remove_replies()
+        if not row.exchange:
+            self._remove_replies()
+        elif row.exchange.whole_chat:
+            self.reply = next(
+                filter(None, (x["content"] for x in row.exchange.replies[0][::-1])), ""
+            )
         self._add_question()
         self._add_first_test()
 
@@ -153,7 +159,7 @@ class Conversation:
             return
         is_opening = not self._survey.first_rules and (
             self._settings.chat_template_args.get("continue_final_message")
-            or ((self._mapped or self.column) == "prompt" and self._survey.settle(_are_openings))
+            or ((self._mapped or self.column) == "prompt" and self._survey.settle(are_openings))
         )
         if is_opening and self.messages[-1]["content"] and "tool_calls" not in self.messages[-1]:
             self.uses[self.column or ""] = "prompt, with its last message continued"
@@ -278,7 +284,7 @@ class Conversation:
             )
         is_empty = is_blank(look_up(values, self.column))
         fault = "is empty" if is_empty else "has no message from the user"
-        return (EmptyPromptError if is_empty else InputError)(
+        return (EmptyPromptError if is_empty or self._row.exchange else InputError)(
             f"{where}, column '{self.column}': the prompt {fault}. Fill it in, or remove the row."
         )
 
@@ -297,19 +303,28 @@ def own_messages(
 def words_of(row: Row, is_mapped: bool, template: str | None, first_rules: bool) -> list[str]:
     """Return the texts that tell this row's question from others."""
     values = row.values
-    column = _prompt_column(values, is_mapped, template, first_rules)
+    column, messages = _own_prompt(row, is_mapped, template, first_rules)
     if column is None:
         fields = _fields_of(values)
         cells = (fields[name] for name in sorted(_named_in(template) & fields.keys()))
         return [str(cell if first_rules else _in_one_form(cell, row)) for cell in cells]
-    messages = own_messages(values, column, row.where, first_rules)
     may_be_shared = column in ("prompt", "messages") and not (is_mapped or first_rules)
     texts = [values.get(name) for name in _QUESTIONS if may_be_shared]
     apart = [x for x in texts if isinstance(x, str) and x.strip() and not _has_text(messages, x)]
     return [x["content"] for x in messages if x["role"] == "user"] + apart
 
 
-def _prompt_column(
+def _own_prompt(
+    row: Row, is_mapped: bool, template: str | None, first_rules: bool
+) -> tuple[str | None, list[Message]]:
+    """Return the prompt's column and the messages in it."""
+    if row.exchange:
+        return row.exchange.column, row.exchange.prompt
+    column = prompt_column(row.values, is_mapped, template, first_rules)
+    return column, own_messages(row.values, column, row.where, first_rules)
+
+
+def prompt_column(
     values: Mapping[str, Any], is_mapped: bool, template: str | None, first_rules: bool
 ) -> str | None:
     if is_mapped:
@@ -325,7 +340,7 @@ def _prompt_column(
     return present[0] if present else None
 
 
-def _are_openings(rows: Iterable[Row]) -> bool:
+def are_openings(rows: Iterable[Row]) -> bool:
     """Tell whether last messages open the response. Replies mostly give a final answer away."""
     balance = 0
     for row in rows:

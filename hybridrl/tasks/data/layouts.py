@@ -61,14 +61,14 @@ def understand_rows(
     """
 
     def mapped() -> Iterator[Row]:
-        return (_with_mapped_columns(row, settings.columns) for row in rows())
+        return (with_mapped_columns(row, settings.columns) for row in rows())
 
     survey, todays = Survey(mapped, first_rules), Survey(mapped) if first_rules else None
     empty, first, total = Tally(), "", 0
     for row in rows():
         total += 1
         try:
-            prompt = _understand(row, settings, survey, require_prompt)
+            prompt = understand_row(row, settings, survey, require_prompt)
         except EmptyPromptError as error:
             empty.add(row.where)
             first = first or str(error)
@@ -89,15 +89,17 @@ def understand_rows(
 
 def _is_read_alike(old: Prompt, row: Row, settings: DataSettings, survey: Survey) -> bool:
     with contextlib.suppress(InputError):
-        new = _understand(row, settings, survey, require_prompt=True)
+        new = understand_row(row, settings, survey)
         return (new.messages, new.answer, new.template_args) == (old.messages, old.answer, {})
     return False
 
 
-def _understand(read: Row, settings: DataSettings, survey: Survey, require_prompt: bool) -> Prompt:
+def understand_row(
+    read: Row, settings: DataSettings, survey: Survey, require_prompt: bool = True
+) -> Prompt:
     if old := survey.first_rules:
         read = dataclasses.replace(read, values=read.widened or read.values)
-    row = _with_mapped_columns(read, settings.columns)
+    row = with_mapped_columns(read, settings.columns)
     values = row.values
     mapping = {column_name(ours): column_name(theirs) for ours, theirs in settings.columns.items()}
     known: tuple[str, ...] = FIRST_ANSWER_COLUMNS if old else ANSWER_COLUMNS
@@ -129,6 +131,8 @@ def _understand(read: Row, settings: DataSettings, survey: Survey, require_promp
         cell = answer = talk.reply.strip()
         answer = answer if settings.answer_format == "as_written" else answer_in(answer)
         uses[talk.column or ""] = "prompt, with its last reply as the answer"
+    for column, use in row.exchange.uses.items() if row.exchange else ():
+        uses[column] = f"{use} and answer" if column == name else use
     if isinstance(answer, str):
         columns.setdefault("answer_text", cell if isinstance(cell, str) else answer)
     data_set = data_set_of(columns)
@@ -227,7 +231,8 @@ def question_of(
     """Return what a prompt's repeats share, in the row's words, however it is put to a model."""
     if first_rules:
         row = dataclasses.replace(row, values=row.widened or row.values)
-    row = _with_mapped_columns(row, mapping)
+    if not (row.exchange and row.exchange.logged):
+        row = with_mapped_columns(row, mapping)
     is_mapped = "prompt" in map(column_name, mapping)
     return words_of(row, is_mapped, prompt_template, first_rules)
 
@@ -246,7 +251,7 @@ def _verifier_of(data_set: str) -> str | None:
     return next((x for x, pattern in _VERIFIERS.items() if re.fullmatch(pattern, name)), None)
 
 
-def _with_mapped_columns(row: Row, mapping: Mapping[str, str]) -> Row:
+def with_mapped_columns(row: Row, mapping: Mapping[str, str]) -> Row:
     values = dict(row.values)
     for ours, theirs in mapping.items():
         value = look_up(row.values, column_name(theirs), _ABSENT)
@@ -259,4 +264,4 @@ def _with_mapped_columns(row: Row, mapping: Mapping[str, str]) -> Row:
     for name in _STRUCTURED_COLUMNS:
         if isinstance(values.get(name), str):
             values[name] = parse_cell(values[name])
-    return Row(values, row.where, delimiter=row.delimiter)
+    return Row(values, row.where, delimiter=row.delimiter, exchange=row.exchange)

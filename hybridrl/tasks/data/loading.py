@@ -17,7 +17,9 @@ from hybridrl.core.errors import InputError
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.terminal import printable
 from hybridrl.tasks.data.layouts import question_of
+from hybridrl.tasks.data.reply_tokens import RowEncoder
 from hybridrl.tasks.data.row import FEW, Row, Tally
+from hybridrl.tasks.data.screening import Flaw, LeftOut, ReplyRules
 from hybridrl.tasks.data.sources import check_files, understand_sources, unused_name
 from hybridrl.tasks.data.stream import PromptStore, PromptStream, SourceRows, permutation
 from hybridrl.tasks.data.templates import ChatEncoder
@@ -27,18 +29,6 @@ log = logging.getLogger("hybridrl")
 
 _BATCH_CHARACTERS = 250_000
 _QUIET_S = 2
-
-
-@dataclass(frozen=True)
-class ReplyRules:
-    """How the rows' own replies are read, in a run that trains on them."""
-
-    objective: str
-    """`sft`, `dpo` or `reward_model`."""
-    max_row_tokens: int | None
-    max_prompt_tokens: int | None
-    generates: bool
-    """Whether evaluation samples, so that a row of an evaluation set may have no reply."""
 
 
 @dataclass(frozen=True)
@@ -117,55 +107,94 @@ def load_prompts(
     `overlap` says what becomes of training prompts that are evaluated on: `remove_some` keeps them
     if they are all that a source has. A run that began under `first_rules` keeps its split, which
     depends on the seed, its sets' names, and all of its training prompts as they were.
+    With `replies`, each prompt has the row's own replies, with their tokens and loss masks.
     """
     check_files(settings)
     encoder = encoder or ChatEncoder(
         tokenizer, settings.chat_template, settings.chat_template_args, settings.reasoning_marks
     )
     encoder.follow_rules(first_rules)
+    row_encoder = RowEncoder(encoder, replies) if replies else None
+    unit, is_sampled = "rows" if replies else "prompts", not replies or replies.generates
+    eval_limit = max_eval_tokens or settings.max_prompt_tokens
+
+    def stored(
+        prompts: Iterator[tuple[Prompt, Row]], name: str, evaluated: bool
+    ) -> tuple[PromptStore, np.ndarray]:
+        if not (replies and row_encoder):
+            limit = eval_limit if evaluated else settings.max_prompt_tokens
+            return _store(prompts, name, encoder, limit, evaluated)
+        if evaluated and is_sampled:
+            return _store_with_replies(prompts, name, encoder, row_encoder, eval_limit, True)
+        return _store_with_replies(prompts, name, encoder, row_encoder, replies.max_prompt_tokens)
+
     sources = []
     held_out: list[tuple[PromptStore, int]] = []
-    understood = understand_sources(settings, "train", first_rules, guess_rewards)
+    understood = understand_sources(settings, "train", first_rules, guess_rewards, replies)
     for source, (name, prompts) in zip(settings.train or (), understood, strict=True):
         hashes = array("Q")
         if settings.eval_fraction:
             prompts = _hashing(prompts, hashes, settings, source, seed, first_rules)
-        store, fits = _store(prompts, name, encoder, settings.max_prompt_tokens)
+        store, fits = stored(prompts, name, evaluated=False)
         is_held = _hold_out(np.asarray(hashes), fits, settings.eval_fraction, name)
         held_out += ((store, row) for row in np.flatnonzero(is_held).tolist())
         sources.append((source, name, store, np.flatnonzero(~is_held)))
 
     sets, too_long = {}, {}
-    understood = understand_sources(settings, "eval", first_rules, guess_rewards)
+    understood = understand_sources(settings, "eval", first_rules, guess_rewards, replies)
     for source, (name, prompts) in zip(settings.eval or (), understood, strict=True):
-        limit = max_eval_tokens or settings.max_prompt_tokens
-        store, fits = _store(prompts, name, encoder, limit, evaluated=True)
+        store, fits = stored(prompts, name, evaluated=True)
         # Among all rows, and not by the run's seed, so that all runs get the same prompts.
         rows = _select(np.arange(len(fits)), source, 0 if settings.shuffle else None)
         sets[name] = [(store, row) for row in (np.cumsum(fits) - 1)[rows[fits[rows]]].tolist()]
-        too_long[name] = len(rows) - len(sets[name])
+        too_long[name] = len(rows) - len(sets[name]) if is_sampled else 0
         if not sets[name]:
-            raise InputError(f"data.eval: every prompt that is chosen from {name} is too long.")
-        log.info(f"data.eval: {len(rows):,} prompts from {name}.")
+            raise InputError(
+                f"data.eval: every {unit[:-1]} that is chosen from {name} is too long."
+            )
+        log.info(f"data.eval: {len(sets[name]) + too_long[name]:,} {unit} from {name}.")
     if held_out:
-        sets[unused_name("held_out", sets)] = held_out
-        log.info(f"data.eval_fraction: {len(held_out):,} prompts held out.")
+        sets[name := unused_name("held_out", sets)] = held_out
+        log.info(f"data.eval_fraction: {len(held_out):,} {unit} held out.")
+        if replies and is_sampled:
+            sets[name] = _with_room_to_sample(held_out, eval_limit)
+            too_long[name] = len(held_out) - len(sets[name])
     evaluated = {name: [store[row] for store, row in each] for name, each in sets.items()}
 
     by_weight, parts = any(source.weight for source in settings.train or ()), []
     questions = {_question(prompt) for each in evaluated.values() for prompt in each}
     for source, name, store, rows in sources:
         if questions and overlap != "keep":
-            rows = _unevaluated(store, rows, name, questions, overlap == "remove_some", first_rules)
+            rows = _unevaluated(
+                store, rows, name, questions, overlap == "remove_some", first_rules, unit
+            )
         rows = _select(rows, source, seed if settings.shuffle else None)
         parts.append(SourceRows(store, rows, (source.weight or 1) if by_weight else len(rows)))
-        log.info(f"data.train: {len(rows):,} prompts from {name}.")
+        log.info(f"data.train: {len(rows):,} {unit} from {name}.")
+    lengths = [int(np.asarray(x.store.row_lengths)[x.rows].max()) for x in parts]
+    lengths += (store.row_lengths[row] for each in sets.values() for store, row in each)
     return Prompts(
         PromptStream(parts, seed, settings.shuffle) if parts else None,
         evaluated,
         {name: [store.where(row) for store, row in each] for name, each in sets.items()},
         too_long,
+        longest_row=max(lengths, default=0),
+        end_tokens=row_encoder.end_tokens if row_encoder else frozenset(),
     )
+
+
+def _with_room_to_sample(
+    held_out: list[tuple[PromptStore, int]], max_tokens: int
+) -> list[tuple[PromptStore, int]]:
+    """Keep the rows whose prompts leave room for a response. Training needs no such room."""
+    kept = [(store, row) for store, row in held_out if store.lengths[row] <= max_tokens]
+    said = f"have a prompt longer than {max_tokens} tokens, the context less the response"
+    left_out = LeftOut()
+    for store, row in held_out:
+        if store.lengths[row] > max_tokens:
+            left_out.add(Flaw(said, "Lower rollout.max_new_tokens."), store.where(row))
+    left_out.report("held_out", len(kept), "count as wrong")
+    return kept
 
 
 def _question(prompt: Prompt) -> str:
@@ -181,11 +210,12 @@ def _unevaluated(
     questions: set[str],
     may_be_all: bool,
     first_rules: bool,
+    unit: str,
 ) -> np.ndarray:
     shared = np.array([_question(store[row]) in questions for row in rows.tolist()])
     if not shared.any():
         return rows
-    said = f"{shared.sum():,} of the {len(rows):,} prompts of {name} are also evaluated on"
+    said = f"{shared.sum():,} of the {len(rows):,} {unit} of {name} are also evaluated on"
     if first_rules or (may_be_all and shared.all()):
         log.warning(f"{said}, and this run trains on them. Its evaluation may be too kind.")
         return rows
@@ -230,28 +260,20 @@ def _store(
     name: str,
     encoder: ChatEncoder,
     max_tokens: int,
-    evaluated: bool = False,
+    evaluated: bool,
 ) -> tuple[PromptStore, np.ndarray]:
     """Tokenise and store the prompts that are short enough, with a mask of them over all rows."""
     store, too_long, unanswered = PromptStore(), Tally(), Tally()
     fits, longest = bytearray(), (0, "")
-    label = printable(f"Loading {name}")
-    with tqdm(prompts, label, unit=" rows", leave=False, disable=None, delay=_QUIET_S) as counted:
-        for batch in _rendered_batches(counted, encoder):
-            huge = [encoder.estimate_if_too_long(x, max_tokens, row.where) for _, row, x in batch]
-            texts = ["" if estimate else x for (*_, x), estimate in zip(batch, huge, strict=True)]
-            encoded = encoder.encode(texts)
-            for (prompt, row, text), tokens, estimate in zip(batch, encoded, huge, strict=True):
-                if not (length := estimate or len(tokens)):
-                    raise InputError(f"{row.where}: the chat template gives no tokens for it.")
-                longest = max(longest, (length, "about " if estimate else ""))
-                fits.append(length <= max_tokens)
-                if not fits[-1]:
-                    too_long.add(row.where)
-                    continue
-                if prompt.answer is None:
-                    unanswered.add(row.where)
-                store.append(prompt, row, tokens, *_reasoning_of(prompt, text, encoder))
+    for prompt, row, text, tokens, length in _tokenised(prompts, name, encoder, max_tokens):
+        longest = max(longest, (length, "" if length == len(tokens) else "about "))
+        fits.append(length <= max_tokens)
+        if not fits[-1]:
+            too_long.add(row.where)
+            continue
+        if prompt.answer is None:
+            unanswered.add(row.where)
+        store.append(prompt, row, tokens, *_reasoning_of(prompt, text, encoder))
 
     total = len(store) + too_long.count
     most = f"the longest has {longest[1]}{longest[0]:,} tokens"
@@ -272,6 +294,60 @@ def _store(
     if 0 < unanswered.count < len(store):
         log.warning(f"{unanswered.count:,} of {total:,} rows have no answer: {unanswered}")
     return store, np.frombuffer(fits, bool)
+
+
+def _store_with_replies(
+    prompts: Iterator[tuple[Prompt, Row]],
+    name: str,
+    encoder: ChatEncoder,
+    row_encoder: RowEncoder,
+    max_prompt_tokens: int | None,
+    sampled: bool = False,
+) -> tuple[PromptStore, np.ndarray]:
+    """Tokenise and store the rows that can be used, with a mask of them over all rows.
+
+    If they are `sampled` from, a row whose replies cannot be used is stored without them.
+    """
+    store, left_out, unreplied, fits = PromptStore(), LeftOut(), LeftOut(), bytearray()
+    limit, too_long = row_encoder.max_tokens, row_encoder.too_long
+    if max_prompt_tokens and (sampled or max_prompt_tokens < limit):
+        room = ", or the context less the response" * sampled
+        said = (
+            f"have a prompt longer than {max_prompt_tokens} tokens (data.max_prompt_tokens{room})"
+        )
+        limit, too_long = max_prompt_tokens, Flaw(said, "Raise that limit.")
+    for prompt, row, text, tokens, length in _tokenised(prompts, name, encoder, limit):
+        replies = too_long if length > limit else row_encoder.encode(prompt, tokens, row)
+        if isinstance(replies, Flaw) and sampled and length <= limit:
+            unreplied.add(replies, row.where)
+            replies = []
+        fits.append(not isinstance(replies, Flaw))
+        if isinstance(replies, Flaw):
+            left_out.add(replies, row.where)
+        else:
+            prompt = replace(prompt, replies=replies)
+            store.append(prompt, row, tokens, *_reasoning_of(prompt, text, encoder))
+    if not fits:
+        raise InputError(f"The data source '{name}' has no rows.")
+    left_out.report(name, len(store), "count as wrong" if sampled else "are left out")
+    unreplied.warn(name, len(fits), "are evaluated only by sampling")
+    return store, np.frombuffer(fits, bool)
+
+
+def _tokenised(
+    prompts: Iterator[tuple[Prompt, Row]], name: str, encoder: ChatEncoder, max_tokens: int
+) -> Iterator[tuple[Prompt, Row, str, list[int], int]]:
+    """Add each prompt's text, tokens and length. A huge one has only an estimate of its length."""
+    label = printable(f"Loading {name}")
+    with tqdm(prompts, label, unit=" rows", leave=False, disable=None, delay=_QUIET_S) as counted:
+        for batch in _rendered_batches(counted, encoder):
+            huge = [encoder.estimate_if_too_long(x, max_tokens, row.where) for _, row, x in batch]
+            texts = ["" if estimate else x for (*_, x), estimate in zip(batch, huge, strict=True)]
+            encoded = encoder.encode(texts)
+            for (prompt, row, text), tokens, estimate in zip(batch, encoded, huge, strict=True):
+                if not (length := estimate or len(tokens)):
+                    raise InputError(f"{row.where}: the chat template gives no tokens for it.")
+                yield prompt, row, text, tokens, length
 
 
 def _reasoning_of(prompt: Prompt, text: str, encoder: ChatEncoder) -> tuple[bool, tuple[str, ...]]:

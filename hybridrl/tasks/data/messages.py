@@ -28,6 +28,10 @@ HERMES_CALL = """<tool_call>
 </tool_call>"""
 
 
+class EmptyMessageError(InputError):
+    """A message of the user's says nothing."""
+
+
 def to_messages(cell: Any, where: str, first_rules: bool = False) -> list[Message]:
     """Return the cell's messages. Under `first_rules`, their tool calls stay as they are."""
     if holds_messages(cell) and isinstance(cell, str):
@@ -92,7 +96,7 @@ def _message(item: Any, where: str, first_rules: bool) -> Message:
         )
     content = next((fields.pop(x) for x in ("content", "value", "output") if x in fields), None)
     if role == "user" and is_blank(content):
-        raise InputError(f"{where}: the user's message has no 'content'. Fill it in.")
+        raise EmptyMessageError(f"{where}: the user's message has no 'content'. Fill it in.")
     if first_rules:
         return {"role": role, "content": _text_of(content, where), **fields}
     calls = _as_list(fields.pop("tool_calls", None)) + _as_list(fields.pop("function_call", None))

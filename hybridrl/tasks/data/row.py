@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from hybridrl.core.errors import InputError
+from hybridrl.core.prompt import Reply
 from hybridrl.tasks.cells import parse_cell
 
 log = logging.getLogger("hybridrl")
@@ -25,6 +26,27 @@ FEW = 0.1
 
 
 @dataclass(frozen=True, slots=True)
+class Exchange:
+    """A row's messages, divided into its prompt and the replies that are trained on."""
+
+    column: str | None
+    """The column that holds the prompt."""
+    prompt: list[dict[str, Any]]
+    """As that column has it, before options, templates and other columns are added."""
+    replies: Sequence[list[dict[str, Any]]] = ()
+    uses: dict[str, str] = field(default_factory=dict)
+    """As `Prompt.uses`, for the columns that hold replies."""
+    whole_chat: bool = False
+    """The assistant's turns in the prompt are trained too."""
+    is_trimmed: bool = False
+    """Messages followed the assistant's last, and were removed."""
+    logged: Reply | None = None
+    """The episode's tokens, if the row is from a run's log."""
+    keeps_tokens: bool = False
+    """Those tokens are trained, since the log's messages do not hold all that the model saw."""
+
+
+@dataclass(frozen=True, slots=True)
 class Row:
     values: dict[str, Any]
     """The cells, under column names that `column_name` has normalised."""
@@ -36,6 +58,8 @@ class Row:
     """What separates the cells, in a row of a table. All its cells are text."""
     widened: dict[str, Any] | None = None
     """Where it differs from `values`: the row with its float32 numbers as Arrow widens them."""
+    exchange: Exchange | None = None
+    """In a run that trains on replies, the row's messages once they have been found."""
 
     @property
     def file(self) -> str:

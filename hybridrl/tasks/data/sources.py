@@ -28,7 +28,9 @@ from hybridrl.tasks.data.files import (
     suffix_of,
 )
 from hybridrl.tasks.data.layouts import data_set_of, understand_rows
+from hybridrl.tasks.data.replies import REPLY_COLUMNS
 from hybridrl.tasks.data.row import Row, checked_size, column_name, is_blank
+from hybridrl.tasks.data.screening import ReplyRules, understand_exchanges
 from hybridrl.tasks.data.templates import read_chat_template
 
 log = logging.getLogger("hybridrl")
@@ -66,11 +68,16 @@ def as_files(settings: DataSettings, folder: Path) -> tuple[DataSettings, dict[P
 
 
 def understand_sources(
-    settings: DataSettings, role: str = "train", first_rules: bool = False, guess: bool = True
+    settings: DataSettings,
+    role: str = "train",
+    first_rules: bool = False,
+    guess: bool = True,
+    replies: ReplyRules | None = None,
 ) -> Iterator[tuple[str, Iterator[tuple[Prompt, Row]]]]:
     """Yield the name of each source of "train" or "eval", and its prompts with their rows.
 
     With `guess`, a row whose data set's name says which verifier it needs gets that one.
+    With `replies`, each row has its `exchange`.
     """
     sources = getattr(settings, role) or ()
     taken = {source.name for source in sources}
@@ -79,7 +86,7 @@ def understand_sources(
     for source, wish in zip(sources, wishes, strict=True):
         name = source.name or unused_name(wish, taken)
         taken.add(name)
-        yield name, _prompts_of(source, name, role, settings, first_rules, guess)
+        yield name, _prompts_of(source, name, role, settings, first_rules, guess, replies)
 
 
 def unused_name(wish: str, taken: Iterable[str]) -> str:
@@ -91,12 +98,22 @@ def unused_name(wish: str, taken: Iterable[str]) -> str:
 
 
 def _prompts_of(
-    source: Source, name: str, role: str, settings: DataSettings, first_rules: bool, guess: bool
+    source: Source,
+    name: str,
+    role: str,
+    settings: DataSettings,
+    first_rules: bool,
+    guess: bool,
+    replies: ReplyRules | None,
 ) -> Iterator[tuple[Prompt, Row]]:
     own = source.model_dump(include={"answer_format", "option_key", "encoding"}, exclude_none=True)
     settings = settings.model_copy(update={"columns": settings.columns | source.columns, **own})
-    rows = _open(source, role, settings, first_rules)
-    for prompt, row in understand_rows(rows, settings, first_rules=first_rules):
+    rows = _open(source, role, settings, first_rules, REPLY_COLUMNS if replies else ())
+    if replies:
+        understood = understand_exchanges(rows, settings, replies, name, evaluated=role == "eval")
+    else:
+        understood = understand_rows(rows, settings, first_rules=first_rules)
+    for prompt, row in understood:
         label = source.name or data_set_of(prompt.columns) or name
         reward = source.reward or (prompt.reward if guess else None)
         # Rows from Python have the ids that they will have in the run folder's copy.
@@ -105,7 +122,11 @@ def _prompts_of(
 
 
 def _open(
-    source: Source, role: str, settings: DataSettings, first_rules: bool
+    source: Source,
+    role: str,
+    settings: DataSettings,
+    first_rules: bool,
+    known_columns: Sequence[str],
 ) -> Callable[[], Iterator[Row]]:
     """Return a function that gives the source's rows from the first, each time it is called."""
     splits = (source.split,) if source.split else _DEFAULT_SPLITS[role]
@@ -120,7 +141,7 @@ def _open(
         raise InputError(f"data.{role}: only a hub data set has a 'revision', not {source.path}.")
 
     def read(files: list[Path]) -> Callable[[], Iterator[Row]]:
-        expected = [column_name(x) for x in settings.columns.values()]
+        expected = [*map(column_name, settings.columns.values()), *known_columns]
         return lambda: (row for x in files for row in read_rows(x, expected, settings.encoding))
 
     if not (path := _local_path(source.path, role)).is_dir():

@@ -10,10 +10,12 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
-from hybridrl.core.prompt import Prompt
+from hybridrl.core.prompt import Prompt, Reply
+from hybridrl.tasks.data.reply_tokens import longest_branch
 from hybridrl.tasks.data.row import Row
 
 _CANONICAL = json.JSONEncoder(sort_keys=True, skipkeys=True, default=str)
@@ -30,6 +32,8 @@ class PromptStore:
         self._labels: dict[tuple[str, str | None], int] = {}
         self._content = hashlib.sha256()
         self.lengths = array("I")
+        self.row_lengths = array("I")
+        """For each prompt, the tokens of the longest branch of its replies, or 0."""
         self.labels = array("I")
         """For each prompt, a number that stands for its source and reward."""
 
@@ -54,7 +58,9 @@ class PromptStore:
             prompt.template_args,
         )
         # One pickle, in which a value that `columns` and `cells` share is written once.
-        self._records += pickle.dumps(((*content, prompt.source, prompt.reward), rest))
+        replies = [_packed(reply) for reply in prompt.replies]
+        self._records += pickle.dumps(((*content, prompt.source, prompt.reward), rest, replies))
+        self.row_lengths.append(max(map(longest_branch, prompt.replies), default=0))
         self._record_ends.append(len(self._records))
         self.lengths.append(len(tokens))
         label = (prompt.source, prompt.reward)
@@ -69,8 +75,9 @@ class PromptStore:
 
     def __getitem__(self, index: int) -> Prompt:
         record = self._records[self._record_ends[index] : self._record_ends[index + 1]]
-        (messages, answer, columns, source, reward), rest = pickle.loads(record)
+        (messages, answer, columns, source, reward), rest, packed = pickle.loads(record)
         tokens = self._tokens[self._token_ends[index] : self._token_ends[index + 1]].tolist()
+        rest = (*rest, tuple(_unpacked(*reply) for reply in packed))
         return Prompt(messages, answer, columns, source, reward, tokens, *rest)
 
     def where(self, index: int) -> str:
@@ -79,6 +86,18 @@ class PromptStore:
     def digest(self) -> bytes:
         """Hash the cells as read. Tokens may change with the date, and meanings with a release."""
         return self._content.digest()
+
+
+def _packed(reply: Reply) -> tuple[Any, bytes, bytes, bytes]:
+    parents = b"" if reply.parents is None else reply.parents.astype(np.int32).tobytes()
+    mask = np.packbits(reply.loss_mask).tobytes()
+    return reply.messages, reply.tokens.astype(np.int32).tobytes(), mask, parents
+
+
+def _unpacked(messages: Any, tokens: bytes, mask: bytes, parents: bytes) -> Reply:
+    ids, tree = np.frombuffer(tokens, np.int32), np.frombuffer(parents, np.int32)
+    loss_mask = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(ids)).view(bool)
+    return Reply(messages, ids, loss_mask, tree if parents else None)
 
 
 def permutation(size: int, *seed: object) -> np.ndarray:
