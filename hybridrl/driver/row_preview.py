@@ -7,7 +7,7 @@ from typing import Any
 
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.prompt import Prompt, Reply
-from hybridrl.tasks.data import ReplyRules, check_files, understand_sources
+from hybridrl.tasks.data import Prompts, ReplyRules, check_files, load_prompts, understand_sources
 from hybridrl.tasks.data.column_report import ColumnReport
 from hybridrl.tasks.data.reply_tokens import branches_in
 
@@ -19,7 +19,7 @@ Shown = dict[str, Any]
 def preview_rows(recipe: Recipe) -> Generator[Shown, None, None]:
     """Describe each row that a run would use, and then log what became of the columns."""
     check_files(recipe.data)
-    is_scored = recipe.generates
+    is_scored = recipe.generates  # Nothing else reads an answer.
     column_report = ColumnReport(None if is_scored else lambda _: {})
     for prompt, shown in _with_tokens(recipe) if recipe.model.path else _without_tokens(recipe):
         about: Shown = {"prompt": prompt.messages}
@@ -35,7 +35,9 @@ def preview_rows(recipe: Recipe) -> Generator[Shown, None, None]:
         column_report.add(prompt)
     column_report.log()
     if recipe.is_supervised and not recipe.model.path:
-        log.info("Add model.path=NAME to see which tokens are trained, and which rows are too long.")
+        log.info(
+            "Add model.path=NAME to see which tokens are trained, and which rows are too long."
+        )
 
 
 def _without_tokens(recipe: Recipe) -> Iterator[tuple[Prompt, Shown]]:
@@ -48,9 +50,7 @@ def _without_tokens(recipe: Recipe) -> Iterator[tuple[Prompt, Shown]]:
 
 
 def _with_tokens(recipe: Recipe) -> Iterator[tuple[Prompt, Shown]]:
-    from hybridrl.driver.preflight import load_rows
-
-    prompts, tokenizer = load_rows(recipe)
+    prompts, tokenizer = _loaded(recipe)
     sets = {"": prompts.train.rows_in_use() if prompts.train else iter(())}
     sets |= {x: zip(prompts.eval[x], prompts.eval_places[x], strict=True) for x in prompts.eval}
     for name, rows in sets.items():
@@ -59,6 +59,31 @@ def _with_tokens(recipe: Recipe) -> Iterator[tuple[Prompt, Shown]]:
             if not prompt.replies:
                 shown |= {"tokens": prompt.tokens, "text": tokenizer.decode(prompt.tokens)}
             yield prompt, shown | _named([_described(x, tokenizer) for x in prompt.replies])
+
+
+def _loaded(recipe: Recipe) -> tuple[Prompts, Any]:
+    """Load the rows as a run does, with the model's tokenizer and without its weights."""
+    from hybridrl.backends.hf.shape import context_of
+    from hybridrl.backends.hf.tokenizer import load_tokenizer
+    from hybridrl.driver import models
+    from hybridrl.tasks.environments.agent_loop import AgentLoop
+
+    model, data, environment = recipe.model, recipe.data, recipe.environment
+    policy = models.policy_source(model, weights=False)
+    key = "model.tokenizer" if model.tokenizer else "model.path"
+    tokenizer = load_tokenizer(models.tokenizer_folder(model, policy), model.trust_remote_code, key)
+    encoder = rules = None
+    if environment.name or environment.tools:
+        stop_tokens = models.stop_tokens(policy, tokenizer, recipe.rollout.stop_tokens)
+        encoder = AgentLoop(environment, data, tokenizer, stop_tokens).chat
+    if recipe.is_supervised:
+        rules = ReplyRules(
+            recipe.algorithm.name,
+            data.max_row_tokens or context_of(policy.config().get_text_config()),
+            data.max_prompt_tokens if recipe.limits_prompts else None,
+            recipe.generates,
+        )
+    return load_prompts(data, tokenizer, recipe.run.seed, True, encoder, replies=rules), tokenizer
 
 
 def _named(replies: Sequence[Shown]) -> Shown:

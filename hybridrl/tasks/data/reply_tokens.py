@@ -30,7 +30,11 @@ class RowEncoder:
     """Encodes each of a row's replies as the objective needs it."""
 
     def __init__(self, encoder: ChatEncoder, rules: ReplyRules) -> None:
-        self._encoder, self._tokenizer, self._objective = encoder, encoder.tokenizer, rules.objective
+        self._encoder, self._tokenizer, self._objective = (
+            encoder,
+            encoder.tokenizer,
+            rules.objective,
+        )
         self._replies, self._has_warned = ReplyEncoder(encoder), False
         self.max_tokens = rules.max_row_tokens or _MOST_TOKENS
         self.too_long = Flaw(
