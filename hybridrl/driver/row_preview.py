@@ -45,7 +45,7 @@ def _without_tokens(recipe: Recipe) -> Iterator[tuple[Prompt, Shown]]:
     rules = ReplyRules(name, None, None, generates=False) if recipe.is_supervised else None
     for _, prompts in understand_sources(recipe.data, replies=rules):
         for prompt, row in prompts:
-            replies = row.exchange.replies if row.exchange else ()
+            replies = row.dialogue.replies if row.dialogue else ()
             yield prompt, _named([{"messages": messages} for messages in replies])
 
 

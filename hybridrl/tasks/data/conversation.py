@@ -49,7 +49,7 @@ class Conversation:
         """`mapped` is the column that the settings name as the prompt."""
         self._row, self._settings, self._survey, self._mapped = row, settings, survey, mapped
         self._named = _named_in(settings.prompt_template)
-        replies = ("answer", "response", *(row.exchange.uses if row.exchange else ()))
+        replies = ("answer", "response", *(row.dialogue.uses if row.dialogue else ()))
         given_away = (x for ours, x in settings.columns.items() if ours in replies)
         self._hidden = {column_name(name) for name in (*settings.hide, *given_away)}
         if old := survey.first_rules:
@@ -63,11 +63,11 @@ class Conversation:
         """The last of the assistant's messages that were taken off the end."""
         if self.column == "instruction" and self.was_text and not is_blank(row.values.get("input")):
             self.uses["input"] = "prompt"
-        if not row.exchange:
+        if not row.dialogue:
             self._remove_replies()
-        elif row.exchange.whole_chat:
+        elif row.dialogue.whole_chat:
             self.reply = next(
-                filter(None, (x["content"] for x in row.exchange.replies[0][::-1])), ""
+                filter(None, (x["content"] for x in row.dialogue.replies[0][::-1])), ""
             )
         self._add_question()
         self._add_first_test()
@@ -284,7 +284,7 @@ class Conversation:
             )
         is_empty = is_blank(look_up(values, self.column))
         fault = "is empty" if is_empty else "has no message from the user"
-        return (EmptyPromptError if is_empty or self._row.exchange else InputError)(
+        return (EmptyPromptError if is_empty or self._row.dialogue else InputError)(
             f"{where}, column '{self.column}': the prompt {fault}. Fill it in, or remove the row."
         )
 
@@ -318,8 +318,8 @@ def _own_prompt(
     row: Row, is_mapped: bool, template: str | None, first_rules: bool
 ) -> tuple[str | None, list[Message]]:
     """Return the prompt's column and the messages in it."""
-    if row.exchange:
-        return row.exchange.column, row.exchange.prompt
+    if row.dialogue:
+        return row.dialogue.column, row.dialogue.prompt
     column = prompt_column(row.values, is_mapped, template, first_rules)
     return column, own_messages(row.values, column, row.where, first_rules)
 

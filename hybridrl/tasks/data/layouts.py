@@ -131,7 +131,7 @@ def understand_row(
         cell = answer = talk.reply.strip()
         answer = answer if settings.answer_format == "as_written" else answer_in(answer)
         uses[talk.column or ""] = "prompt, with its last reply as the answer"
-    for column, use in row.exchange.uses.items() if row.exchange else ():
+    for column, use in row.dialogue.uses.items() if row.dialogue else ():
         uses[column] = f"{use} and answer" if column == name else use
     if isinstance(answer, str):
         columns.setdefault("answer_text", cell if isinstance(cell, str) else answer)
@@ -231,7 +231,7 @@ def question_of(
     """Return what a prompt's repeats share, in the row's words, however it is put to a model."""
     if first_rules:
         row = dataclasses.replace(row, values=row.widened or row.values)
-    if not (row.exchange and row.exchange.logged):
+    if not (row.dialogue and row.dialogue.logged):
         row = with_mapped_columns(row, mapping)
     is_mapped = "prompt" in map(column_name, mapping)
     return words_of(row, is_mapped, prompt_template, first_rules)
@@ -264,4 +264,4 @@ def with_mapped_columns(row: Row, mapping: Mapping[str, str]) -> Row:
     for name in _STRUCTURED_COLUMNS:
         if isinstance(values.get(name), str):
             values[name] = parse_cell(values[name])
-    return Row(values, row.where, delimiter=row.delimiter, exchange=row.exchange)
+    return Row(values, row.where, delimiter=row.delimiter, dialogue=row.dialogue)

@@ -16,7 +16,7 @@ from hybridrl.tasks.data.conversation import (
     prompt_column,
 )
 from hybridrl.tasks.data.messages import Message, holds_messages, to_messages
-from hybridrl.tasks.data.row import Exchange, Row, Survey, column_name, is_blank, look_up
+from hybridrl.tasks.data.row import Dialogue, Row, Survey, column_name, is_blank, look_up
 
 _CHATS = ("messages", "conversations", "conversation")
 _PAIRS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
@@ -33,7 +33,7 @@ _REPLY_AS_TEXT = re.compile(r"""["'](role|from)["']\s*:\s*["'](assistant|gpt|mod
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 
-def demonstration_in(row: Row, settings: DataSettings, survey: Survey) -> Exchange:
+def demonstration_in(row: Row, settings: DataSettings, survey: Survey) -> Dialogue:
     """Read a row for SFT, as a chat or as a prompt and its completion. It may have no reply."""
     mapped = {column_name(ours): column_name(theirs) for ours, theirs in settings.columns.items()}
     name = _completion_column(row, mapped, survey)
@@ -47,17 +47,17 @@ def demonstration_in(row: Row, settings: DataSettings, survey: Survey) -> Exchan
         or (mapped.get("prompt", column) == "prompt" and survey.settle(are_openings))
     )
     if name and (has_opening or len(before) == len(asked) or "completion" in mapped):
-        exchange = _divided(row, settings, column, asked if has_opening else before, [name], survey)
-        return _with_reasoning(exchange, row, settings)
+        dialogue = _divided(row, settings, column, asked if has_opening else before, [name], survey)
+        return _with_reasoning(dialogue, row, settings)
     chat = _to_last_reply(asked)
     if not (column and chat):
         is_left_blank = any(x in row.values and not _is_filled(row, x) for x in _COMPLETIONS)
-        return Exchange(column, asked, [[]] if is_left_blank else [])
+        return Dialogue(column, asked, [[]] if is_left_blank else [])
     before, uses = _before_last_reply(chat), {column: "chat"}
-    return Exchange(column, before, [chat[len(before) :]], uses, True, len(chat) < len(asked))
+    return Dialogue(column, before, [chat[len(before) :]], uses, True, len(chat) < len(asked))
 
 
-def pair_in(row: Row, settings: DataSettings, survey: Survey) -> Exchange:
+def pair_in(row: Row, settings: DataSettings, survey: Survey) -> Dialogue:
     """Read a row's prompt, and its chosen and rejected replies if it has columns for them."""
     column = _column_of_prompt(row, settings, ("prompt",))
     asked = _asked(row, column)
@@ -65,7 +65,7 @@ def pair_in(row: Row, settings: DataSettings, survey: Survey) -> Exchange:
         asked = _before_last_reply(asked)
     names = next((x for x in _PAIRS if not row.values.keys().isdisjoint(x)), None)
     return (
-        _divided(row, settings, column, asked, names, survey) if names else Exchange(column, asked)
+        _divided(row, settings, column, asked, names, survey) if names else Dialogue(column, asked)
     )
 
 
@@ -76,7 +76,7 @@ def _divided(
     asked: list[Message],
     names: Sequence[str],
     survey: Survey,
-) -> Exchange:
+) -> Dialogue:
     """Read the replies in the columns `names`. They follow `asked`, or hold their own prompt."""
     labels = ["completion"] if len(names) == 1 else ["chosen reply", "rejected reply"]
     uses, given = dict(zip(names, labels, strict=True)), [_said(row, name) for name in names]
@@ -114,7 +114,7 @@ def _divided(
             f"{row.where}: no column holds a prompt, and there is none at the start of "
             f"{' and '.join(map(repr, names))} alike. Set data.columns.prompt=NAME."
         )
-    return Exchange(column, asked, sides, uses, whole_chat, is_trimmed)
+    return Dialogue(column, asked, sides, uses, whole_chat, is_trimmed)
 
 
 def _column_of_prompt(row: Row, settings: DataSettings, preferred: Sequence[str]) -> str | None:
@@ -190,15 +190,15 @@ def _transcript(cell: Any) -> list[Message]:
     return turns if len(turns) > 1 else []
 
 
-def _with_reasoning(exchange: Exchange, row: Row, settings: DataSettings) -> Exchange:
-    hidden, (reply,) = set(map(column_name, settings.hide)), exchange.replies
+def _with_reasoning(dialogue: Dialogue, row: Row, settings: DataSettings) -> Dialogue:
+    hidden, (reply,) = set(map(column_name, settings.hide)), dialogue.replies
     for name in _REASONING if len(reply) == 1 and "reasoning_content" not in reply[0] else ():
         if name not in hidden and isinstance(row.values.get(name), str) and _is_filled(row, name):
             (thought,) = to_messages({"role": "assistant", "content": row.values[name]}, row.where)
             if thought["content"].strip() not in reply[0]["content"]:
                 replies = [[reply[0] | {"reasoning_content": thought["content"]}]]
-                return replace(exchange, replies=replies, uses=exchange.uses | {name: "reasoning"})
-    return exchange
+                return replace(dialogue, replies=replies, uses=dialogue.uses | {name: "reasoning"})
+    return dialogue
 
 
 def _rival_text(row: Row, name: str) -> str | None:

@@ -48,22 +48,22 @@ class RowEncoder:
 
     def encode(self, prompt: Prompt, tokens: list[int], row: Row) -> list[Reply] | Flaw:
         """Return the row's replies, or why they cannot be used. `tokens` are the prompt's."""
-        exchange, where = row.exchange, row.where
-        assert exchange
-        if exchange.logged and exchange.replies:
-            if exchange.keeps_tokens:
-                if not self._has_vocabulary_of(exchange.logged):
+        dialogue, where = row.dialogue, row.where
+        assert dialogue
+        if dialogue.logged and dialogue.replies:
+            if dialogue.keeps_tokens:
+                if not self._has_vocabulary_of(dialogue.logged):
                     return _FOREIGN
-                return self._flaw_of(exchange.logged) or [exchange.logged]
-            self._compare_prompts(tokens, exchange.logged, where)
+                return self._flaw_of(dialogue.logged) or [dialogue.logged]
+            self._compare_prompts(tokens, dialogue.logged, where)
         replies = []
-        for messages in exchange.replies:
+        for messages in dialogue.replies:
             # A template may leave earlier reasoning out of the prompt, which was measured.
-            parts = [messages, *([x] for x in prompt.messages if exchange.whole_chat)]
+            parts = [messages, *([x] for x in prompt.messages if dialogue.whole_chat)]
             for text in map(_all_text, parts):
                 if self._encoder.estimate_if_too_long(text, self.max_tokens, where):
                     return self.too_long
-            replies.append(self._encoded(prompt, messages, exchange.whole_chat, where))
+            replies.append(self._encoded(prompt, messages, dialogue.whole_chat, where))
             if flaw := self._flaw_of(replies[-1]):
                 return flaw
         return replies
@@ -85,12 +85,14 @@ class RowEncoder:
         return None if reply.loss_mask.any() else UNTRAINED
 
     def _has_vocabulary_of(self, logged: Reply) -> bool:
-        """Tell whether the logged tokens spell the logged reply, for this tokenizer."""
+        """Tell whether the tokens that were sampled last spell the logged reply, for this model."""
         if logged.tokens.max() >= len(self._tokenizer):
             return False
-        said = "".join(logged.messages[-1]["content"].split())
-        texts = (self._tokenizer.decode(logged.tokens[x].tolist()) for x in branches_in(logged))
-        return any(said in "".join(text.split()) for text in texts)
+        last = logged.tokens[np.flatnonzero(~logged.loss_mask)[-1] + 1 :].tolist()
+        texts = logged.messages[-1]["content"], *map(self._tokenizer.decode, (last, last[:-1]))
+        said, sampled, unended = ("".join(text.split()) for text in texts)
+        # A reply may lack a stop string, or start with an opening that the prompt gave.
+        return said in sampled or bool(unended and said.endswith(unended))
 
     def _compare_prompts(self, tokens: list[int], logged: Reply, where: str) -> None:
         shown = logged.tokens[: logged.loss_mask.argmax()].tolist()

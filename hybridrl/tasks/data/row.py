@@ -26,7 +26,7 @@ FEW = 0.1
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class Dialogue:
     """A row's messages, divided into its prompt and the replies that are trained on."""
 
     column: str | None
@@ -58,7 +58,7 @@ class Row:
     """What separates the cells, in a row of a table. All its cells are text."""
     widened: dict[str, Any] | None = None
     """Where it differs from `values`: the row with its float32 numbers as Arrow widens them."""
-    exchange: Exchange | None = None
+    dialogue: Dialogue | None = None
     """In a run that trains on replies, the row's messages once they have been found."""
 
     @property

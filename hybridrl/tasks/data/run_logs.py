@@ -16,7 +16,7 @@ from hybridrl.core.config.data import DataSettings
 from hybridrl.core.errors import InputError
 from hybridrl.core.prompt import Prompt, Reply
 from hybridrl.tasks.data.messages import Message, to_messages
-from hybridrl.tasks.data.row import Exchange, Row, Survey, is_blank, structure_in
+from hybridrl.tasks.data.row import Dialogue, Row, Survey, is_blank, structure_in
 from hybridrl.tasks.reasoning import split_turn
 
 _AS_ABOVE = {"$type": "as_above"}
@@ -28,7 +28,7 @@ def is_logged(row: Row) -> bool:
 
 
 def with_whole_episodes(rows: Iterable[Row]) -> Iterator[Row]:
-    """Make one row of each logged episode's lines, with its exchange. Pass other rows on."""
+    """Make one row of each logged episode's lines, with its dialogue. Pass other rows on."""
 
     def episode_of(row: Row) -> object:
         forks = is_logged(row) and structure_in(row.values.get("spans"))
@@ -44,12 +44,12 @@ def with_whole_episodes(rows: Iterable[Row]) -> Iterator[Row]:
             # A long cell is only on the first line of its group.
             cells = (lines[0].get("columns") or {}) | {"answer": lines[0].get("answer")}
             above = {k: above.get(k) if x == _AS_ABOVE else x for k, x in cells.items()}
-            exchange = _exchange_of(lines, row.where)
+            dialogue = _dialogue_of(lines, row.where)
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
             raise InputError(f"{row.where}: not a logged rollout ({error}). Remove it.") from None
         values = {k: x for k, x in lines[0].items() if k not in ("logprobs", "versions")}
         values |= {"answer": above["answer"], "columns": above}
-        yield replace(row, values=values, widened=None, exchange=exchange)
+        yield replace(row, values=values, widened=None, dialogue=dialogue)
 
 
 def has_failed(row: Row) -> bool:
@@ -59,9 +59,9 @@ def has_failed(row: Row) -> bool:
 
 def logged_prompt(row: Row, settings: DataSettings, survey: Survey) -> Prompt:
     """Return the prompt as the run showed it, with its options and its template already in it."""
-    assert row.exchange
-    values, messages = row.values, row.exchange.prompt
-    if row.exchange.keeps_tokens:
+    assert row.dialogue
+    values, messages = row.values, row.dialogue.prompt
+    if row.dialogue.keeps_tokens:
         survey.warn_once(
             "logged tokens",
             f"{row.where}: episodes with tools, an environment or an agent are trained as their "
@@ -76,7 +76,7 @@ def logged_prompt(row: Row, settings: DataSettings, survey: Survey) -> Prompt:
             f"{row.where}: a logged prompt is already complete, so data.prompt_template is not "
             "applied to it again.",
         )
-    uses = {"prompt": "prompt", "answer": "answer", **row.exchange.uses}
+    uses = {"prompt": "prompt", "answer": "answer", **row.dialogue.uses}
     return Prompt(
         messages,
         values["answer"],
@@ -94,7 +94,7 @@ def _parsed(name: str, cell: Any) -> Any:
     return None if is_blank(cell) else structure_in(cell)
 
 
-def _exchange_of(lines: list[dict[str, Any]], where: str) -> Exchange:
+def _dialogue_of(lines: list[dict[str, Any]], where: str) -> Dialogue:
     first = lines[0]
     prompt = to_messages(first["prompt"], f"{where}, column 'prompt'")
     keeps_tokens = any(first.get(name) for name in ("turns", "calls", "spans"))
@@ -103,7 +103,7 @@ def _exchange_of(lines: list[dict[str, Any]], where: str) -> Exchange:
         raise ValueError("each of turns needs a role and a content")
     uses = {"turns" if first.get("turns") else "response": "completion"}
     logged = Reply(reply, *_joined(lines))
-    return Exchange("prompt", prompt, [reply], uses, logged=logged, keeps_tokens=keeps_tokens)
+    return Dialogue("prompt", prompt, [reply], uses, logged=logged, keeps_tokens=keeps_tokens)
 
 
 def _response_of(line: dict[str, Any], prompt: list[Message]) -> Message:

@@ -17,7 +17,7 @@ from hybridrl.tasks.data.messages import EmptyMessageError
 from hybridrl.tasks.data.replies import demonstration_in, last_turn, pair_in
 from hybridrl.tasks.data.row import (
     FEW,
-    Exchange,
+    Dialogue,
     Row,
     Survey,
     Tally,
@@ -90,14 +90,14 @@ _EQUAL = Flaw("have equal sides", "Set data.columns.chosen and data.columns.reje
 UNTRAINED = Flaw("have no token to train", "Look at their messages' `weight` and `train`.")
 
 
-def understand_exchanges(
+def understand_dialogues(
     rows: Callable[[], Iterable[Row]],
     settings: DataSettings,
     rules: ReplyRules,
     name: str,
     evaluated: bool,
 ) -> Iterator[tuple[Prompt, Row]]:
-    """Give each usable row of one source as a prompt without tokens, and a row with its exchange.
+    """Give each usable row of one source as a prompt without tokens, and a row with its dialogue.
 
     A row of a set that is evaluated by sampling needs no reply, and is kept without a flawed one.
     """
@@ -111,20 +111,20 @@ def understand_exchanges(
             left_out.add(flaw, row.where)
             continue
         try:
-            prompt, exchange = _understand(row, settings, survey, is_pair)
+            prompt, dialogue = _understand(row, settings, survey, is_pair)
         except (EmptyPromptError, EmptyMessageError) as error:
             left_out.add(Flaw("have an empty prompt or message", str(error), True), row.where)
             continue
-        if flaw := _flaw_of_replies(exchange, row, is_pair, evaluated):
+        if flaw := _flaw_of_replies(dialogue, row, is_pair, evaluated):
             if not is_sampled:
                 left_out.add(flaw, row.where)
                 continue
             unreplied.add(row.where)
-            exchange = replace(exchange, replies=())
-        elif exchange.is_trimmed:
+            dialogue = replace(dialogue, replies=())
+        elif dialogue.is_trimmed:
             trimmed.add(row.where)
         kept += 1
-        yield prompt, replace(row, exchange=exchange)
+        yield prompt, replace(row, dialogue=dialogue)
     left_out.report(name, kept)
     if trimmed.count:
         log.warning(
@@ -140,21 +140,21 @@ def understand_exchanges(
 
 def _understand(
     row: Row, settings: DataSettings, survey: Survey, is_pair: bool
-) -> tuple[Prompt, Exchange]:
-    if exchange := row.exchange:
+) -> tuple[Prompt, Dialogue]:
+    if dialogue := row.dialogue:
         prompt = logged_prompt(row, settings, survey)
     else:
         read = pair_in if is_pair else demonstration_in
-        exchange = read(with_mapped_columns(row, settings.columns), settings, survey)
-        prompt = understand_row(replace(row, exchange=exchange), settings, survey)
-        is_key = exchange.uses.keys() & {"answer", "target"}
-        if is_key and (label := prompt.columns.get("right_label")) and exchange.replies[0]:
+        dialogue = read(with_mapped_columns(row, settings.columns), settings, survey)
+        prompt = understand_row(replace(row, dialogue=dialogue), settings, survey)
+        is_key = dialogue.uses.keys() & {"answer", "target"}
+        if is_key and (label := prompt.columns.get("right_label")) and dialogue.replies[0]:
             # The cell may be an index, and the model is shown labels.
-            exchange = replace(exchange, replies=[[exchange.replies[0][0] | {"content": label}]])
+            dialogue = replace(dialogue, replies=[[dialogue.replies[0][0] | {"content": label}]])
     if settings.min_reward is not None:
         uses = {**prompt.uses, _reward_column(row, settings): "compared with data.min_reward"}
         prompt = replace(prompt, uses=uses)
-    return prompt, exchange
+    return prompt, dialogue
 
 
 def _reward_column(row: Row, settings: DataSettings) -> str:
@@ -184,22 +184,22 @@ def _number(cell: Any, where: str) -> float:
         raise InputError(f"{where}: {cell!r:.40} is no number. Write one such as 0.5.") from None
 
 
-def _flaw_of_replies(exchange: Exchange, row: Row, is_pair: bool, evaluated: bool) -> Flaw | None:
-    if len(exchange.replies) < 1 + is_pair:
-        return _missing_replies(exchange, row, is_pair, evaluated)
-    for reply in () if exchange.keeps_tokens else exchange.replies:
+def _flaw_of_replies(dialogue: Dialogue, row: Row, is_pair: bool, evaluated: bool) -> Flaw | None:
+    if len(dialogue.replies) < 1 + is_pair:
+        return _missing_replies(dialogue, row, is_pair, evaluated)
+    for reply in () if dialogue.keeps_tokens else dialogue.replies:
         if not any(x["content"].strip() or x.get("tool_calls") for x in last_turn(reply)):
             return _EMPTY
-    return _EQUAL if is_pair and exchange.replies[0] == exchange.replies[1] else None
+    return _EQUAL if is_pair and dialogue.replies[0] == dialogue.replies[1] else None
 
 
-def _missing_replies(exchange: Exchange, row: Row, is_pair: bool, evaluated: bool) -> Flaw:
+def _missing_replies(dialogue: Dialogue, row: Row, is_pair: bool, evaluated: bool) -> Flaw:
     text = "have no reply of the assistant's"
     mend = "End each chat with one, add the column completion, or set data.columns.completion=NAME."
     if is_pair:
         text = "have no pair of replies"
         mend = "Call their columns chosen and rejected, or set data.columns.chosen and rejected."
-    elif exchange.column == "text":
+    elif dialogue.column == "text":
         mend = (
             "A lone 'text' does not say which part is the assistant's. Divide it into the columns "
             "prompt and completion, or write it as messages."

@@ -30,7 +30,7 @@ from hybridrl.tasks.data.files import (
 from hybridrl.tasks.data.layouts import data_set_of, understand_rows
 from hybridrl.tasks.data.replies import REPLY_COLUMNS
 from hybridrl.tasks.data.row import Row, checked_size, column_name, is_blank
-from hybridrl.tasks.data.screening import ReplyRules, understand_exchanges
+from hybridrl.tasks.data.screening import ReplyRules, understand_dialogues
 from hybridrl.tasks.data.templates import read_chat_template
 
 log = logging.getLogger("hybridrl")
@@ -77,7 +77,7 @@ def understand_sources(
     """Yield the name of each source of "train" or "eval", and its prompts with their rows.
 
     With `guess`, a row whose data set's name says which verifier it needs gets that one.
-    With `replies`, each row has its `exchange`.
+    With `replies`, each row has its `dialogue`.
     """
     sources = getattr(settings, role) or ()
     taken = {source.name for source in sources}
@@ -110,7 +110,7 @@ def _prompts_of(
     settings = settings.model_copy(update={"columns": settings.columns | source.columns, **own})
     rows = _open(source, role, settings, first_rules, REPLY_COLUMNS if replies else ())
     if replies:
-        understood = understand_exchanges(rows, settings, replies, name, evaluated=role == "eval")
+        understood = understand_dialogues(rows, settings, replies, name, evaluated=role == "eval")
     else:
         understood = understand_rows(rows, settings, first_rules=first_rules)
     for prompt, row in understood:

@@ -73,7 +73,7 @@ DEMONSTRATIONS = {
     ),
     "GSM8K": ({"question": "a", "answer": WORKED}, [user("a")], [said(WORKED)], False),
     "MATH": ({"problem": "a", "answer": 4, "solution": WORKED}, [user("a")], [said(WORKED)], False),
-    "a number": ({"question": "a", "answer": 4.0}, [user("a")], [said("4")], False),
+    "a number": ({"question": "a", "answer": 4}, [user("a")], [said("4")], False),
     "Alpaca": (
         {"instruction": "c", "input": "e", "output": "d", "history": [["a", "b"]], "text": "x"},
         [*CHAT[:2], user("c\n\ne")],
@@ -119,7 +119,7 @@ PAIRS = {
 def read(source, objective, **keys):
     settings, rules = DataSettings(train=source, **keys), ReplyRules(objective, None, None, False)
     ((_, rows),) = understand_sources(settings, replies=rules)
-    return [(x.messages, *row.exchange.replies, row.exchange.whole_chat) for x, row in rows]
+    return [(x.messages, *row.dialogue.replies, row.dialogue.whole_chat) for x, row in rows]
 
 
 def in_every_form(rows, folder):
@@ -335,16 +335,17 @@ def test_a_forked_episode_is_one_row_of_its_logged_tokens(tmp_path):
         load(train=path)
 
 
-def test_the_command_shows_the_replies_and_with_a_model_what_is_trained(tmp_path, capsys):
+def test_the_command_shows_the_replies_and_with_a_model_what_is_trained(tmp_path, capsys, caplog):
     rows = [{"prompt": "a", "chosen": text, "rejected": "d"} for text in ("b", "b c", "d")]
     command = ["data", str(saved(rows, tmp_path / "a.csv")), "algorithm.name=dpo"]
+    caplog.set_level("INFO", "hybridrl")
     assert main(command) == 0
     shown = capsys.readouterr()
     assert [json.loads(x)["chosen"]["messages"] for x in shown.out.splitlines()] == [
         [said("b")],
         [said("b c")],
     ]
-    assert "model.path" in shown.err
+    assert "model.path" in caplog.text
     model = tiny.save_model(tmp_path / "model")
     assert main([*command, f"model.path={model}", "data.max_row_tokens=7"]) == 0
     shown = capsys.readouterr()
@@ -355,4 +356,4 @@ def test_the_command_shows_the_replies_and_with_a_model_what_is_trained(tmp_path
             "loss_mask": [0, 0, 0, 0, 0, 1, 1],
         }
     ]
-    assert "equal sides" in shown.err and "data.max_row_tokens=7" in shown.err
+    assert "equal sides" in caplog.text and "data.max_row_tokens=7" in caplog.text
