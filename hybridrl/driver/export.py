@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 _LOOK_EVERY_S = 10.0
 _LOG = Path(run_files.LOGS, "push.log")
 _EXPORTED = {
+    "algorithm": ("name",),
     "data": ("chat_template", "system_prompt", "prompt_template"),
     "rollout": ("temperature", "top_p", "top_k", "stop_strings", "stop_tokens", "max_new_tokens"),
 }
@@ -67,7 +68,7 @@ def export_checkpoint(
     stored = manifest.recipe
     needed = {"model": stored["model"]}
     for section, keys in _EXPORTED.items():
-        needed[section] = {key: stored[section][key] for key in keys if key in stored[section]}
+        needed[section] = {key: x for key, x in stored.get(section, {}).items() if key in keys}
     arguments = stored["data"].get("chat_template_args", {})
     needed["data"]["chat_template_args"] = export_defaults.public(arguments)
     recipe = StoredRecipe.load(needed, overrides)
@@ -79,6 +80,8 @@ def export_checkpoint(
             f"Add {f'model.revision={commit}, or ' if commit else ''}model.path=... to say where "
             "that one is now."
         )
+    if recipe.algorithm.name == "reward_model":
+        source = replace(source, head="score")
     folder = models.tokenizer_folder(recipe.model, source)
     tokenizer = load_tokenizer(folder, recipe.model.trust_remote_code)
     _write(checkpoint, manifest, recipe, source, tokenizer, target, adapter, dtype)
@@ -102,12 +105,16 @@ def _write(
     tokenizer.chat_template = export_defaults.with_defaults(template, defaults)
     source = replace(source, long_rope=manifest.long_rope)
     adapter_of = recipe.model.path if adapter else None
-    export(checkpoint, source, tokenizer, folder, adapter_of, manifest.computed_in, dtype)
     endings = manifest.stop_tokens or models.stop_tokens(
         source, tokenizer, recipe.rollout.stop_tokens
     )
-    export_defaults.write_generation_config(folder, source, recipe.rollout, endings)
-    export_defaults.write_model_card(folder, recipe)
+    if source.head == "score":
+        tokenizer = copy.deepcopy(tokenizer)  # A shallow copy shares its special tokens.
+        tokenizer.pad_token = export_defaults.classifier_pad_token(tokenizer, source, endings)
+    export(checkpoint, source, tokenizer, folder, adapter_of, manifest.computed_in, dtype)
+    if source.head == "tokens":
+        export_defaults.write_generation_config(folder, source, recipe, endings)
+    export_defaults.write_model_card(folder, recipe, adapter)
 
 
 def pushing_checkpoints(

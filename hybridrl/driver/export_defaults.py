@@ -12,9 +12,9 @@ from hybridrl.backends.hf.files import read_settings
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.core.config import secrets
 from hybridrl.core.config.data import DataSettings
-from hybridrl.core.config.recipe import Recipe, RolloutSettings
+from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.errors import InputError
-from hybridrl.tasks.data.templates import ChatEncoder
+from hybridrl.tasks.data.templates import QUESTION, SAID, ChatEncoder
 
 _CARD = "TRAINING.md"
 """Not README.md, which is the user's to write, in `model/` and on the hub."""
@@ -71,41 +71,64 @@ def with_defaults(template: Any, defaults: str) -> Any:
     return defaults + _END + template if template and defaults else template
 
 
+def classifier_pad_token(
+    tokenizer: Any, source: ModelSource, stop_tokens: Sequence[int]
+) -> str | None:
+    """Choose a token that a chat does not have, or else the BOS, with which none ends.
+
+    transformers scores the last token that is not the pad. Training scored the very last, and that
+    is often the EOS, which many models pad with. With None, transformers refuses a batch.
+    """
+    chat = [QUESTION, {"role": "assistant", "content": SAID}]
+    try:
+        encoder = ChatEncoder(tokenizer, None, {"add_generation_prompt": False})
+        (used,) = encoder.encode([encoder.render(chat, "data", may_continue=False)])
+    except InputError:  # The template needs something that only the rows give.
+        used = list(stop_tokens)
+    special = [i for i, token in sorted(tokenizer.added_tokens_decoder.items()) if token.special]
+    free = [i for i in (tokenizer.pad_token_id, tokenizer.unk_token_id, *special) if i not in used]
+    free += [tokenizer.bos_token_id] * (tokenizer.bos_token_id not in stop_tokens)
+    rows = source.config().get_text_config().vocab_size
+    usable = (i for i in free if i is not None and i < rows)
+    return next(map(tokenizer.convert_ids_to_tokens, usable), None)
+
+
 def write_generation_config(
-    folder: Path, source: ModelSource, rollout: RolloutSettings, stop_tokens: Sequence[int]
+    folder: Path, source: ModelSource, recipe: Recipe, stop_tokens: Sequence[int]
 ) -> None:
-    """Declare every ending of the run, and its sampling in place of the initial model's."""
-    text = source.config().get_text_config()
+    """Declare every ending of the run, and the sampling that it trained on, if any.
+
+    A supervised run keeps the initial model's sampling.
+    """
+    text, rollout = source.config().get_text_config(), recipe.rollout
     settings = {
         f"{x}_token_id": getattr(text, f"{x}_token_id", None) for x in ("bos", "eos", "pad")
     }
     for each in source.folders:
         stored = read_settings(Path(each, "generation_config.json"))
-        settings |= {key: value for key, value in stored.items() if _KEPT.fullmatch(key)}
+        stored.pop("_from_model_config", None)
+        settings |= {k: x for k, x in stored.items() if recipe.is_supervised or _KEPT.fullmatch(k)}
     # The model's own come first, since transformers may pad with the first.
     own = tree_leaves(settings["eos_token_id"])
     endings = dict.fromkeys([*(each for each in own if each in stop_tokens), *stop_tokens])
     settings |= {
         "eos_token_id": list(endings) or None,
-        "stop_strings": list(rollout.stop_strings) or None,
-        "do_sample": True,
-        "temperature": rollout.temperature,
-        "top_p": rollout.top_p,
-        "top_k": rollout.top_k,
+        "stop_strings": list(rollout.stop_strings) or settings.get("stop_strings"),
     }
+    if not recipe.is_supervised:
+        settings |= {"do_sample": True, "temperature": rollout.temperature}
+        settings |= {"top_p": rollout.top_p, "top_k": rollout.top_k}
     given = {key: value for key, value in settings.items() if value is not None}
     (folder / "generation_config.json").write_text(json.dumps(given, indent=2) + "\n")
 
 
-def write_model_card(folder: Path, recipe: Recipe) -> None:
+def write_model_card(folder: Path, recipe: Recipe, is_adapter: bool) -> None:
     """Say how the model was prompted. The card names no path, since it may be published."""
     lines = [
         "# A model trained with hybridrl",
         "",
         "The chat template supplies the system prompt, tools and template arguments of training, "
-        "unless you give your own. `generation_config.json` has the endings and the sampling.",
-        "",
-        f"Responses had at most {recipe.rollout.max_new_tokens} tokens.",
+        f"unless you give your own. {_use_of(recipe, is_adapter)}",
     ]
     if recipe.rollout.stop_strings:
         lines += ["", "It has stop strings, so transformers' `generate` needs `tokenizer=`."]
@@ -113,6 +136,21 @@ def write_model_card(folder: Path, recipe: Recipe) -> None:
         said = "The user's message had this form, which the chat template does not apply:"
         lines += ["", said, "", *(f"    {line}" for line in pattern.splitlines())]
     (folder / _CARD).write_text("\n".join(lines) + "\n", "utf-8")
+
+
+def _use_of(recipe: Recipe, is_adapter: bool) -> str:
+    if recipe.algorithm.name == "reward_model":
+        loading = " Load it with `num_labels=1`, and this tokenizer's `pad_token_id`." * is_adapter
+        return (
+            "It is a reward model: a sequence classifier with one output, which scores a whole "
+            f"chat at its last token.{loading}"
+        )
+    if recipe.is_supervised:
+        return "`generation_config.json` has the endings, and the initial model's settings."
+    return (
+        "`generation_config.json` has the endings and the sampling.\n\n"
+        f"Responses had at most {recipe.rollout.max_new_tokens} tokens."
+    )
 
 
 def _opening(messages: list[dict[str, Any]], question: dict[str, Any]) -> list[str]:

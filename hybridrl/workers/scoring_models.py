@@ -9,11 +9,14 @@ from hybridrl.cluster.pool import ResourcePool
 from hybridrl.core.batch import Batch
 from hybridrl.core.episode import Episode
 from hybridrl.core.errors import RunError
-from hybridrl.tasks.data.messages import continued, without_tool_role
+from hybridrl.tasks.data.loss_mask import ReplyEncoder
+from hybridrl.tasks.data.templates import ChatEncoder
 from hybridrl.workers.context import Context
 from hybridrl.workers.custody import stored
 from hybridrl.workers.model import ModelWorker, TrainedGroup, TrainedWorker
 from hybridrl.workers.role import Role
+
+_KEY = "reward_model.path"
 
 
 class ReferenceWorker(ModelWorker):
@@ -39,13 +42,12 @@ class CriticGroup(TrainedGroup[CriticWorker]):
 
 
 class RewardModelWorker(ModelWorker):
-    """Reads the conversation through its own template and tokenizer."""
+    """Reads the conversation through its own template and tokenizer, as it does in training."""
 
     def __init__(self, context: Context, source: ModelSource) -> None:
         super().__init__(context, source)
-        self.tokenizer = load_tokenizer(
-            source.folder, source.trust_remote_code, "reward_model.path"
-        )
+        self.tokenizer = load_tokenizer(source.tokenizer, source.trust_remote_code, _KEY)
+        self._encoder = ReplyEncoder(ChatEncoder(self.tokenizer, None, {}))
         self._max_tokens = getattr(source.config(), "max_position_embeddings", None) or math.inf
 
     def score(self, batch: Batch) -> Batch:
@@ -53,16 +55,14 @@ class RewardModelWorker(ModelWorker):
         rows = []
         for row, turns in enumerate(batch["turns"]):
             turns = list(turns) or [{"role": "assistant", "content": batch["response"][row]}]
-            chat = continued(batch["prompt"][row], without_tool_role(turns))
-            text = self.tokenizer.apply_chat_template(chat, tokenize=False)
-            tokens = self.tokenizer.encode(text, add_special_tokens=False)
-            rows.append(Episode.of(tokens, [False] * (len(tokens) - 1) + [True]))
-        if (longest := max((row.length for row in rows), default=0)) > self._max_tokens:
+            reply = self._encoder.scored(batch["prompt"][row], turns, _KEY, {})
+            rows.append(Episode.of(reply.tokens, reply.loss_mask))
+        if (longest := max((row.length - 1 for row in rows), default=0)) > self._max_tokens:
             raise RunError(
                 f"A conversation has {longest} of the reward model's tokens, and its context holds "
                 f"{self._max_tokens}. Lower rollout.max_new_tokens or data.max_prompt_tokens."
             )
-        return batch.only().with_rows(score=self._forward(Batch.of(rows), after=True).main)
+        return batch.only().with_rows(score=self._forward(Batch.of(rows)).main)
 
 
 class RewardModelGroup(Role[RewardModelWorker]):

@@ -94,8 +94,13 @@ def with_adapter(
 
 
 def plain_factors(folder: str) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    """Return each adapted layer's A and scaled B, if the adapter consists of nothing else."""
+    """Return each adapted layer's A and scaled B, if the adapter consists of nothing else.
+
+    A score head is left out, since a run trains it whole.
+    """
     settings, (factors, whole) = read_settings(Path(folder, ADAPTER_CONFIG)), _tensors_in(folder)
+    for tensors in (factors, whole):
+        tensors.pop("score.weight", None)
     if whole or any(len(parts) > 2 or _EMBEDDING.search(name) for name, parts in factors.items()):
         raise InputError(
             f"This run began from the adapter in {folder}, which has more than plain LoRA on "

@@ -21,7 +21,10 @@ class Lora:
 
 
 def add_adapters(model: Any, lora: Lora) -> None:
-    """Adapt the targets that can be trained. `check_targets` refuses the others in a new run."""
+    """Adapt the targets that can be trained. `check_targets` refuses the others in a new run.
+
+    A score head is trained whole, since it may be new and has only one row.
+    """
     try:
         import peft
     except ImportError:
@@ -37,6 +40,8 @@ def add_adapters(model: Any, lora: Lora) -> None:
         peft.inject_adapter_in_model(config, model)
     except ValueError as error:
         raise InputError(f"model.lora_targets: {error}") from None
+    if hasattr(model, "score"):
+        model.score.requires_grad_(True)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -67,11 +72,12 @@ def _linear_layers(model: Any) -> list[str]:
 
 
 def _trainable_layers(model: Any) -> list[str]:
-    """Leave out routers, and layers whose weight is used without a call to them.
+    """Leave out routers, a score head, and layers whose weight is used without a call to them.
 
     The trainer does so with the head, and Mamba's code with some of its projections.
     """
     others = {model.get_output_embeddings(), *(x.router for x in mixtures_of(model).values())}
+    others.add(getattr(model, "score", None))
     paths = []
     for path in _linear_layers(model):
         parent, _, name = path.rpartition(".")

@@ -15,6 +15,7 @@ import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from hybridrl.backends.hf.adapters import bare_name
 from hybridrl.backends.hf.rounding import stochastically_rounded
 
 _Parts = list[tuple[str, Any, Any]]
@@ -160,6 +161,16 @@ def unused_tensors(model: Any) -> list[tuple[str, Any]]:
     """List the source's tensors that the model has no place for, such as a tower's."""
     used = {key for origin in origins_of(model).values() for key in origin.shapes}
     return [(key, tensor) for key, tensor in model.source.weights() if key not in used]
+
+
+def tower_tensors(model: Any) -> list[tuple[str, Any]]:
+    """List the source's tensors that belong to the towers that were taken out of the model."""
+    renamer, paths = _Renamer(model), tuple(f"{bare_name(path)}." for path in model.towers)
+    return [
+        (key, tensor)
+        for key, tensor in unused_tensors(model)
+        if any(f"{bare_name(name)}.".startswith(paths) for name in (key, renamer.renamed(key)))
+    ]
 
 
 def sort_unused(model: Any) -> tuple[list[str], list[str]]:

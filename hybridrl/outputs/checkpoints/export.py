@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -27,6 +28,7 @@ from hybridrl.outputs.storage import StoragePath
 
 FILE_BYTES = 2 * 2**30
 _PROCESSOR_FILES = "*processor_config.json"
+_SCORE = "score.weight"
 
 
 def export(
@@ -56,12 +58,13 @@ def export(
             "cannot tell its base model. Drop --adapter."
         )
     folder.mkdir(parents=True, exist_ok=True)
+    model = build_meta_model(source, torch.float32)
     if adapter_of:
-        _write_adapter(checkpoint, source, folder, adapter_of)
+        _write_adapter(checkpoint, model, folder, adapter_of)
     else:
         wanted = getattr(torch, dtype) if dtype else None
-        _write_model(checkpoint, source, folder, getattr(torch, computed_in), wanted)
-        _write_configs(source, folder)
+        _write_model(checkpoint, model, folder, getattr(torch, computed_in), wanted)
+        _write_configs(model, folder, tokenizer.pad_token_id)
     ordinary, *_ = tokenizer.save_pretrained(folder)
     for path in folder.glob("*.safetensors"):  # safetensors makes them private.
         shutil.copymode(ordinary, path)
@@ -69,13 +72,16 @@ def export(
 
 def _write_model(
     checkpoint: StoragePath,
-    source: ModelSource,
+    model: Any,
     folder: Path,
     computed_in: torch.dtype,
     wanted: torch.dtype | None,
 ) -> None:
-    """Write every tensor of the source, each in its own name, shape and type."""
-    model, stored = build_meta_model(source, torch.float32), dict(source.weights())
+    """Write every tensor of the source, each in its own name, shape and type.
+
+    A classifier loses the tensors that predict tokens, and a new head gets the others' type.
+    """
+    source, stored = model.source, dict(model.source.weights())
     tensors, origins = model.state_dict(keep_vars=True), names.origins_of(model)
     parameters = dict(model.named_parameters())
     origin_of = {
@@ -84,10 +90,11 @@ def _write_model(
         if (origin := origins.get(names.without_adapters(name)))
     }
     kinds = Counter(each.get_dtype() for each in stored.values() if len(each.get_shape()) > 1)
-    if source.lora and kinds.most_common(1)[0][0] == "F32" and computed_in != torch.float32:
+    usual = DTYPES.get(kinds.most_common(1)[0][0], torch.float32)
+    if source.lora and usual == torch.float32 and computed_in != torch.float32:
         # Merged in float32, the adapter would be rounded away by whoever loads it in that type.
         wanted = wanted or computed_in
-    dtypes = {}
+    dtypes = {_SCORE: wanted or usual}
     for name, origin in origin_of.items():
         own = DTYPES.get(stored[next(iter(origin.shapes))].get_dtype(), tensors[name].dtype)
         dtypes[names.without_adapters(name)] = (wanted or own) if name in parameters else own
@@ -113,16 +120,18 @@ def _write_model(
             tensor = tensor.to(computed_in)
         return stochastically_rounded(tensor, dtype, name)
 
-    untouched = ((key, tensor[...]) for key, tensor in names.unused_tensors(model))
+    kept = names.tower_tensors if source.head == "score" else names.unused_tensors
+    untouched = ((key, tensor[...]) for key, tensor in kept(model))
     written = names.to_checkpoint(model, full_tensor, dtypes)
     _write_weights(itertools.chain(written, untouched), folder)
 
 
-def _write_configs(source: ModelSource, folder: Path) -> None:
+def _write_configs(model: Any, folder: Path, pad_token_id: int | None) -> None:
     """Copy the model's and the processor's configs and code, and say what the run has changed."""
-    initial = Path(source.folder)
+    source, initial = model.source, Path(model.source.folder)
     configs = ["config.json", *(path.name for path in initial.glob(_PROCESSOR_FILES))]
-    configs += [path.name for path in initial.glob("generation_config.json")]
+    if source.head == "tokens":
+        configs += [path.name for path in initial.glob("generation_config.json")]
     for name in (*configs, *_modules_of(initial, [*configs, "tokenizer_config.json"])):
         shutil.copyfile(initial / name, folder / name)
     config, untied = read_settings(initial / "config.json"), source.has_own_head()
@@ -132,8 +141,20 @@ def _write_configs(source: ModelSource, folder: Path) -> None:
             level["tie_word_embeddings"] = False
     if source.long_rope:  # Short sequences were trained with the long frequencies too.
         pin_rope(config, long=True)
+    if source.head == "score":
+        _declare_classifier(config, type(model).__name__, pad_token_id)
     if config != read_settings(initial / "config.json"):
         (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _declare_classifier(config: dict[str, Any], class_name: str, pad_token_id: int | None) -> None:
+    """Give a config one output and the usual class name, even if transformers lacks that class."""
+    family = re.sub(r"(For[A-Z]\w*|LMHeadModel)$", "", class_name)
+    config["architectures"] = [f"{family}ForSequenceClassification"]
+    config.pop("num_labels", None)
+    config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    for level in (config, config.get("text_config") or {}):
+        level["pad_token_id"] = pad_token_id
 
 
 def _modules_of(model: Path, configs: list[str]) -> set[str]:
@@ -172,11 +193,8 @@ def _write_weights(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path) ->
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
 
 
-def _write_adapter(
-    checkpoint: StoragePath, source: ModelSource, folder: Path, base_model: str
-) -> None:
-    model = build_meta_model(source, torch.float32)
-    trained = tensor_reader(checkpoint / "policy")
+def _write_adapter(checkpoint: StoragePath, model: Any, folder: Path, base_model: str) -> None:
+    source, trained = model.source, tensor_reader(checkpoint / "policy")
     config = model.peft_config["default"]
     factors: dict[str, Any] = {
         name: [trained(f"model.{name}.lora_{x}.default.weight") for x in "AB"]
@@ -192,14 +210,17 @@ def _write_adapter(
         for name, pair in factors.items()
         for x, tensor in zip("AB", pair, strict=True)
     }
-    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
     # peft has shortened the names, which would then match in a tower too.
     config.target_modules = list(factors)
     config.base_model_name_or_path, config.task_type = base_model, "CAUSAL_LM"
     kind, causal = type(model), transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if model.towers and causal.get(type(model.config), None) is not kind:
+    if source.head == "score":
+        tensors[f"base_model.model.{_SCORE}"] = trained(f"model.{_SCORE}")
+        config.task_type, config.modules_to_save = "SEQ_CLS", ["score"]
+    elif model.towers and causal.get(type(model.config), None) is not kind:
         config.task_type = None  # As a causal model, its layers would have other names.
         config.auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
     config.save_pretrained(folder)
 
 
