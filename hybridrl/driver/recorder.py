@@ -16,6 +16,7 @@ from hybridrl.driver.preflight import Preflight
 from hybridrl.outputs.monitoring import profiling
 from hybridrl.outputs.monitoring.display import Display
 from hybridrl.outputs.monitoring.history import History
+from hybridrl.outputs.monitoring.metrics import without_a_blank_reward
 from hybridrl.outputs.monitoring.profiling import Stopwatch, memory_in_use, memory_metrics
 from hybridrl.outputs.monitoring.rollout_log import lines_of
 from hybridrl.outputs.monitoring.summary import responses_file
@@ -44,6 +45,8 @@ class Recorder:
         recipe = prepared.recipe
         self._pool, self._policy, self._display, self._stopwatch = pool, policy, display, stopwatch
         self._steps, self._profiled = prepared.steps, recipe.run.profile
+        self._is_supervised = recipe.is_supervised
+        self._has_only_a_teacher = recipe.algorithm.name == "distill" and not recipe.names_a_reward
         self._logged: tuple[int, Log] = 0, ()
         self._dir = folder = Path(str(recipe.run.dir))
         hosts = policy.broadcast(profiling.start_clock).result() if len(policy) > 1 else []
@@ -74,7 +77,7 @@ class Recorder:
 
     def measure(self, step: int, batch: Batch, stats: Mapping[str, Any]) -> dict[str, Any]:
         """Add times and memory to `stats`, and show them. Raise if the run must not go on."""
-        metrics = {"step": step, **stats}
+        metrics = self._meaningful({"step": step, **stats})
         self._alarms.check(metrics)
         if self._folder.wants_rollouts(step):
             self._logged = step, log_of(self._policy, batch).result()
@@ -84,10 +87,12 @@ class Recorder:
         workers = [(process, usage) for process, (usage, _) in readings]
         metrics |= memory_metrics([("driver", memory_in_use()), *workers])
         metrics |= self._stopwatch.metrics()
-        self._display.step(metrics, self._steps)
-        reward, answer = float(batch["reward"][0]), batch["answer"][0]
-        first = batch.only("response").select([0])
-        self._display.sample(step, batch["prompt"][0], lambda: first["response"][0], reward, answer)
+        self._display.step(metrics, self._steps, self._is_supervised)
+        if not self._is_supervised:  # Its replies are the data's, and not the model's.
+            reward = float(batch["reward"][0]) if "reward/mean" in metrics else None
+            prompt, first = batch["prompt"][0], batch.only("response").select([0])
+            answer = batch["answer"][0]
+            self._display.sample(step, prompt, lambda: first["response"][0], reward, answer)
         if step in self._profiled:
             named = [("driver", profiling.stop_recording())]
             named += self._pool.run_in_every_process(profiling.stop_recording)
@@ -101,7 +106,8 @@ class Recorder:
     def write(self, metrics: dict[str, Any], batch: Batch) -> None:
         """Log a step without waiting: the folder, trackers and report each have a thread."""
         (step, rollouts), self._logged = self._logged, (0, ())
-        # After a failure the trainers may not have made the lines.
+        # After a failure the step may not have been measured, nor its lines made.
+        metrics = self._meaningful(metrics)
         self._folder.log_step(metrics, rollouts if step == metrics["step"] else lines_of(batch))
         self._pass_on(metrics)
         self._alarms.warn_of_diagnoses()
@@ -120,6 +126,12 @@ class Recorder:
         finally:
             self._report.close()
             self._trackers.close(failed)
+
+    def _meaningful(self, metrics: dict[str, Any]) -> dict[str, Any]:
+        """Leave out the reward of a distillation that has none. A role or a loop may give one."""
+        if self._has_only_a_teacher and "reward/mean" not in self._history.columns:
+            return without_a_blank_reward(metrics)
+        return metrics
 
     def _pass_on(self, metrics: Mapping[str, Any]) -> None:
         self._history.add(metrics)

@@ -17,7 +17,7 @@ from hybridrl.core.errors import RunError, WeightUpdateError, WorkerError, Worke
 from hybridrl.outputs.checkpoints import shards
 from hybridrl.outputs.checkpoints.publishing import Mirror
 from hybridrl.outputs.checkpoints.store import CheckpointStore, Manifest, Superseded
-from hybridrl.outputs.monitoring.statistics import value_of
+from hybridrl.outputs.monitoring.statistics import merit_of
 from hybridrl.outputs.storage import StorageError, StoragePath
 from hybridrl.rollout.source import BatchSource
 
@@ -67,9 +67,9 @@ class Saver:
 
     def is_due(self, step: int, metrics: Mapping[str, Any]) -> bool:
         settings = self._settings
-        value = value_of(settings.best, metrics)
-        if value is not None and value > self._best:
-            self._best = value
+        merit = merit_of(settings.best, metrics)
+        if merit is not None and merit > self._best:
+            self._best = merit
             return True
         late = settings.every_s and time.monotonic() - self._last_s >= settings.every_s
         return bool(late or (settings.every and step % settings.every == 0))

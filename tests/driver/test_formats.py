@@ -10,7 +10,7 @@ import torch
 
 from hybridrl.cli import main
 from hybridrl.outputs.checkpoints.store import FORMAT_VERSION
-from hybridrl.outputs.monitoring.statistics import value_of
+from hybridrl.outputs.monitoring.statistics import merit_of
 from hybridrl.outputs.report import contents_of
 from tests import reference
 from tests.runs import ROOT, lines, metrics, weights
@@ -44,7 +44,7 @@ def test_a_stored_run_is_exported_evaluated_reported_and_resumed(
     assert main(["train", f"{name}/recipe.yaml", "train.steps=2"]) == 0
     assert metrics(run)[:-1] == before and "paired 95%" in caplog.text
     numbers = [key for key, value in before[-1].items() if value is not None]
-    lost = [key for key in numbers if value_of(key, metrics(run)[-1]) is None]
+    lost = [key for key in numbers if merit_of(key, metrics(run)[-1]) is None]
     assert lost == [], "checkpoint.best may name any of these"
     warnings = [each.message for each in caplog.records if each.levelno >= logging.WARNING]
     assert [each for each in warnings if "were cut off" not in each] == []

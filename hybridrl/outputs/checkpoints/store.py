@@ -21,7 +21,7 @@ from typing import Any
 from hybridrl.core import run_files
 from hybridrl.core.errors import InputError, RunError
 from hybridrl.core.run_files import MANIFEST
-from hybridrl.outputs.monitoring.statistics import value_of
+from hybridrl.outputs.monitoring.statistics import merit_of
 from hybridrl.outputs.ownership import OwnFiles, set_aside, unused
 from hybridrl.outputs.storage import StoragePath
 
@@ -163,13 +163,13 @@ class CheckpointStore:
         return None
 
     def best(self, metric: str | None, like: Manifest | None = None) -> tuple[float, int] | None:
-        """Return the highest value of `metric`, and the first step that reached it.
+        """Return the highest `merit_of` that `metric` had, and the first step that reached it.
 
         If the metric's evaluation set has changed, only its version in `like` counts, or else the
         newest one.
         """
         manifests = self.manifests() if metric else []
-        scored = [each for each in manifests if value_of(metric, each.metrics) is not None]
+        scored = [each for each in manifests if merit_of(metric, each.metrics) is not None]
         return _best_like(like or scored[-1], str(metric), scored) if scored else None
 
     def claim(self) -> None:
@@ -266,11 +266,11 @@ class CheckpointStore:
 
 
 def _best_like(one: Manifest, metric: str, manifests: list[Manifest]) -> tuple[float, int] | None:
-    """Return the best value and step among the checkpoints that were evaluated as `one` was."""
+    """Return the best merit and step among the checkpoints that were evaluated as `one` was."""
     name = next((x for x in one.evaluations if metric.startswith(f"eval/{x}/")), "")
     alike = (x for x in manifests if x.evaluations.get(name) in (None, one.evaluations.get(name)))
-    values = [(value, x.step) for x in alike if (value := value_of(metric, x.metrics)) is not None]
-    return max(values, key=lambda item: item[0], default=None)
+    merits = [(merit, x.step) for x in alike if (merit := merit_of(metric, x.metrics)) is not None]
+    return max(merits, key=lambda item: item[0], default=None)
 
 
 def flush_to_disk(path: Path) -> None:

@@ -1,14 +1,15 @@
 """What is going wrong in a run, in plain words. Each check is a pure function of its history."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from statistics import NormalDist
 
 from hybridrl.core.config.algorithm import GROUP_ADVANTAGES, AlgorithmSettings
+from hybridrl.outputs.monitoring import loss_diagnoses
 from hybridrl.outputs.monitoring.history import History
-from hybridrl.outputs.monitoring.statistics import fmean
+from hybridrl.outputs.monitoring.statistics import error_of_change, fmean
 
 GAP_LIMITS = {"float32": 1e-2, "float16": 0.1, "bfloat16": 0.25}
 """A `logprob_gap` above these stops the run, and one above a fifth of them is diagnosed."""
@@ -96,7 +97,7 @@ def reward_falls(history: History) -> str | None:
         if len(before) < span:
             continue
         fall = fmean(before) - fmean(now)
-        if fall > max(abs(fmean(before)) / 4, 5 * math.hypot(_error(before), _error(now))):
+        if fall > max(abs(fmean(before)) / 4, 5 * error_of_change(before, now)):
             return (
                 f"It fell from {fmean(before):.3g} around step {start + span // 2 + 1} to "
                 f"{fmean(now):.3g}. Read the latest responses. Where a group is all wrong, a part "
@@ -133,12 +134,14 @@ def cut_off(history: History) -> str | None:
 
 def entropy_collapse(history: History) -> str | None:
     """Detect a tenfold fall in entropy while the reward has stalled short of solving the task."""
+    if history.reward_name not in history.columns:
+        return None
     first = history.between("sampler_entropy", 1, 3)
     now = history.recent("sampler_entropy", _STEPS)
     if not (first and now) or fmean(now) >= fmean(first) / 10 or _solved(history):
         return None
     span = min(max(_STEPS, history.step // 4), 50)
-    if _reward_rose(history, history.step - 2 * span, history.step, span):
+    if history.reward_rose(history.step - 2 * span, history.step, span):
         return None
     return (
         f"Entropy fell from {fmean(first):.2g} to {fmean(now):.2g} nats a token, and the reward "
@@ -196,7 +199,7 @@ def evaluation_falls(history: History) -> str | None:
         wider = quantile(0.025 / math.comb(count, 2)) / quantile(0.025)
         if best - latest <= wider * math.hypot(best - low[0], high[0] - latest):
             continue
-        if _reward_rose(history, then, now, min(10, (now - then) // 2)):
+        if history.reward_rose(then, now, min(10, (now - then) // 2)):
             return (
                 f"{measure.capitalize()} on {name} fell from {best:.3g} at step {then} to "
                 f"{latest:.3g} at step {now}, while the training reward rose. Read the best-paid "
@@ -250,11 +253,14 @@ def late_rank(history: History) -> str | None:
     if sum(own) < 1.25 * sum(others) or sum(own) - sum(others) < 0.05 * sum(updates):
         return None
     rank, hosts = int(ranks[0]), history.plan.get("policy_hosts", [])
+    few = "responses each, raise rollout.prompts_per_step"
+    if history.is_supervised:
+        few = "rows each, raise train.rows_per_step"
     return (
         f"Rank {rank}{f' on {hosts[rank]}' if rank < len(hosts) else ''} was the slowest in each "
         f"of {count} steps: its layers took {fmean(own):.2g} s against {fmean(others):.2g} s, and "
         "the others wait for it. Look for another job on its device, or a device that throttles. "
-        f"If ranks get only a few responses each, raise rollout.prompts_per_step {_ANEW}."
+        f"If ranks get only a few {few} {_ANEW}."
     )
 
 
@@ -270,6 +276,12 @@ CHECKS: dict[str, Callable[[History], str | None]] = {
     "Rewards are failing": reward_errors,
     "An agent's calls do not share their prefixes": unshared_calls,
     "One rank is always late": late_rank,
+    "The held-out loss is rising": loss_diagnoses.held_out_loss_rises,
+    "The training loss is rising": loss_diagnoses.loss_rises,
+    "The training loss does not fall": loss_diagnoses.loss_stalls,
+    "Chosen replies are becoming unlikely": loss_diagnoses.chosen_replies_fall,
+    "Pairs are still at chance": loss_diagnoses.pairs_at_chance,
+    "The KL to the teacher does not fall": loss_diagnoses.teacher_stays_far,
 }
 
 
@@ -315,19 +327,6 @@ def _has_agent(history: History) -> bool:
 
 def _solved(history: History) -> bool:
     return 0.9 <= fmean(history.recent("reward/correct", _STEPS) or [0]) <= 1
-
-
-def _reward_rose(history: History, start: int, end: int, span: int) -> bool:
-    """Compare the `span` steps after `start` with those up to `end`, by two standard errors."""
-    before = history.between(history.reward_name, start + 1, start + span)
-    after = history.between(history.reward_name, end - span + 1, end)
-    if min(len(before), len(after)) < 2:
-        return False
-    return fmean(after) - fmean(before) > 2 * math.hypot(_error(before), _error(after))
-
-
-def _error(values: Sequence[float]) -> float:
-    return math.dist(values, [fmean(values)] * len(values)) / math.sqrt(math.perm(len(values), 2))
 
 
 def _share_of_responses(history: History, name: str) -> float:

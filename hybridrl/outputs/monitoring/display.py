@@ -32,7 +32,15 @@ _NAMES = {
     "evaluate": "evaluating",
     "read": "reading the weights",
 }
-_STEP_LINE = (
+_ROWS_LINE = (
+    ("loss", "loss", "{:.4f}"),
+    ("pairs right", "pair_accuracy", "{:.0%}"),
+    ("margin", "margin", "{:.3f}"),
+    ("epoch", "epoch", "{:.2f}"),
+    ("grad", "grad_norm", "{:.3g}"),
+)
+_ROLLOUTS_LINE = (
+    ("KL to teacher", "teacher_kl", "{:.4f}"),
     ("reward", "reward/mean", "{:.3f}"),
     ("correct", "reward/correct", "{:.0%}"),
     ("length", "response/length", "{:.0f}"),
@@ -158,14 +166,14 @@ class Display:
         with self.activity("loading the models"), in_background(watch):
             yield
 
-    def step(self, metrics: Mapping[str, Any], steps: int) -> None:
+    def step(self, metrics: Mapping[str, Any], steps: int, is_supervised: bool = False) -> None:
         parts = [f"step {metrics['step']:>{len(str(steps))}}/{steps}"]
-        for label, name, form in _STEP_LINE:
+        for label, name, form in _ROWS_LINE if is_supervised else _ROLLOUTS_LINE:
             if (value := metrics.get(name)) is not None:
                 shown = f"{value:.3g}" if abs(value) >= _HUGE else form.format(value)
                 parts.append(f"{label} {shown}")
         seconds, ends = metrics["time/step"], self._step_ends
-        tokens = metrics.get("tokens/sampled") or metrics["tokens/total"]
+        tokens = metrics["tokens/total" if is_supervised else "tokens/sampled"]
         parts += [f"{seconds:.1f} s", f"{tokens / seconds:.0f} tokens/s"]
         ends.append(time.monotonic())
         if len(ends) > 1:  # With the evaluations and saves between the steps.
@@ -179,7 +187,7 @@ class Display:
         step: int,
         prompt: Sequence[Mapping[str, Any]],
         response: Callable[[], str],
-        reward: float,
+        reward: float | None,
         answer: Any = None,
     ) -> None:
         """Show the first response that it is given, and then one now and then."""
@@ -189,7 +197,8 @@ class Display:
             asked = str(prompt[-1].get("content")) if prompt else ""
             quoted = [*_quoted("  > ", asked, 300), *_quoted("  | ", response(), 600)]
             quoted += [] if answer is None else _quoted("  expected: ", str(answer), 200)
-            log.info("\n".join([f"a sample, with reward {reward:.3g}:", *quoted]))
+            title = "a sample:" if reward is None else f"a sample, with reward {reward:.3g}:"
+            log.info("\n".join([title, *quoted]))
 
 
 def shortened(text: str, limit: int) -> str:

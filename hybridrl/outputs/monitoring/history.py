@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from hybridrl.core import run_files
+from hybridrl.core.config.algorithm import SUPERVISED
 from hybridrl.core.config.loading import read_yaml
 from hybridrl.core.config.secrets import without_secrets
 from hybridrl.core.errors import InputError
 from hybridrl.core.run_files import json_rows
+from hybridrl.outputs.monitoring.statistics import error_of_change, fmean, is_held_out_loss
 
 
 @dataclass
@@ -26,7 +28,7 @@ class History:
     columns: dict[str, tuple[list[int], list[float]]] = field(default_factory=dict)
     """Each metric's steps, in order, and its finite values there."""
     records: dict[str, list[int]] = field(default_factory=dict)
-    """The places in each column of the values that were higher than all before them."""
+    """The places in each column of the values that were better than all before them."""
     texts: dict[tuple[str, int], str] = field(default_factory=dict)
     """The metrics that are text, by their name and step."""
 
@@ -68,7 +70,8 @@ class History:
                 if name not in self.columns:
                     self.columns[name], self.records[name] = ([], []), []
                 (steps, values), records = self.columns[name], self.records[name]
-                if not records or value > values[records[-1]]:
+                sign = -1 if is_held_out_loss(name) else 1
+                if not records or sign * value > sign * values[records[-1]]:
                     records.append(len(values))
                 steps.append(step)
                 values.append(value)
@@ -84,7 +87,10 @@ class History:
         return bisect.bisect(self.columns.get(name, ([], []))[0], self.step)
 
     def best_and_latest(self, name: str) -> list[tuple[int, float]]:
-        """Give the step and value of the metric's first maximum so far, and of its last value."""
+        """Give the step and value of the metric's first best value so far, and of its last.
+
+        A held-out loss is best where it is lowest, and any other metric where it is highest.
+        """
         (steps, values), records = self.columns[name], self.records[name]
         last = self.count(name) - 1
         return [(steps[x], values[x]) for x in (records[bisect.bisect(records, last) - 1], last)]
@@ -104,8 +110,27 @@ class History:
         """Name the reward's metric. Dynamic sampling is judged by all the groups it drew."""
         return "sampling/reward" if "sampling/reward" in self.columns else "reward/mean"
 
+    def reward_rose(self, start: int, end: int, span: int) -> bool:
+        """Compare the `span` steps after `start` with those up to `end`, by two standard errors."""
+        before = self.between(self.reward_name, start + 1, start + span)
+        after = self.between(self.reward_name, end - span + 1, end)
+        if min(len(before), len(after)) < 2:
+            return False
+        return fmean(after) - fmean(before) > 2 * error_of_change(before, after)
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.setting("algorithm.name") in SUPERVISED
+
+    @property
+    def held_out_sets(self) -> list[str]:
+        """List the sets that have a held-out loss."""
+        losses = filter(is_held_out_loss, self.columns)
+        return [name.removeprefix("eval/").removesuffix("/loss") for name in losses]
+
     @property
     def eval_sets(self) -> list[str]:
+        """List the sets whose responses were scored."""
         found = (re.fullmatch(r"eval/(.+)/(accuracy|score)_low", name) for name in self.columns)
         return list(dict.fromkeys(each[1] for each in found if each))
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -75,6 +76,13 @@ def batch_metrics(batch: Batch) -> dict[str, Any]:
     if "token_rewards" in batch:
         metrics["reward/token_rewards"] = float(batch.sums("token_rewards").mean())
     return metrics | _of_roles(batch)
+
+
+def without_a_blank_reward(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop what is said of the reward if it is 0 throughout, in a run that names none."""
+    is_blank = not (metrics.get("reward/mean") or metrics.get("reward/std"))
+    of_the_reward = re.compile("reward/(?!token_rewards)|groups/|source/")
+    return {k: v for k, v in metrics.items() if not (is_blank and of_the_reward.match(k))}
 
 
 def _call_metrics(batch: Batch) -> dict[str, Any]:

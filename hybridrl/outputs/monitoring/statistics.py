@@ -37,13 +37,21 @@ def is_accuracy(values: Iterable[float | None], main_parts: Iterable[str | None]
     return all(x in (0, 1, None) for x in values) and _OF_THE_FORM.isdisjoint(main_parts)
 
 
-def value_of(metric: str | None, metrics: Mapping[str, Any]) -> float | None:
-    """Look a metric up. An accuracy that the reward does not give is the score beside it."""
+def is_held_out_loss(metric: str) -> bool:
+    """Tell whether this is `eval/<set>/loss`, and not a part of the reward with that name."""
+    return metric.endswith("/loss") and bool(re.match("eval/(?!.+/parts/loss$).+/", metric))
+
+
+def merit_of(metric: str | None, metrics: Mapping[str, Any]) -> float | None:
+    """Look a metric up, and negate a held-out loss, so that higher is always better.
+
+    An accuracy that the reward does not give is the score beside it.
+    """
     group, _, last = str(metric).rpartition("/")
     value = metrics.get(str(metric))
     if value is None and re.fullmatch("accuracy(_low|_high)?|correct", last):
         return metrics.get(f"{group}/{re.sub('accuracy|correct', 'score', last)}")
-    return value
+    return -value if value is not None and is_held_out_loss(str(metric)) else value
 
 
 def summarise(groups: Sequence[Sequence["Episode"]], too_long: int = 0) -> dict[str, float | None]:
@@ -156,6 +164,16 @@ def mean(values: Iterable[float | None]) -> float | None:
     """Average the finite values. Return None if there are none."""
     numbers = [value for value in values if value is not None and math.isfinite(value)]
     return fmean(numbers) if numbers else None
+
+
+def standard_error(values: Sequence[float]) -> float:
+    """Return that of the mean of two or more values."""
+    return math.dist(values, [fmean(values)] * len(values)) / math.sqrt(math.perm(len(values), 2))
+
+
+def error_of_change(before: Sequence[float], after: Sequence[float]) -> float:
+    """Return the standard error of the difference between two means."""
+    return math.hypot(standard_error(before), standard_error(after))
 
 
 def fmean(values: Iterable[float]) -> float:

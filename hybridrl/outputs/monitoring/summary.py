@@ -96,7 +96,8 @@ def _outcomes(path: Path, _modified: int) -> dict[int, _Shares]:
 
 def closing_summary(folder: Path) -> str:
     history = History.read(folder)
-    seconds = sum(sum(history.between(f"time/{x}", 0, history.step)) for x in ("step", "evaluate"))
+    phases = "step", "evaluate", "reference"
+    seconds = sum(sum(history.between(f"time/{x}", 0, history.step)) for x in phases)
     lines = [f"Done: {history.step} steps in {duration(seconds)}.", *_results(folder, history)]
     for each in findings(history):
         lines.append(f"  {each.title}, from step {each.first_step} to {each.last_step}.")
@@ -105,10 +106,15 @@ def closing_summary(folder: Path) -> str:
 
 
 def _results(folder: Path, history: History) -> Iterator[str]:
-    rewards = history.between(history.reward_name, 0, history.step)
-    if span := min(10, len(rewards) // 2):
-        first, last = fmean(rewards[:span]), fmean(rewards[-span:])
-        yield f"  Training reward: {first:.3f} -> {last:.3f} (the first and last {span} steps)"
+    trained = {"KL to the teacher": "teacher_kl", "Training reward": history.reward_name}
+    if history.is_supervised:
+        trained = {"Training loss": "loss", "Training pairs right": "pair_accuracy"}
+    for label, metric in trained.items():
+        values = history.between(metric, 0, history.step)
+        if span := min(10, len(values) // 2):
+            first, last = fmean(values[:span]), fmean(values[-span:])
+            yield f"  {label}: {first:.3f} -> {last:.3f} (the first and last {span} steps)"
+    yield from (_held_out(history, name) for name in history.held_out_sets)
     for name in history.eval_sets:
         measure = history.measure_of(name)
         step = history.steps(f"eval/{name}/{measure}")[-1]
@@ -121,3 +127,20 @@ def _results(folder: Path, history: History) -> Iterator[str]:
                 f"  {name}, {label}: {change.before:.3f} -> {change.after:.3f} (paired "
                 f"95%: {change.low:+.3f} to {change.high:+.3f}, on {change.prompts} prompts)"
             )
+
+
+def _held_out(history: History, name: str) -> str:
+    """Say how a set's loss went from its first evaluation to its last."""
+    loss = "held-out loss" if history.is_supervised else "KL to the teacher"
+    said, steps = [], history.steps(f"eval/{name}/loss")
+    for label, key in {loss: "loss", "pairs right": "pair_accuracy", "margin": "margin"}.items():
+        if values := history.between(f"eval/{name}/{key}", 0, history.step):
+            ends = [*values[:-1][:1], values[-1]]
+            said.append(f"{label}: {' -> '.join(f'{x:.3f}' for x in ends)}")
+    notes = []
+    if (steps[0], steps[-1]) != (0, history.step):
+        notes.append(f"steps {steps[0]} to {steps[-1]}" if steps[1:] else f"at step {steps[0]}")
+    (then, lowest), (_, latest) = history.best_and_latest(f"eval/{name}/loss")
+    if lowest < latest and then != steps[0]:
+        notes.append(f"lowest at step {then}: {lowest:.3f}")
+    return f"  {name}, {', '.join(said)}" + f" ({'; '.join(notes)})" * bool(notes)

@@ -155,6 +155,8 @@ def contents_of(folder: Path) -> dict[str, Any]:
         ],
         "plan": history.plan,
         "reward": history.reward_name,
+        "supervised": history.is_supervised,
+        "held_out": history.held_out_sets,
         "findings": [asdict(each) for each in findings(history)],
         "measures": {name: history.measure_of(name) for name in history.eval_sets},
         "graded": history.count("reward/score") > history.count("reward/correct"),

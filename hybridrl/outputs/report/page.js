@@ -9,7 +9,7 @@ runs.forEach((run, i) => {
 
 /** A long curve has `counts` and `extremes`, as curves.py says. */
 function column(run, name) {
-  const [first, values, thinned] = Object.hasOwn(run.columns, name) ? run.columns[name] : [[], []];
+  const [first, values, thinned] = has(run, name) ? run.columns[name] : [[], []];
   return { steps: Array.isArray(first) ? first : values.map((_, i) => first + i), values, ...thinned };
 }
 
@@ -26,6 +26,10 @@ function overall({ values, counts }) {
 const namesOf = (some) => [...new Set(some.flatMap((run) => Object.keys(run.columns)))];
 const areShares = (name) => runs.every((r) => (column(r, name).extremes ?? column(r, name)).values.every((v) => v >= 0 && v <= 1));
 const formatOf = (name) => (!name.endsWith("/score") && areShares(name) ? percent : number);
+const has = (run, name) => Object.hasOwn(run.columns, name);
+const distils = (run) => run.recipe.algorithm?.name === "distill";
+const isRewarded = (run) => has(run, run.reward) || !(run.supervised || distils(run));
+const lossOf = (run) => (run.supervised ? "Held-out loss" : "KL to the teacher");
 const MEASURES = { accuracy: "Accuracy", score: "Score" };
 const titled = (title, run) => (several ? `${title}: ${run.label}` : title);
 const grid = (charts) => el("div.grid", charts);
@@ -38,23 +42,39 @@ function section(id, title, ...children) {
   return Object.assign(el("section", el("h2", title), ...children), { id });
 }
 
-/** One metric: a line for each run. */
+/** One metric: a line for each run, or for `options.among`. */
 function curve(title, name, options) {
   const line = (run) => ({
     ...column(run, name ?? run.reward),
     label: several ? run.label : (name ?? run.reward),
     colour: run.colour,
     smooth: !name?.startsWith("eval/"),
+    points: name?.startsWith("eval/"),
   });
-  return chart(title, runs.map(line), options);
+  return chart(title, (options?.among ?? runs).map(line), options);
 }
 
 function overview(run) {
   const tile = (label, value, detail) => el("div.tile", el("span", label), el("b", value), el("span", detail));
-  const rewards = column(run, run.reward).values, step_s = overall(column(run, "time/step"));
-  const span = Math.max(1, Math.min(10, Math.floor(rewards.length / 2)));
-  const ends = [rewards.slice(0, span), rewards.slice(-span)].map((part) => number(mean(part)));
-  const tiles = [tile("Training reward", ends.join(" → "), `first and last ${span} steps`)];
+  const trained = (label, name) => {
+    const { values } = column(run, name), span = Math.max(1, Math.min(10, Math.floor(values.length / 2)));
+    const ends = [values.slice(0, span), values.slice(-span)].map((part) => number(mean(part)));
+    return tile(label, ends.join(" → "), `first and last ${span} steps`);
+  };
+  const heldOut = (label, name, format) => {
+    const { steps, values } = column(run, name), ends = (all) => (all.length > 1 ? [all[0], all.at(-1)] : all);
+    return has(run, name) && tile(label, ends(values).map(format).join(" → "), `step ${ends(steps).map(number).join(" → ")}`);
+  };
+  const step_s = overall(column(run, "time/step"));
+  const tiles = [
+    run.supervised && trained("Training loss", "loss"),
+    distils(run) && trained("KL to the teacher", "teacher_kl"),
+    isRewarded(run) && trained("Training reward", run.reward),
+    ...run.held_out.flatMap((name) => [
+      heldOut(`${lossOf(run)} on ${name}`, `eval/${name}/loss`, number),
+      heldOut(`Pairs right on ${name}`, `eval/${name}/pair_accuracy`, percent),
+    ]),
+  ];
   for (const [name, changes] of Object.entries(run.evaluations)) {
     const key = `eval/${name}/${run.measures[name]}`, { steps, values } = column(run, key), format = formatOf(key);
     const change = changes[steps.at(-1)]?.accuracy;
@@ -62,14 +82,15 @@ function overview(run) {
     const detail = change ? `paired 95%: ${interval(change, format)}` : `at step ${steps.at(-1)}`;
     tiles.push(tile(`${MEASURES[run.measures[name]]} on ${name}`, shown.map(format).join(" → "), detail));
   }
-  const speed = overall(column(run, "tokens/sampled")) / step_s;
-  tiles.push(tile("A step", seconds(step_s), `${number(speed || null)} sampled tokens/s`));
+  const speed = overall(column(run, run.supervised ? "tokens/total" : "tokens/sampled")) / step_s;
+  tiles.push(tile("A step", seconds(step_s), `${number(speed || null)} ${run.supervised ? "" : "sampled "}tokens/s`));
   const { model, algorithm } = run.recipe, { devices, device_type, engine } = run.plan.choices ?? {};
   const facts = [
     `step ${number(run.step)}${run.plan.steps ? ` of ${number(run.plan.steps)}` : ""}`,
+    has(run, "epoch") && `epoch ${number(column(run, "epoch").values.at(-1))}`,
     model?.path,
     algorithm?.name,
-    devices && `${devices} × ${device_type}, ${engine}`,
+    devices && `${devices} × ${device_type}${run.recipe.rollout ? `, ${engine}` : ""}`,
   ];
   const header = el("header", el("h1", run.label), el("p.note", facts.filter(Boolean).join(" · ")));
   if (several) header.style.borderColor = run.colour;
@@ -90,7 +111,26 @@ function diagnoses() {
   return section("diagnoses", "Diagnoses", runs.flatMap(ofRun));
 }
 
+const IMPLICIT = "Under DPO, beta times the log-probability gained since step 0. Of a reward model, its score.";
+const OF_PAIRS = [
+  ["Pairs right", "pair_accuracy", { format: percent, note: "The chosen reply has the higher reward. Chance is 50%." }],
+  ["Margin", "margin", { zero: true, note: "The chosen reply's reward less the rejected one's." }],
+  ["Reward of chosen replies", "chosen_reward", { note: IMPLICIT }],
+  ["Reward of rejected replies", "rejected_reward"],
+];
+// A policy gradient's loss says nothing of its progress.
+const supervised = runs.filter((run) => run.supervised);
+const OF_ROWS = [
+  ["Loss", "loss"],
+  ...OF_PAIRS,
+  ["Entropy on trained tokens, in nats", "entropy", { zero: true }],
+  ["Learning rate", "lr", { zero: true }],
+].map(([title, name, options]) => [title, name, { ...options, among: supervised }]);
+
 const CURVES = [
+  ...(supervised.length ? OF_ROWS : []),
+  ["KL to the teacher, in nats a token", "teacher_kl", { zero: true }],
+  ["Divergence over the teacher's top k", "teacher_divergence", { zero: true }],
   ["Reward", null],
   runs.some((run) => run.graded)
     ? ["Score of the reward's main part", "reward/score"]
@@ -128,6 +168,12 @@ const SHARES = {
   accuracy_if_answered: "Correctness, where both steps gave an answer",
 };
 
+function heldOutCharts(name) {
+  const tested = runs.filter((run) => run.held_out.includes(name));
+  const losses = [...new Set(tested.map(lossOf))].map((title) => [title, "loss", { among: tested.filter((run) => lossOf(run) === title) }]);
+  return [...losses, ...OF_PAIRS].map(([title, key, options]) => curve(title, `eval/${name}/${key}`, options));
+}
+
 function evaluation(name) {
   const measure = runs.some((run) => run.measures[name] === "score") ? "score" : "accuracy";
   const key = `eval/${name}/${measure}`, format = formatOf(key), title = MEASURES[measure];
@@ -162,6 +208,7 @@ function evaluation(name) {
   return [
     el("h3", name),
     grid([
+      ...heldOutCharts(name),
       chart(title, accuracy, { format }),
       chart(`Change in ${measure} since step 0`, changes, { format: signed(format), zero: true }),
       chart("Format", answered, { format: percent }),
@@ -171,7 +218,7 @@ function evaluation(name) {
 }
 
 function evaluations() {
-  const names = [...new Set(runs.flatMap((run) => Object.keys(run.evaluations)))];
+  const names = [...new Set(runs.flatMap((run) => [...run.held_out, ...Object.keys(run.evaluations)]))];
   const none = el("p.note", "There is none yet. It needs data.eval or data.eval_fraction.");
   return section("evaluation", "Evaluation", names.length ? names.flatMap(evaluation) : none);
 }
@@ -219,13 +266,17 @@ function memory(run) {
   ];
 }
 
-function response(each) {
-  const tone = each.advantage > 0 ? "up" : each.advantage < 0 ? "down" : "flat";
+/** In the log of a supervised run, a chosen reply has reward 1, a rejected one 0, and any other none. */
+function response(run, each) {
+  const side = run.supervised && each.reward != null && (each.reward ? "chosen" : "rejected");
+  const lean = side ? each.reward - 0.5 : each.advantage;
+  const tone = lean > 0 ? "up" : lean < 0 ? "down" : "flat";
   const flags = [each.finish_reason === "length" ? "cut off" : each.finish_reason, each.status];
   const head = el(
     "div.scores",
-    el("span", "reward ", el("b", number(each.reward))),
-    el("span", "advantage ", el(`b.${tone}`, signed(number)(each.advantage))),
+    side && el(`b.${tone}`, side),
+    isRewarded(run) && el("span", "reward ", el("b", number(each.reward))),
+    !run.supervised && el("span", "advantage ", el(`b.${tone}`, signed(number)(each.advantage))),
     el("span.note", `${number(each.tokens)} token${each.tokens === 1 ? "" : "s"}`),
     flags.filter((flag) => flag && flag !== "stop" && flag !== "ok").map((flag) => el("span.flag", flag)),
   );
@@ -256,7 +307,10 @@ function tree({ calls, count }, turn) {
 
 function groups() {
   const logged = runs.filter((run) => Object.keys(run.rollouts).length);
-  if (!logged.length) return section("groups", "Groups", el("p.note", "No rollouts were logged."));
+  const [title, none, hint] = supervised.length === runs.length
+    ? ["Trained rows", "No rows were logged.", "The first rows of some steps. Their replies are the data's."]
+    : ["Groups", "No rollouts were logged.", "The first groups of some steps, best response first."];
+  if (!logged.length) return section("groups", title, el("p.note", none));
   const [ofRun, ofStep, ofGroup] = ["run", "step", "group"].map((name) => Object.assign(el("select"), { name, ariaLabel: name }));
   const view = el("div");
   const offer = (select, options) => select.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
@@ -266,11 +320,12 @@ function groups() {
     if (!group) return view.replaceChildren();
     const prompt = group.prompt.map(({ role, text }) => el("div.turn", el("small", role), text));
     const best = [...group.responses].sort((a, b) => (b.reward ?? -1e300) - (a.reward ?? -1e300));
-    view.replaceChildren(el("div.prompt.text", prompt), el("div.responses", best.map(response)));
+    view.replaceChildren(el("div.prompt.text", prompt), el("div.responses", best.map((each) => response(logged[ofRun.value], each))));
   };
   ofStep.onchange = () => {
     const rewardOf = (group) => mean(group.responses.map((each) => each.reward).filter((r) => r != null));
-    offer(ofGroup, chosen().map((g, i) => [i, `group ${g.number}, ${g.source}, reward ${number(rewardOf(g))}`]));
+    const run = logged[ofRun.value], reward = (g) => (isRewarded(run) ? `, reward ${number(rewardOf(g))}` : "");
+    offer(ofGroup, chosen().map((g, i) => [i, `${run.supervised ? "row" : "group"} ${g.number}, ${g.source}${reward(g)}`]));
     ofGroup.selectedIndex = Math.max(0, chosen().findIndex((g) => g.responses.some((each) => each.advantage)));
     ofGroup.onchange();
   };
@@ -280,8 +335,8 @@ function groups() {
   };
   offer(ofRun, logged.map((run, i) => [i, run.label]));
   ofRun.onchange();
-  const hint = el("p.note", "The first groups of some steps, best response first. The folder rollouts/ has the rest.");
-  return section("groups", "Groups", hint, el("div.choices", several && ofRun, ofStep, ofGroup), view);
+  const note = el("p.note", `${hint} The folder rollouts/ has the rest.`);
+  return section("groups", title, note, el("div.choices", several && ofRun, ofStep, ofGroup), view);
 }
 
 function everythingElse() {

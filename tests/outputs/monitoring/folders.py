@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from statistics import fmean
 
 from hybridrl import Recipe
 from hybridrl.core.config.loading import to_yaml
@@ -52,6 +53,39 @@ def healthy_steps(count, seed=0):
             "time/step": sum(times.values()) + 0.1,
             **{f"time/{name}": seconds for name, seconds in times.items()},
         }
+
+
+def steps_of(algorithm, count, seed=0, level=None, noise=0.1):
+    """Steps of 32 rows, as `algorithm` logs them. `level` maps the share of the run that is over to
+    the true loss, or for pairs to the true margin. By default the run learns."""
+    rng, on_pairs = random.Random(seed), algorithm in ("dpo", "reward_model")
+    level = level or ((lambda x: x**0.5) if on_pairs else (lambda x: 1 + 0.5 * math.exp(-8 * x)))
+    for step in range(1, count + 1):
+        true, row = level((step - 1) / count), {}
+        if on_pairs:
+            margins = [rng.gauss(true, 2 * abs(true) + 0.01) for _ in range(32)]
+            row["loss"] = fmean(math.log1p(math.exp(-each)) for each in margins)
+            row["pair_accuracy"] = fmean(each > 0 for each in margins)
+            row |= {"margin": fmean(margins), "chosen_reward": -true, "rejected_reward": -2 * true}
+        elif algorithm == "sft":
+            row = {"loss": true * rng.lognormvariate(0, noise), "entropy": true}
+        else:
+            row = {"teacher_kl": true * rng.lognormvariate(0, noise), "loss": rng.gauss(0, 1)}
+            row |= {"tokens/sampled": 6400, "logprob_gap": 0.01, "sampler_entropy": 1 / step}
+        if algorithm != "distill":
+            row |= {"rows": 32, "epoch": step / count, "tokens/total": 9000}
+        row |= {"lr": 1e-5, "grad_norm": rng.lognormvariate(0, 0.3), "response/length": 200}
+        yield {"step": step, **row, "time/step": 2.0, "time/train": 1.9}
+
+
+def add_held_out(folder, step, name="test", **figures):
+    summary = {f"eval/{name}/{key}": value for key, value in {"rows": 500, **figures}.items()}
+    write(folder / f"evals/{step:06d}/summary.json", [{"step": step, **summary}])
+
+
+def folder_of(algorithm, folder, steps, settings=()):
+    teacher = {"teacher.path": "org/teacher"} if algorithm == "distill" else {}
+    return run_folder(folder, steps, {"algorithm.name": algorithm, **teacher, **dict(settings)})
 
 
 def run_folder(folder, steps, settings=()):

@@ -21,9 +21,9 @@ from tests.outputs.monitoring.folders import add_evaluation, healthy_steps, run_
 from tests.runs import EXAM, IN_PROCESS, REWARDS, metrics, toy_recipe, train
 
 PROVOKING = Path(__file__).with_name("provoking.py")
-NO_SIGNAL, CONSTANT, FALLING, CUT_OFF, ENTROPY, DRIFT, EVALUATION, TIMEOUTS, ERRORS, _, LATE = (
+NO_SIGNAL, CONSTANT, FALLING, CUT_OFF, ENTROPY, DRIFT, EVALUATION, TIMEOUTS, ERRORS, _, LATE = list(
     CHECKS
-)
+)[:11]
 ONE_TOKEN = {"rollout.max_new_tokens": 1}
 
 

@@ -20,7 +20,8 @@ def read(path):
 
 
 def test_every_setting_that_is_advised_exists():
-    texts = [read("hybridrl/outputs/monitoring/diagnoses.py"), *(row[0] for row in ROWS)]
+    texts = [read(f"hybridrl/outputs/monitoring/{x}diagnoses.py") for x in ("", "loss_")]
+    texts += [row[0] for row in ROWS]
     texts += [read("docs/monitoring.md"), read("docs/troubleshooting.md")]
     sections = "|".join(Recipe.model_fields)
     named = set(

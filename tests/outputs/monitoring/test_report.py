@@ -14,8 +14,11 @@ from hybridrl.outputs.monitoring.rollout_log import lines_of
 from tests.outputs.monitoring.folders import (
     HOSTILE,
     add_evaluation,
+    add_held_out,
+    folder_of,
     healthy_steps,
     run_folder,
+    steps_of,
     write,
 )
 from tests.runs import IN_PROCESS, ROOT, toy_recipe, wait_until
@@ -78,9 +81,10 @@ def browser(tmp_path_factory):
 @pytest.fixture
 def opened(browser):
     """The page must raise no error, and ask for nothing but itself."""
-    page, faults = browser.new_page(), []
+    pages, faults = [], []
 
     def load(file):
+        pages.append(page := browser.new_page())
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))
         page.on("request", lambda each: each.url != file.as_uri() and faults.append(each.url))
@@ -89,7 +93,8 @@ def opened(browser):
         return page
 
     yield load
-    page.close()
+    for page in pages:
+        page.close()
     assert faults == []
 
 
@@ -180,6 +185,37 @@ def test_what_has_nothing_to_show_is_passed_over(opened, tmp_path, staleness):
     page = opened(run / "report.html")
     assert ("Staleness" in page.inner_text("#curves")) == bool(staleness)
     assert "advantage +1" in page.inner_text("article")
+
+
+def test_each_objective_opens_with_its_own_charts_and_names_its_rows(opened, tmp_path):
+    def titles(section):
+        return page.locator(f"#{section} figcaption").all_inner_texts()
+
+    runs = {x: folder_of(x, tmp_path / x, steps_of(x, 9)) for x in ("dpo", "sft", "distill")}
+    shared = {"group": 0, "prompt": [], "source": "s", "response": "r", "loss_mask": [1]}
+    for (name, run), rewards in zip(runs.items(), ([1, 0], [None], [0]), strict=True):
+        write(run / "rollouts/000009.jsonl", [shared | {"reward": each} for each in rewards])
+        for step, loss in ((0, 0.7), (9, 0.5)):
+            add_held_out(
+                run, step, loss=loss, **{"pair_accuracy": 1.2 - loss} if name == "dpo" else {}
+            )
+
+    page = opened(report.write_report([runs["dpo"]], None))
+    assert titles("curves")[:3] == ["Loss", "Pairs right", "Margin"]
+    assert titles("evaluation") == ["Held-out loss", "Pairs right"]
+    assert "Pairs right on test\n50% → 70%" in page.inner_text(".tiles")
+    assert page.locator(".scores b").all_inner_texts() == ["chosen", "rejected"]
+    assert "reward" not in page.inner_text("#groups") and "sampled" not in page.inner_text("main")
+    for name, first in (("sft", "Loss"), ("distill", "KL to the teacher")):
+        page = opened(report.write_report([runs[name]], None))
+        assert titles("curves")[0].startswith(first) and "0.7 → 0.5" in page.inner_text(".tiles")
+        assert "reward" not in page.inner_text("main").lower()
+
+    grpo = run_folder(tmp_path / "grpo", [row | {"loss": 0} for row in healthy_steps(9)])
+    page = opened(report.write_report([grpo, runs["sft"], runs["distill"]], None))
+    assert page.locator("#curves figure").first.locator(".keys span").count() == 1
+    assert titles("evaluation") == ["Held-out loss", "KL to the teacher"]
+    assert "Reward" in titles("curves")
 
 
 def test_what_is_no_run_is_refused(tmp_path, capsys):
