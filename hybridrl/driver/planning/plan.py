@@ -58,7 +58,8 @@ class Placement:
 
     @property
     def peak_bytes(self) -> int:
-        return self.phases[self.fullest_phase].total
+        """0 on a device that an evaluation leaves idle, since no replica of the engine has it."""
+        return max((usage.total for usage in self.phases.values()), default=0)
 
     @property
     def needed_bytes(self) -> int:

@@ -82,6 +82,12 @@ def test_roles_with_their_own_devices_follow_the_policys(plan_of):
     assert "Devices 5 to 6: critic" in plan.render()
 
 
+def test_an_evaluation_may_leave_a_device_idle(plan_of):
+    settings = "cluster.devices=3 rollout.tensor_parallel=2"
+    plan = plan_of("Qwen2.5-0.5B", settings, on=H100_NODE, frozen=True)
+    assert "The run fits" in plan.render() and plan.placements[1].peak_bytes == 0
+
+
 def test_a_users_role_is_resident_in_every_phase(plan_of):
     without, with_role = (
         plan_of("Qwen2.5-0.5B", on=H100_NODE, extra=extra).placements[0].phases
