@@ -11,7 +11,7 @@ from hybridrl.tasks.data.loss_mask import ReplyEncoder
 from hybridrl.tasks.data.messages import Message, continued
 from hybridrl.tasks.data.replies import last_turn
 from hybridrl.tasks.data.row import Row
-from hybridrl.tasks.data.screening import UNTRAINED, Flaw, ReplyRules
+from hybridrl.tasks.data.screening import EQUAL, UNTRAINED, Flaw, ReplyRules
 from hybridrl.tasks.data.templates import REASONING_FIELDS, ChatEncoder
 
 log = logging.getLogger("hybridrl")
@@ -66,7 +66,8 @@ class RowEncoder:
             replies.append(self._encoded(prompt, messages, dialogue.whole_chat, where))
             if flaw := self._flaw_of(replies[-1]):
                 return flaw
-        return replies
+        is_equal = len(replies) == 2 and np.array_equal(replies[0].tokens, replies[1].tokens)
+        return EQUAL if is_equal else replies
 
     def _encoded(self, prompt: Prompt, reply: list[Message], whole_chat: bool, where: str) -> Reply:
         before, args = prompt.messages, prompt.template_args

@@ -35,11 +35,14 @@ def with_whole_episodes(rows: Iterable[Row]) -> Iterator[Row]:
         return (row.file, row.values.get("episode")) if forks else object()
 
     above: dict[str, Any] = {}
+    group = None
     for _, (row, *others) in itertools.groupby(rows, episode_of):
         if not is_logged(row):
             yield from (row, *others)
             continue
         lines = [{k: _parsed(k, x) for k, x in each.values.items()} for each in (row, *others)]
+        if group != (group := (row.file, row.values["group"])):
+            above = {}
         try:
             # A long cell is only on the first line of its group.
             cells = (lines[0].get("columns") or {}) | {"answer": lines[0].get("answer")}

@@ -86,7 +86,7 @@ _CUT_OFF = Flaw(
 )
 _FAILED = Flaw("are episodes that failed", "Mend the environment or the agent, and sample again.")
 _EMPTY = Flaw("have an empty reply", "Fill them in, or name the right column in data.columns.")
-_EQUAL = Flaw("have equal sides", "Set data.columns.chosen and data.columns.rejected.")
+EQUAL = Flaw("have equal sides", "Set data.columns.chosen and data.columns.rejected.")
 UNTRAINED = Flaw("have no token to train", "Look at their messages' `weight` and `train`.")
 
 
@@ -190,7 +190,7 @@ def _flaw_of_replies(dialogue: Dialogue, row: Row, is_pair: bool, evaluated: boo
     for reply in () if dialogue.keeps_tokens else dialogue.replies:
         if not any(x["content"].strip() or x.get("tool_calls") for x in last_turn(reply)):
             return _EMPTY
-    return _EQUAL if is_pair and dialogue.replies[0] == dialogue.replies[1] else None
+    return EQUAL if is_pair and dialogue.replies[0] == dialogue.replies[1] else None
 
 
 def _missing_replies(dialogue: Dialogue, row: Row, is_pair: bool, evaluated: bool) -> Flaw:

@@ -227,7 +227,7 @@ def test_long_rows_are_dropped_aloud_and_never_cut(caplog):
 
 
 def test_a_few_rows_that_teach_nothing_are_dropped_aloud(caplog):
-    pairs = [{"prompt": "a", "chosen": "b", "rejected": text} for text in ("b", " ", "c")]
+    pairs = [{"prompt": "a", "chosen": "b", "rejected": text} for text in ("b", "b ", " ", "c")]
     assert load("dpo", train=pairs).train.epoch_size == 1
     odd = [{"messages": [user("a")]}, {"messages": [user(""), said("b")]}]
     assert load(train=completions(18) + odd).train.epoch_size == 18
