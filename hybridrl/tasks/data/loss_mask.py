@@ -54,7 +54,7 @@ class ReplyEncoder:
             for i, token in self._tokenizer.added_tokens_decoder.items()
             if token.special or token.content.startswith(("<", "["))
         }
-        self._ends: _TurnEnds | None = None
+        self._format: _TurnFormat | None = None
 
     def trained(
         self,
@@ -143,7 +143,7 @@ class ReplyEncoder:
         if not reasoning:
             # The template may leave reasoning in the content, or find it there by itself.
             marks, found, rest = self._inline(content)
-            if marks and not (marks == self._marks and self._takes_inline(own_args)):
+            if marks and not (marks == self._marks and self._format_for(own_args).takes_inline):
                 reasoning, content = found, rest
         thought = dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else {}
         message = message | {"content": content} | thought
@@ -159,9 +159,6 @@ class ReplyEncoder:
             if marks.reply in content if marks.reply else is_block:
                 return marks, *split_turn(content, False, marks)
         return None, "", content
-
-    def _takes_inline(self, own_args: Mapping[str, Any]) -> bool:
-        return self._turn_ends(own_args).takes_inline
 
     def _text(self, context: str, message: Message, where: str, own_args: Mapping[str, Any]) -> str:
         """Return what the model should generate after `context`, to have said `message`."""
@@ -185,18 +182,18 @@ class ReplyEncoder:
             bare = {key: x for key, x in message.items() if key not in REASONING_FIELDS}
             text = self._written(bare | {"content": content}, where, own_args)
             text = marks.open + line + reasoning.strip() + close + self._without_empty_block(text)
-        if not reasoning and (
-            prefill["close"] or (not prefill[0] and self._prefill_of(self._header(own_args))[0])
-        ):
-            text = self._without_empty_block(text)
-        elif prefill[0] and text.startswith(prefill[0]):
+        if prefill[0] and text.startswith(prefill[0]):
             text = text.removeprefix(prefill[0])
-        elif prefill[0] and text.lstrip().startswith(marks.open):
+        elif prefill["close"]:
+            text = self._without_empty_block(text)
+        elif prefill["open"] and text.lstrip().startswith(marks.open):
             text = text.lstrip().removeprefix(marks.open).lstrip()
-        elif prefill[0] and marks.close not in text:
-            text = close + text
+        elif prefill["open"] and marks.close not in text:
+            text = close + text.lstrip()
+        elif not prefill[0] and self._prefill_of(self._header(own_args))[0]:
+            text = self._without_empty_block(text)  # DeepSeek has none after a tool's result.
         _check_shown(text, [reasoning, content], message, where)
-        return self._turn_ends(own_args).ended(text, message, where)
+        return self._format_for(own_args).ended(text, message, where)
 
     def _continuation(
         self, context: str, opening: str, message: Message, where: str, own_args: Mapping[str, Any]
@@ -207,7 +204,7 @@ class ReplyEncoder:
         trimmed = "" if context.endswith(opening) else opening.removeprefix(opening.rstrip())
         text = trimmed + said + self._written(stand_in, where, own_args).partition(SAID)[2]
         _check_shown(text, [_field_of(message)], message, where)
-        return self._turn_ends(own_args).ended(text, message, where)
+        return self._format_for(own_args).ended(text, message, where)
 
     def _written(self, message: Message, where: str, own_args: Mapping[str, Any]) -> str:
         """Return what the template writes for a last turn, after its header."""
@@ -238,14 +235,16 @@ class ReplyEncoder:
         found = self._block.match(text.lstrip())
         return text.lstrip()[found.end() :] if found and found["close"] else text
 
-    def _turn_ends(self, own_args: Mapping[str, Any]) -> "_TurnEnds":
-        """Learn them at the first row, since a template may need arguments that only rows give."""
-        self._ends = self._ends or _TurnEnds(self._encoder, own_args, self._added, self._marks)
-        return self._ends
+    def _format_for(self, own_args: Mapping[str, Any]) -> "_TurnFormat":
+        """Learn it at the first row, since a template may need arguments that only rows give."""
+        self._format = self._format or _TurnFormat(
+            self._encoder, own_args, self._added, self._marks
+        )
+        return self._format
 
     def _encode(self, text: str, known: dict[str, list[int]]) -> list[int]:
         """Encode a text, reusing the `known` ids of its stretches between two ends of turns."""
-        cut = self._ends.cut if self._ends else None
+        cut = self._format.cut if self._format else None
         stretches = text.split(cut) if cut else [text]
         # Each keeps the token on either side, which may take in spaces or cause one.
         stretches[1:] = [f"{cut}{each}" for each in stretches[1:]]
@@ -274,8 +273,8 @@ class ReplyEncoder:
         )["input_ids"]
 
 
-class _TurnEnds:
-    """How a template ends the assistant's turns, learnt from stand-in conversations."""
+class _TurnFormat:
+    """How a template writes and ends the assistant's turns, learnt from stand-in conversations."""
 
     def __init__(
         self,
@@ -309,6 +308,7 @@ class _TurnEnds:
         self.takes_inline = not encoder.written_marks() or (
             not marks.reply and THOUGHT in inline.partition(marks.close)[0]
         )
+        """False if the template would write reasoning in the content as part of the answer."""
 
     def ended(self, text: str, message: Message, where: str) -> str:
         """Make what the template writes for a last turn end with the token that stops the model."""
@@ -343,7 +343,7 @@ class _Tree:
         """Add a turn. Its context shares what it can with the path to the turn before."""
         new, length = np.array(context + turn, np.int32), len(self._tokens)
         most = min(len(context), len(self._path))
-        shared = min(np.flatnonzero(self._tokens[self._path[:most]] != new[:most]), default=most)
+        shared = int(np.append(self._tokens[self._path[:most]] != new[:most], True).argmax())
         places = np.arange(length, length + len(new) - shared, dtype=np.int32)
         self._path = np.concatenate([self._path[:shared], places])
         self._parents = np.concatenate([self._parents, np.append(-1, self._path)[shared:-1]])

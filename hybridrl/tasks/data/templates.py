@@ -36,6 +36,7 @@ _PIECE_CHARACTERS = 1 << 16
 _TOKENS_FROM_A_CUT = 256
 """More than cutting a text in two can add to its tokens."""
 _MOST_CHARACTERS = 4_000_000
+_MOST_SHAPES = 1024
 Rewrite = Callable[[list[Message]], list[Message]]
 
 
@@ -224,6 +225,8 @@ class ChatEncoder:
         )
         shape = (*turns, *more)
         if shape not in self._rewrites:
+            if len(self._rewrites) > _MOST_SHAPES:
+                self._rewrites.clear()
             stand_in, marks = _marked(messages)
 
             def shows_all(rewrites: tuple[Rewrite, ...]) -> bool:
