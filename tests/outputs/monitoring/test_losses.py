@@ -6,15 +6,19 @@ from collections import Counter
 
 import pytest
 
+import hybridrl
 from hybridrl import Recipe
 from hybridrl.core.config.loading import all_keys
 from hybridrl.core.config.relevance import why_irrelevant
+from hybridrl.outputs.checkpoints.access import find_checkpoint
+from hybridrl.outputs.checkpoints.store import CheckpointStore
 from hybridrl.outputs.monitoring.diagnoses import CHECKS
 from hybridrl.outputs.monitoring.history import History
 from hybridrl.outputs.monitoring.statistics import merit_of
 from hybridrl.outputs.monitoring.summary import closing_summary
 from tests.outputs.monitoring import test_diagnoses
 from tests.outputs.monitoring.folders import add_held_out, folder_of, steps_of
+from tests.runs import metrics
 
 LATE, HELD_OUT, RISING, STALLED, UNLIKELY, CHANCE, TEACHER = list(CHECKS)[10:]
 ALGORITHMS = ["sft", "dpo", "reward_model", "distill"]
@@ -106,3 +110,47 @@ def test_a_late_rank_is_given_more_rows(tmp_path):
 def test_only_a_held_out_loss_is_best_where_it_is_lowest():
     names = ["eval/a/loss", "eval/org/b/loss", "eval/a/parts/loss", "eval/a/margin", "loss"]
     assert [merit_of(name, {name: 2}) for name in names] == [-2, -2, 2, 2, 2]
+
+
+def train(model, folder, *layers):
+    settings = {"model.path": model, "run.dir": str(folder / "run"), "cluster.debug": True}
+    return hybridrl.train(Recipe.load(settings, *layers))
+
+
+def test_a_run_that_overfits_says_so_and_keeps_its_lowest_loss(tiny_model, tmp_path, caplog):
+    def rows(letters, completion):
+        return [{"prompt": letter, "completion": completion} for letter in letters]
+
+    settings = {
+        "algorithm.name": "sft",
+        "data": {"train": rows("abcd", "1"), "eval": {"name": "x", "rows": rows("efgh", "2")}},
+        "train": {"steps": 12, "rows_per_step": 4, "lr": 0.02},
+        "eval.every": 1,
+        "checkpoint": {"best": "eval/x/loss", "keep": 1},
+    }
+    run = train(tiny_model(), tmp_path, settings)
+    losses = [row["eval/x/loss"] for row in metrics(run)]
+    best = 1 + losses.index(min(losses))
+    assert 1 < best < 11 and CheckpointStore(run).steps() == [best, 12]
+    assert find_checkpoint(str(run), "best")[1].step == best
+    assert re.search(rf"{HELD_OUT}: On x it rose from \S+ at step {best} ", caplog.text)
+    line = r"step  1/12  loss \d\.\d+  epoch 1.00  grad \S+  \S+ s  \d+ tokens/s  "
+    assert re.search(line, caplog.text) and "a sample" not in caplog.text
+    summary = caplog.messages[-1]
+    assert "Training loss: " in summary and f"-> {losses[-1]:.3f} (lowest at step {best}" in summary
+    assert "reward" not in summary
+
+
+def test_a_distillation_without_a_reward_speaks_of_none(tiny_model, tmp_path, caplog):
+    settings = {
+        "algorithm.name": "distill",
+        "teacher.path": tiny_model(seed=1),
+        "data": {"train": [{"prompt": x} for x in "ab"], "eval": [{"prompt": x} for x in "cd"]},
+        "rollout": {"engine": "transformers", "prompts_per_step": 2, "max_new_tokens": 2},
+        "train.steps": 5,
+    }
+    run = train(tiny_model(), tmp_path, settings)
+    assert "step 1/5  KL to teacher " in caplog.text and "a sample:" in caplog.text
+    assert caplog.messages[-1].count("KL to the teacher: ") == 2
+    assert [name for name in metrics(run)[-1] if "reward" in name or "signal" in name] == []
+    assert list(found(run)) == ["Most responses are cut off"]
