@@ -4,14 +4,16 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
+import hybridrl
 from hybridrl.cli import main
 from hybridrl.core.config.data import DataSettings
 from hybridrl.driver.export_defaults import template_defaults, with_defaults
 from hybridrl.tasks.data.templates import ChatEncoder
 from tests import tiny
-from tests.runs import rollouts, train
+from tests.runs import IN_PROCESS, rollouts, train
 
 QUESTION = [{"role": "user", "content": "a b"}]
 SYSTEM = "Say 'it' \"twice\": \\boxed{{ x }} %} {% é\n\U0001f600"
@@ -86,3 +88,53 @@ def test_an_export_is_prompted_sampled_and_stopped_as_its_run(tools, tmp_path):
         assert (found.do_sample, found.temperature, found.top_p, found.top_k) == (True, 0.7, 0.9, 0)
         assert found.stop_strings == ["d"] and found.repetition_penalty in (None, 1)
         assert "\n    p {prompt}\n" in (export / "TRAINING.md").read_text()
+
+
+HALF = {"model.dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        pytest.param(HALF, marks=pytest.mark.slow),
+        pytest.param(HALF | {"model.lora_rank": 8}, marks=pytest.mark.slow),
+    ],
+    ids=["float32", "bfloat16", "LoRA"],
+)
+def test_a_fine_tuned_base_model_keeps_its_sampling_and_stops_where_it_learnt_to(more, tmp_path):
+    dtype = torch.bfloat16 if more else torch.float32
+    folder = tiny.save_model(tmp_path / "source", "qwen3", dtype=dtype, eos_token_id=tiny.EOS)
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<end>"]})
+    tokenizer.chat_template = None
+    Path(folder, "chat_template.jinja").unlink()
+    tokenizer.save_pretrained(folder)
+    own = {"eos_token_id": tiny.EOS, "do_sample": True, "top_k": 1, "repetition_penalty": 1.01}
+    Path(folder, "generation_config.json").write_text(json.dumps(own))
+    settings = {
+        "model.path": folder,
+        "algorithm.name": "sft",
+        "data.train": {"rows": [{"prompt": x, "completion": "7 8"} for x in "abcd"]},
+        "data.chat_template": tiny.TEMPLATE.removeprefix("<s> ").replace("</s>", "<end>"),
+        "data.system_prompt": "o p",
+        "train": {"steps": 20, "lr": 1e-2, "rows_per_step": 4},
+        "run.dir": str(tmp_path / "sft"),
+    }
+    run = hybridrl.train(hybridrl.Recipe.load(settings, IN_PROCESS, more))
+    assert main(["export", str(run)]) == 0
+    trained = rollouts(run, 1)[0]
+    for export in (run / "model", run / "exports/000020"):
+        found = json.loads((export / "generation_config.json").read_text())
+        assert found == own | {"bos_token_id": tiny.BOS, "eos_token_id": [tiny.EOS, 3]}
+        assert "at most" not in (export / "TRAINING.md").read_text()
+        inputs = transformers.AutoTokenizer.from_pretrained(export).apply_chat_template(
+            trained["prompt"][-1:], add_generation_prompt=True, return_tensors="pt"
+        )
+        model = transformers.AutoModelForCausalLM.from_pretrained(export)
+        assert model.dtype == dtype
+        tokens = model.generate(inputs["input_ids"], max_new_tokens=8)
+        assert tokens.tolist() == [trained["tokens"]]
+    sampled = rollouts(train(str(run / "model"), tmp_path, {"train.steps": 1}), 1)
+    assert any(each["tokens"][-1] == 3 for each in sampled)
+    assert not any(3 in x["tokens"][x["loss_mask"].index(1) : -1] for x in sampled)
