@@ -289,7 +289,7 @@ def time_choices(folder: str, options: argparse.Namespace) -> dict[str, float]:
     with mock.patch("hybridrl.backends.fsdp.model.fuse_norms"):
         compare("norms not fused", time_of(), base)
     compare("single rows, not padded batches", unpacked(Packing.NONE), unpacked(Packing.PADDED))
-    with mock.patch.object(head, "_CANDIDATES", 1):
+    with mock.patch.object(head, "_SEARCHED", 1):
         sorting = time_of(score_with_top_p)
     compare("top-p by sorting every row", sorting, time_of(score_with_top_p))
     compare(

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from hybridrl.algorithms import objectives
+from hybridrl.algorithms.distillation import DistillationObjective, with_teachers_term
 from hybridrl.core import plugins
 from hybridrl.core.batch import Batch, Deferred, has_routes
-from hybridrl.core.config.algorithm import AlgorithmSettings
+from hybridrl.core.config.algorithm import AlgorithmSettings, TeacherSettings
 from hybridrl.core.errors import RunError
 from hybridrl.core.failures import failed, with_failures_last
 from hybridrl.core.microbatch import Objective
@@ -35,6 +36,7 @@ class Algorithm:
         passes_per_step: int = 1,
         savings_off: Collection[str] = (),
         sampling: SamplingParams = SamplingParams(),  # noqa: B008 (it is immutable)
+        teacher: TeacherSettings | None = None,
     ) -> None:
         self.settings = settings = settings.with_preset()
         self._max_new_tokens = max_new_tokens
@@ -49,16 +51,26 @@ class Algorithm:
         self._advantage = plugins.choose(settings.advantage, built_in, "algorithm.advantage")
         loss = plugins.choose(settings.loss, _LOSSES, "algorithm.loss")
         self.objective = objectives.PolicyObjective(settings, loss, sampling)
+        self._teacher = teacher
+        if teacher:
+            self.objective = DistillationObjective(settings, loss, sampling, teacher)
         self._first_to_score = int(passes_per_step == 1 and "reuse_logprobs" not in savings_off)
         # A loss or an objective of the user's own may be more than a multiple of the advantage.
         self._skips_groups = (
             settings.loss in _LOSSES
             and not (settings.entropy_coef or (settings.kl_coef and settings.kl_in == "loss"))
             and "skip_groups" not in savings_off
+            and not teacher
         )
 
     def with_advantages(self, batch: Batch) -> Batch:
         """Add `advantages` [tokens], and for a critic `returns`. Unscored rows get 0."""
+        batch = self._with_advantages_of_rewards(batch)
+        if self._teacher and not self._teacher.top_k:
+            return with_teachers_term(batch, self._teacher.weight)
+        return batch
+
+    def _with_advantages_of_rewards(self, batch: Batch) -> Batch:
         scored = batch["reward"].isfinite()
         inner = self._with_total_rewards(batch.select(scored))
         found = torch.as_tensor(self._advantage(inner) if len(inner) else []).double()

@@ -49,15 +49,22 @@ class PolicyObjective:
     loss: Callable[[LossInputs], Tensor]
     sampling: SamplingParams
 
-    fields = (
-        *("advantages", "loss_weight", "logprobs", "reference_logprobs"),
-        *("old_logprobs", "kept_log_mass", "current"),
-    )
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (
+            *("advantages", "loss_weight", "logprobs", "reference_logprobs"),
+            *("old_logprobs", "kept_log_mass", "current"),
+        )
 
     @property
     def roles(self) -> dict[str, str]:
         has_kl = self.settings.kl_coef and self.settings.kl_in == "loss"
         return {"reference": "reference_logprobs"} if has_kl else {}
+
+    @property
+    def means(self) -> tuple[str, ...]:
+        """The statistics that are logged as means over the trained tokens."""
+        return "entropy", "clipped_share", "capped_share"
 
     @property
     def unit(self) -> LossUnit:
@@ -67,7 +74,7 @@ class PolicyObjective:
 
     def __call__(self, output: ModelOutput, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         settings, fields = self.settings, batch.fields
-        logprobs, entropy, kept_log_mass, _ = output
+        logprobs, entropy, kept_log_mass, *_ = output
         assert logprobs is not None and entropy is not None and kept_log_mass is not None
         assert settings.clip_low is not None and settings.clip_high is not None
         inputs = LossInputs(
@@ -106,9 +113,8 @@ class PolicyObjective:
         """Turn sums over tokens into means. Only tokens of the current weights count in the gap."""
         tokens = sum(int(batch.sums("loss_mask").sum()) for batch in batches)
         current = sum(int(batch.sums("current").sum()) for batch in batches)
-        counts = dict.fromkeys(("entropy", "clipped_share", "capped_share"), tokens)
         means = mean_of_updates(updates)
-        for name, count in (counts | {"logprob_gap": current}).items():
+        for name, count in (dict.fromkeys(self.means, tokens) | {"logprob_gap": current}).items():
             means[name] = means[name] * len(batches) / count if count else None
         return {**means, "lr": lr, "tokens/trained": tokens, "tokens/current": current}
 

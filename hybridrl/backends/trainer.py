@@ -73,10 +73,12 @@ class Trainer(Protocol):
         sampling: SamplingParams,
         after: bool = False,
         should_stop: ShouldStop = None,
+        likeliest: int = 0,
     ) -> ModelOutput:
         """Return the output for the batch's loss tokens, in order, on the host.
 
         A score head's value is that just before each token, or with `after` once it is read.
+        A language model also gives so many `likeliest` ids in each one's place, or all that it has.
         """
 
     def forward_backward(

@@ -198,7 +198,7 @@ class Batch:
 
     def has_advantage(self) -> Tensor:
         """[rows]: whether a sampled token's advantage is not 0."""
-        if self.summary("advantages") is not None:  # Then a row's tokens all have the same.
+        if self.summary("advantages") is not None:  # Equal ones, or a teacher's, do not cancel.
             return self.sums("advantages") != 0
         return self.per_row(self["advantages"].abs()) > 0
 

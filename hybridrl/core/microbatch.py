@@ -10,6 +10,8 @@ from hybridrl.core.batch import Batch
 from hybridrl.core.sampling import SamplingParams
 
 LossUnit = Literal["token", "row", "group"]
+CANDIDATES = "candidate_ids"
+"""A field [tokens, k] of further ids that a language model scores in each loss token's place."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class MicroBatch:
     """The number of loss tokens in each row."""
     fields: dict[str, Tensor]
     """The inputs of the loss, [loss tokens, ...] each."""
+    candidate_ids: Tensor | None = None
+    """[loss tokens, k], if the batch has `CANDIDATES`."""
 
 
 class ModelOutput(NamedTuple):
@@ -52,6 +56,10 @@ class ModelOutput(NamedTuple):
     kept_log_mass: Tensor | None = None
     """The log of the probability that top-k and top-p keep. It has no gradient."""
     values: Tensor | None = None
+    candidate_logprobs: Tensor | None = None
+    """[loss tokens, k]: at the batch's `CANDIDATES`, or at `likeliest_ids`."""
+    likeliest_ids: Tensor | None = None
+    """[loss tokens, k], in no order, if the caller has asked for them."""
 
     @property
     def main(self) -> Tensor:

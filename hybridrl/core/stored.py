@@ -69,12 +69,12 @@ def batch_of_headers(headers: Sequence[Episode], places: Sequence[Place]) -> Bat
 
 
 def with_stored_fields(
-    batch: Batch, stored: Stored, sums: Mapping[str, list[float]], dtype: str
+    batch: Batch, stored: Stored, kinds: Sequence[ArrayKind], sums: Mapping[str, list[float]]
 ) -> Batch:
-    """Add the token fields named in `sums`, whose rows `stored` has in the batch's order."""
+    """Add token fields of these `kinds`, whose rows `stored` has in the batch's order."""
     inputs = batch.only().with_rows(place=[(stored, row) for row in range(len(batch))])
-    fetches = {name: _Fetch(name, ArrayKind(name, dtype, ())) for name in sums}
-    return batch.with_tokens(**{k: Deferred(inputs, x, sums[k]) for k, x in fetches.items()})
+    fields = {x.name: Deferred(inputs, _Fetch(x.name, x), sums.get(x.name)) for x in kinds}
+    return batch.with_tokens(**fields)
 
 
 def stored_sources(batch: Batch) -> list[Batch]:

@@ -20,6 +20,7 @@ from hybridrl.core.config.algorithm import ON_PAIRS
 from hybridrl.core.microbatch import Objective
 from hybridrl.core.resolved import ResolvedConfig
 from hybridrl.core.sampling import SamplingParams
+from hybridrl.driver.models import unshared_ids
 from hybridrl.driver.named_code import algorithm_of, worker_of
 from hybridrl.driver.nodes import placement_specs
 from hybridrl.driver.planning.checks import engine_args
@@ -29,6 +30,7 @@ from hybridrl.outputs.monitoring.profiling import Stopwatch
 from hybridrl.outputs.ownership import OwnFiles
 from hybridrl.rollout.buffer import Backlog, RolloutBuffer
 from hybridrl.rollout.dataset import DatasetSource
+from hybridrl.rollout.distillation import DistillationManager
 from hybridrl.rollout.manager import RolloutManager
 from hybridrl.rollout.reference_sums import ReferenceSums
 from hybridrl.rollout.replay import Replay
@@ -45,6 +47,7 @@ from hybridrl.workers.relay import RelayGroup, RelayWorker
 from hybridrl.workers.rewards import RewardsGroup, RewardsWorker
 from hybridrl.workers.role import Role
 from hybridrl.workers.scoring_models import CriticGroup, ReferenceGroup, RewardModelGroup
+from hybridrl.workers.teacher import TeacherGroup
 
 # How long a generator works before it reports. A weight update waits for the call under way.
 _CALL_S, _INTERRUPTIBLE_CALL_S = 0.25, 0.1
@@ -170,9 +173,10 @@ class Builder:
         own = [nodes.index(each.info.address) for each in generators.resource_pool.device_processes]
         router = Router(generators, rewards, buffer, scoring, limits, own)
         evaluation = prepared.prompts, self._eval_params()
-        return RolloutManager(
-            buffer, router, sync, probe, *evaluation, display, stopwatch, self._all.watchdog
-        )
+        parts = buffer, router, sync, probe, *evaluation, display, stopwatch, self._all.watchdog
+        if "teacher" in prepared.sources:
+            return DistillationManager(*parts, has_reward=recipe.names_a_reward)
+        return RolloutManager(*parts)
 
     def _eval_params(self) -> SamplingParams:
         settings, rollout = self._recipe.eval, self._recipe.rollout
@@ -195,6 +199,11 @@ class Builder:
         roles: dict[str, Role[Any]] = {}
         if "reference" in sources:
             roles["reference"] = ReferenceGroup(*self._placed("reference"))
+        if "teacher" in sources:
+            unshared = unshared_ids(recipe, sources, self._prepared.tokenizer)
+            roles["teacher"] = TeacherGroup(
+                *self._placed("teacher"), unshared, recipe.teacher.top_k
+            )
         if "reward_model" in sources:
             weight = recipe.reward_model.weight
             roles["reward_model"] = RewardModelGroup(*self._placed("reward_model"), weight)

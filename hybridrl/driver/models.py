@@ -77,6 +77,13 @@ def check_vocabularies(recipe: Recipe, sources: dict[str, ModelSource], tokenize
                 "id, or none, in the critic's vocabulary. The critic reads the policy's ids, so "
                 "start it from a model with the same tokenizer."
             )
+    if "teacher" in sources:
+        count = min(len(tokenizer), sources["policy"].config().get_text_config().vocab_size)
+        if ids := [i for i in unshared_ids(recipe, sources, tokenizer) if i < count]:
+            log.warning(
+                f"teacher.path: it lacks {len(ids)} of the student's added tokens, such as "
+                f"{tokenizer.decode(ids[:1])!r}. It reads past them, and teaches not to use them."
+            )
     if "reward_model" in sources:
         own = load_tokenizer(sources["reward_model"].tokenizer, trust, "reward_model.path")
         if not own.chat_template:
@@ -84,6 +91,37 @@ def check_vocabularies(recipe: Recipe, sources: dict[str, ModelSource], tokenize
                 "reward_model.path: its tokenizer has no chat template, so the conversation cannot "
                 "be laid out as it was trained. Add a chat_template.jinja to its folder."
             )
+
+
+def unshared_ids(recipe: Recipe, sources: dict[str, ModelSource], tokenizer: Any) -> list[int]:
+    """List the ids that only student or teacher has a row for, or that they spell differently.
+
+    Models of one family differ in their padding and in some added tokens. Refuse any other.
+    """
+    teacher = sources["teacher"]
+    other = load_tokenizer(teacher.tokenizer, recipe.model.trust_remote_code, "teacher.path")
+    ours, theirs = ({i: token for token, i in x.get_vocab().items()} for x in (tokenizer, other))
+    rows = [x.config().get_text_config().vocab_size for x in (sources["policy"], teacher)]
+    differing = {i for i in ours.keys() | theirs.keys() if ours.get(i) != theirs.get(i)}
+    added = {*tokenizer.get_added_vocab().values(), *other.get_added_vocab().values()}
+    spelt = set(theirs.values())
+    # An added token that only one tokenizer has is an unused row of the other model.
+    unshared = {i for i in differing & ours.keys() if i in theirs or ours[i] in spelt}
+    unshared = {i for i in unshared if i < rows[0]} | set(range(min(rows), max(rows)))
+    mend = "The teacher reads the student's ids, so take one with the same tokenizer."
+    if ordinary := (differing | (unshared & ours.keys())) - added:
+        raise InputError(
+            f"teacher.path: the teacher has another vocabulary. {len(ordinary)} ids differ, of the "
+            f"student's {len(ours)} and the teacher's {min(len(theirs), rows[1])}. {mend}"
+        )
+    template = str(read_chat_template(recipe.data.chat_template) or tokenizer.chat_template)
+    for i in sorted(unshared & ours.keys()):
+        if i < rows[0] and (i == tokenizer.eos_token_id or ours[i] in template):
+            raise InputError(
+                f"teacher.path: the student's chats use the token {ours[i]!r}, and the teacher's "
+                f"vocabulary does not have it at id {i}. {mend}"
+            )
+    return sorted(unshared)
 
 
 def stop_tokens(

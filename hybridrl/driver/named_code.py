@@ -15,6 +15,7 @@ from hybridrl.tasks.rewards import Scorer
 from hybridrl.workers.policy import PolicyWorker
 from hybridrl.workers.role import Role
 from hybridrl.workers.scoring_models import CriticWorker, ReferenceWorker, RewardModelWorker
+from hybridrl.workers.teacher import TeacherWorker
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -24,6 +25,7 @@ _WORKERS = {
     "reference": ReferenceWorker,
     "critic": CriticWorker,
     "reward_model": RewardModelWorker,
+    "teacher": TeacherWorker,
 }
 
 
@@ -49,7 +51,8 @@ def algorithm_of(recipe: Recipe) -> Algorithm | SupervisedAlgorithm:
     train, rollout = recipe.train, recipe.rollout
     sizes = rollout.max_new_tokens, train.updates_per_step, train.passes_per_step
     sampling = SamplingParams(rollout.temperature, rollout.top_p, rollout.top_k)
-    return Algorithm(recipe.algorithm, *sizes, recipe.run.savings_off, sampling)
+    teacher = recipe.teacher if "teacher" in roles_of(recipe) else None
+    return Algorithm(recipe.algorithm, *sizes, recipe.run.savings_off, sampling, teacher)
 
 
 def worker_of(recipe: Recipe, role: str) -> Any:

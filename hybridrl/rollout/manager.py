@@ -138,22 +138,8 @@ class RolloutManager:
 
     def evaluate(self, step: int) -> Iterator[tuple[str, Batch, dict[str, Any]]]:
         """Sample each evaluation set with seeds of its own, so that training is not changed."""
-        params, sets = self._eval_params, self._prompts
-        for name, prompts in sets.eval.items():
-            seed = self._buffer.seed, "eval", name
-            groups = [
-                RolloutGroup(prompt, params, (*seed, i), step, step, is_trained=False)
-                for i, prompt in enumerate(prompts)
-            ]
-            self._wake_and_sync(step)
-            self._generate(step, groups, "evaluate")
-            self._check_scores(groups)
-            episodes = [episodes_of([group], number) for number, group in enumerate(groups)]
-            left_out = sets.too_long.get(name, 0), sets.unscorable.get(name, 0)
-            found = evaluation_metrics(episodes, *left_out)
-            batch = batch_of_headers([x for own in episodes for x in own], _places_of(groups))
-            log_evaluation(f"eval {name} after step {step}", batch, found, params.max_new_tokens)
-            yield name, batch, found
+        for name in self._prompts.eval:
+            yield name, *self._evaluate_set(name, step)
         # The next step samples from the same weights, so the engines keep them until the trainer's
         # devices get a call. It must not depend on what the evaluation has left in their caches.
         if self._is_synced:
@@ -179,6 +165,29 @@ class RolloutManager:
         if self._sync.is_colocated:
             self._router.abandon_calls()
             self._sleep()
+
+    def _evaluate_set(self, name: str, step: int) -> tuple[Batch, dict[str, Any]]:
+        params = self._eval_params
+        batch, found = self._sample_set(name, step, params, "eval")
+        log_evaluation(f"eval {name} after step {step}", batch, found, params.max_new_tokens)
+        return batch, found
+
+    def _sample_set(
+        self, name: str, step: int, params: SamplingParams, purpose: str
+    ) -> tuple[Batch, dict[str, Any]]:
+        """Return an evaluation set's episodes and their figures. `purpose` is part of each seed."""
+        sets, seed = self._prompts, (self._buffer.seed, purpose, name)
+        groups = [
+            RolloutGroup(prompt, params, (*seed, i), step, step, is_trained=False)
+            for i, prompt in enumerate(sets.eval[name])
+        ]
+        self._wake_and_sync(step)
+        self._generate(step, groups, "evaluate")
+        self._check_scores(groups)
+        episodes = [episodes_of([group], number) for number, group in enumerate(groups)]
+        left_out = sets.too_long.get(name, 0), sets.unscorable.get(name, 0)
+        batch = batch_of_headers([x for own in episodes for x in own], _places_of(groups))
+        return batch, evaluation_metrics(episodes, *left_out)
 
     def _wake_and_sync(self, version: int) -> None:
         """Give each running replica the policy's weights, verified, unless it has them.

@@ -10,6 +10,7 @@ from hybridrl.cluster.group import Pending, WorkerGroup
 from hybridrl.cluster.object_store import Handle
 from hybridrl.cluster.worker import Worker
 from hybridrl.core.batch import Batch
+from hybridrl.core.episode import ArrayKind
 from hybridrl.core.stored import Place, relocated, stored_sources, with_stored_fields
 from hybridrl.outputs.monitoring import rollout_log
 
@@ -46,12 +47,14 @@ def log_of(group: WorkerGroup[Any], batch: Batch) -> Pending[Iterator[Any]]:
 
 
 def stored(batch: Batch, **fields: Tensor) -> Batch:
-    """Return float32 token fields for the batch's rows, as a result that stays in the store."""
+    """Return token fields for the batch's rows, in 32 bits, as a result that stays in the store."""
+    fields = {name: x.float() if x.is_floating_point() else x.int() for name, x in fields.items()}
     whole = batch.with_tokens(**fields)
-    columns = [[row.float().numpy() for row in whole.split(name)] for name in fields]
+    columns = [[row.numpy() for row in whole.split(name)] for name in fields]
     rows = [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
-    sums = {name: batch.per_row(values).tolist() for name, values in fields.items()}
-    return with_stored_fields(batch.only(), object_store.put(rows), sums, "float32")
+    kinds = [ArrayKind(name, x.numpy().dtype.str, tuple(x.shape[1:])) for name, x in fields.items()]
+    sums = {name: batch.per_row(x).tolist() for name, x in fields.items() if x.ndim == 1}
+    return with_stored_fields(batch.only(), object_store.put(rows), kinds, sums)
 
 
 def _pieces(batch: Batch) -> list[range]:

@@ -121,7 +121,7 @@ class TrainedWorker(ModelWorker):
         The updates follow at once, so the weights stay on the device.
         """
         sampling, should_stop = self.context.sampling, self.should_abandon_call
-        logprobs, _, kept_log_mass, _ = self.trainer.forward(batch, sampling, False, should_stop)
+        logprobs, _, kept_log_mass, *_ = self.trainer.forward(batch, sampling, False, should_stop)
         assert logprobs is not None and kept_log_mass is not None
         return stored(
             batch, old_logprobs=spread(batch, logprobs), kept_log_mass=spread(batch, kept_log_mass)
@@ -240,5 +240,6 @@ def _row_sums(worker: ModelWorker, batch: Batch) -> Batch:
 
 
 def spread(batch: Batch, values: Tensor) -> Tensor:
-    """Put values at the sampled tokens, and 0 elsewhere: [sampled tokens] to [tokens]."""
-    return values.new_zeros(len(batch["loss_mask"])).masked_scatter(batch["loss_mask"], values)
+    """Put values at sampled tokens, and 0 elsewhere: [sampled tokens, ...] to [tokens, ...]."""
+    mask = batch["loss_mask"]
+    return values.new_zeros(len(mask), *values.shape[1:]).index_put_((mask,), values)

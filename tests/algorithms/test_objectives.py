@@ -6,7 +6,7 @@ import torch
 from hybridrl import Batch, Episode, Recipe, RunError
 from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.algorithms.objectives import ValueObjective
-from hybridrl.core.config.algorithm import PRESETS, AlgorithmSettings
+from hybridrl.core.config.algorithm import PRESETS, AlgorithmSettings, TeacherSettings
 from hybridrl.core.config.recipe import roles_of
 from hybridrl.core.microbatch import MicroBatch, ModelOutput
 
@@ -16,12 +16,14 @@ CASES = {name: {"name": name} for name in PRESETS} | {
     "by sequence": {"correction_level": "sequence"},
     "own loss": {"loss": lambda inputs: inputs.response_mean(inputs.logprobs) ** 2},
     "value": {"name": "ppo"},
+    "forward KL": {"name": "distill"},
 }
+TEACHERS = {"distill": TeacherSettings(path="x"), "forward KL": TeacherSettings(path="x", top_k=3)}
 each_objective = pytest.mark.parametrize("name", CASES)
 
 
 def algorithm_and_objective(name):
-    algorithm = Algorithm(AlgorithmSettings(**CASES[name]), 8, passes_per_step=2)
+    algorithm = Algorithm(AlgorithmSettings(**CASES[name]), 8, 1, 2, teacher=TEACHERS.get(name))
     return algorithm, ValueObjective(0.2) if name == "value" else algorithm.objective
 
 
@@ -30,11 +32,13 @@ def summed(objective, parts):
     generator = torch.Generator().manual_seed(0)
     outputs = torch.randn(4, 12, generator=generator, dtype=torch.float64).requires_grad_()
     fields = {name: torch.randn(12, generator=generator).double() for name in objective.fields}
+    fields["teacher_top_logprobs"] = -2 - torch.rand(12, 3, generator=generator).double()
     sums = {}
     for part in parts:
         rows = ROWS[part].unique(return_inverse=True)[1]
         batch = MicroBatch({}, None, None, None, rows, [], {n: x[part] for n, x in fields.items()})
-        loss, statistics = objective(ModelOutput(*outputs[:, part]), batch)
+        output = ModelOutput(*outputs[:, part], -2 - outputs[:3, part].T.square())
+        loss, statistics = objective(output, batch)
         loss.backward()
         sums = {name: sums.get(name, 0) + value.item() for name, value in statistics.items()}
     return sums, outputs.grad
@@ -54,7 +58,8 @@ def test_the_loss_is_a_sum_over_its_unit_and_over_nothing_smaller(name):
 @each_objective
 def test_a_step_has_the_objectives_roles_fields_and_metrics(name):
     algorithm, objective = algorithm_and_objective(name)
-    assert set(objective.roles) <= set(roles_of(Recipe(algorithm=algorithm.settings)))
+    teacher = {"teacher": TEACHERS[name]} if name in TEACHERS else {}
+    assert set(objective.roles) <= set(roles_of(Recipe(algorithm=algorithm.settings, **teacher)))
     batch = Batch.of([Episode.of([1, 2, 3], [0, 1, 1], reward=each) for each in (0.0, 1.0)])
     batch = batch.with_tokens(advantages=torch.ones(6), returns=torch.ones(6))
     for role, field in objective.roles.items():

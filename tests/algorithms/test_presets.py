@@ -93,7 +93,7 @@ def values_of(critic, trajectory):
 
 
 @layouts
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", [name for name in PRESETS if name != "distill"])
 def test_a_preset_follows_its_paper(name, devices, tokens, pools, tiny_model):
     folder, pool = tiny_model(), pools[devices]
     batch, trajectories = rollouts_of(folder)

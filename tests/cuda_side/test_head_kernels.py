@@ -67,6 +67,26 @@ def test_a_slice_of_the_vocabulary_matches_float64_autograd(
     torch.testing.assert_close(gradient.double(), exact.grad[:, part], rtol=rounding, atol=1e-5)
 
 
+def gradient_at_candidates(hidden, weight, candidates, slopes):
+    from hybridrl.backends.fsdp import head_kernels
+    from hybridrl.backends.fsdp.head import OutputHead
+
+    head = OutputHead(tokens_per_chunk=2, kernels=head_kernels, soft_cap=9.0)
+    output = head(hidden, weight.requires_grad_(), None, candidates[:, 0], candidates[:, 1:])
+    scores = torch.column_stack([output.logprobs, output.candidate_logprobs])
+    return torch.autograd.grad(scores, weight, slopes)[0]
+
+
+def test_further_ids_are_differentiated_around_the_kernels(interpreter):
+    torch.manual_seed(0)
+    hidden, weight, slopes = torch.randn(6, 8), torch.randn(100, 8), torch.randn(6, 4)
+    candidates, exact = torch.randint(100, (6, 4)), weight.double().requires_grad_()
+    dense = (9 * (hidden.double() @ exact.T / 9).tanh()).log_softmax(-1)
+    (dense.gather(1, candidates) * slopes).sum().backward()
+    found = interpreter(gradient_at_candidates, hidden, weight, candidates, slopes)
+    torch.testing.assert_close(found.double(), exact.grad, rtol=1e-4, atol=1e-5)
+
+
 def check_with_gradients_scaled_by(factor):
     from unittest import mock
 

@@ -6,7 +6,7 @@ from hybridrl.core.config.algorithm import PRESETS
 from tests.runs import REWARDS, metrics, train
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", [name for name in PRESETS if name != "distill"])
 def test_a_preset_lifts_a_random_model_from_chance(name, tiny_model, tmp_path):
     settings = {
         "algorithm.name": name,

@@ -16,7 +16,7 @@ from hybridrl.core.sampling import SamplingParams, filtered, kept_log_mass
 
 log = logging.getLogger(__name__)
 
-_CANDIDATES = 256
+_SEARCHED = 256
 """Beyond top-k, so many of a token's likeliest ids are searched for the filters' threshold."""
 _SORT_BYTES_PER_CHUNK_BYTE = 8
 
@@ -33,6 +33,8 @@ class OutputHead:
     scale: float = 1.0
     soft_cap: float | None = None
     """The model's logits are soft_cap * tanh(scale * x / soft_cap), where x is the matmul's."""
+    likeliest_ids: int = 0
+    """Above 0, the candidates are not given, and are so many of the model's own likeliest ids."""
 
     @property
     def tempered(self) -> tuple[float, float]:
@@ -41,12 +43,21 @@ class OutputHead:
         return temperature / self.scale, (self.soft_cap or 0) / temperature
 
     def __call__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        candidates: Tensor | None = None,
     ) -> ModelOutput:
-        """Score `labels` [tokens], from `hidden` [tokens, width] and `weight` [ids, width]."""
-        logprobs, entropy, likeliest = _Chunked.apply(hidden, weight, bias, labels, self)
+        """Score `labels` [tokens], from `hidden` [tokens, width] and `weight` [ids, width].
+
+        `candidates` [tokens, k] are further ids to score.
+        """
+        found = _Chunked.apply(hidden, weight, bias, labels, candidates, self)
+        logprobs, entropy, likeliest, *of_candidates = found
         if not self.sampling.is_filtered:
-            return ModelOutput(logprobs, entropy, torch.zeros_like(logprobs))
+            return ModelOutput(logprobs, entropy, torch.zeros_like(logprobs), None, *of_candidates)
         with torch.no_grad():
             kept, is_known = kept_log_mass(likeliest, self.sampling)
             # Only where the filters keep more ids than these is a whole row made again and sorted.
@@ -55,16 +66,21 @@ class OutputHead:
                 for rows in open_rows.split(count):
                     logits = self.temper(linear(hidden[rows], weight, bias))
                     kept[rows] = self._kept(logits.log_softmax(-1))
-        return ModelOutput(logprobs, entropy, kept)
+        return ModelOutput(logprobs, entropy, kept, None, *of_candidates)
 
-    def from_logits(self, logits: Tensor, labels: Tensor) -> ModelOutput:
+    def from_logits(
+        self, logits: Tensor, labels: Tensor, candidates: Tensor | None = None
+    ) -> ModelOutput:
         """Score `labels`, for a model whose own forward pass has to make the logits."""
         logprobs = (logits.float() / self.sampling.temperature).log_softmax(-1)
         chosen = logprobs.gather(1, labels[:, None])[:, 0]
         kept = torch.zeros_like(chosen)
         if self.sampling.is_filtered:
             kept = self._kept(logprobs.detach())
-        return ModelOutput(chosen, -(logprobs.exp() * logprobs).sum(-1), kept)
+        scores, ids = None if candidates is None else logprobs.gather(1, candidates), None
+        if self.likeliest_ids:
+            scores, ids = _largest(logprobs, self.likeliest_ids)
+        return ModelOutput(chosen, -(logprobs.exp() * logprobs).sum(-1), kept, None, scores, ids)
 
     def temper(self, raw: Tensor, in_place: bool = True) -> Tensor:
         """Turn the matmul's output into float32 logits over the temperature."""
@@ -79,8 +95,7 @@ class OutputHead:
 
     def likeliest(self, logits: Tensor) -> Tensor:
         """Take the largest of each row, in no order, among which the filters mostly cut."""
-        count = min(self.sampling.top_k + _CANDIDATES, logits.shape[1])
-        return logits.topk(count, sorted=False).values
+        return _largest(logits, self.sampling.top_k + _SEARCHED)[0]
 
     def chunks(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, keeps: bool = False
@@ -118,16 +133,21 @@ def triton_kernels(device: torch.device) -> Any:
     return head_kernels
 
 
-def _within(labels: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-    """Return a column of the slice, and whether it is the label's, as [tokens, 1] each."""
-    columns = (labels[:, None] - part.start).clamp(0, part.stop - part.start - 1)
-    return columns, columns + part.start == labels[:, None]
+def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return at most `count` of each row's largest values, in no order, and their columns."""
+    return values.topk(min(count, values.shape[1]), sorted=False)
+
+
+def _within(ids: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+    """Return a column of the slice for each of `ids` [tokens, k], and whether it is that id's."""
+    columns = (ids - part.start).clamp(0, part.stop - part.start - 1)
+    return columns, columns + part.start == ids
 
 
 def _summarise(raw: Tensor, labels: Tensor, part: slice, head: OutputHead) -> tuple[Tensor, ...]:
     """Do what `head_kernels.summarise` does, with PyTorch's operators."""
     logits = head.temper(raw, in_place=not head.keeps_logits)
-    columns, is_label = _within(labels, part)
+    columns, is_label = _within(labels[:, None], part)
     logit, local = logits.gather(1, columns), logits.log_softmax(-1)
     log_mass = logit - local.gather(1, columns)
     weights = local.exp() if logits is raw and head.keeps_logits else torch.exp(local, out=logits)
@@ -148,7 +168,7 @@ def _differentiate(
     logprobs, factor = logits.sub_(log_total), -d_logprobs
     if has_entropy:
         factor = (logprobs + entropy).mul_(-d_entropy).add_(factor)
-    columns, is_label = _within(labels, part)
+    columns, is_label = _within(labels[:, None], part)
     d_logits = logprobs.exp_().mul_(factor).scatter_add_(1, columns, d_logprobs * is_label)
     return d_logits if slope is None else d_logits.mul_(slope)
 
@@ -157,6 +177,7 @@ class _Chunked(torch.autograd.Function):
     """The backward pass computes each chunk's logits again, unless the head keeps them.
 
     Under a filter, the third output is the log-probabilities of each token's likeliest ids.
+    The last two are `ModelOutput`'s `candidate_logprobs` and `likeliest_ids`.
     """
 
     @staticmethod
@@ -166,10 +187,20 @@ class _Chunked(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         labels: Tensor,
+        candidates: Tensor | None,
         head: OutputHead,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor | None, ...]:
         found, ctx.kept, likeliest = [], [], hidden.new_empty(len(hidden), 0)
+        ids = labels.new_empty(len(labels), 0) if candidates is None else candidates
+        at_ids = hidden.new_zeros(ids.shape)
         for part, raw in head.chunks(hidden, weight, bias, head.keeps_logits):
+            if head.likeliest_ids:
+                values, columns = _largest(raw, head.likeliest_ids)
+                at_ids, places = _largest(torch.cat([at_ids, values], 1), head.likeliest_ids)
+                ids = torch.cat([ids, columns + part.start], 1).gather(1, places)
+            elif candidates is not None:
+                columns, is_here = _within(ids, part)
+                at_ids = raw.gather(1, columns).where(is_here, at_ids)
             if head.sampling.is_filtered:
                 likeliest = head.likeliest(torch.cat([likeliest, head.likeliest(raw)], 1))
             if head.keeps_logits:
@@ -183,21 +214,32 @@ class _Chunked(torch.autograd.Function):
         log_shares = log_masses - log_total
         # The entropy of the choice of a slice, and then of the choice within it.
         entropy = (log_shares.exp() * (entropies - log_shares)).sum(1)
-        ctx.save_for_backward(hidden, weight, bias, labels, log_total, entropy)
+        logits = torch.cat([chosen.sum(1, keepdim=True), head.temper(at_ids)], 1)
+        scored = torch.cat([labels[:, None], ids], 1)
+        ctx.save_for_backward(hidden, weight, bias, log_total, entropy, scored, logits)
         ctx.head = head
         ctx.set_materialize_grads(False)
         likeliest = head.temper(likeliest).sub_(log_total)
         ctx.mark_non_differentiable(likeliest)
-        return chosen.sum(1) - log_total[:, 0], entropy, likeliest
+        scores = logits[:, 1:] - log_total if ids.shape[1] else None
+        own_ids = ids if head.likeliest_ids else None
+        return logits[:, 0] - log_total[:, 0], entropy, likeliest, scores, own_ids
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, labels, log_total, entropy = ctx.saved_tensors
-        d_logprobs, d_entropy, _ = gradients
+        hidden, weight, bias, log_total, entropy, scored, logits = ctx.saved_tensors
+        d_logprobs, d_entropy, _, d_candidates, _ = gradients
         if d_logprobs is None:
             d_logprobs = torch.zeros_like(entropy)
         kernels, (divisor, cap) = ctx.head.kernels, ctx.head.tempered
         d_entropies = torch.zeros_like(entropy) if d_entropy is None else d_entropy
+        labels, one_hots = scored[:, 0], None
+        if d_candidates is not None:
+            # The softmax's term takes the sum of all the gradients. With a label outside the
+            # vocabulary it comes alone, and each id's one-hot term is added to it afterwards.
+            d_scored = torch.cat([d_logprobs[:, None], d_candidates], 1)
+            one_hots = d_scored * (1 - (logits / cap).square() if cap else 1) / divisor
+            labels, d_logprobs = torch.full_like(labels, -1), d_scored.sum(1)
         terms = torch.stack([log_total[:, 0], entropy, d_logprobs, d_entropies], 1)
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight, d_bias = (
@@ -207,13 +249,17 @@ class _Chunked(torch.autograd.Function):
         kept, ctx.kept = ctx.kept, []  # They are overwritten, and freed when this returns.
         for part, raw in kept or ctx.head.chunks(hidden, weight, bias):
             if kernels:
+                raw = raw if one_hots is None else raw.float()  # The two terms nearly cancel.
                 d_logits = kernels.differentiate(raw, labels - part.start, divisor, terms, cap)
             else:
                 d_logits = _differentiate(raw, labels, part, ctx.head, terms, d_entropy is not None)
+            if one_hots is not None:
+                columns, is_here = _within(scored, part)
+                d_logits.scatter_add_(1, columns, one_hots * is_here)
             if d_bias is not None:
                 d_bias[part] = d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
             d_hidden += d_logits @ weight[part]
             if d_weight is not None:
                 torch.mm(d_logits.T, hidden, out=d_weight[part])
-        return d_hidden, d_weight, d_bias, None, None
+        return d_hidden, d_weight, d_bias, None, None, None

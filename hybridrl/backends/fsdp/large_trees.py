@@ -40,7 +40,7 @@ def with_slopes(
         loss.sum().backward()
         count(statistics)
     slopes = {
-        name: torch.zeros(len(mask)).masked_scatter(mask, leaf.grad.float().cpu())
+        name: torch.zeros(len(mask), *leaf.shape[1:]).index_put_((mask,), leaf.grad.float().cpu())
         for name, leaf in zip(SLOPES, leaves, strict=True)
         if leaf is not None and leaf.grad is not None
     }
@@ -50,4 +50,4 @@ def with_slopes(
 def linear_loss(output: ModelOutput, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
     pairs = zip(SLOPES, output, strict=True)
     terms = [batch.fields[name] * x for name, x in pairs if name in batch.fields and x is not None]
-    return torch.stack(terms).sum(), {}
+    return torch.stack([term.sum() for term in terms]).sum(), {}

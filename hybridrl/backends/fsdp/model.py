@@ -202,7 +202,7 @@ class ShardedModel:
             embeddings, (scale, cap) = self.module.get_output_embeddings(), self._logit_transform
             head = replace(head, scale=scale, soft_cap=cap)
             hidden = hidden.to(embeddings.weight.dtype)  # Some decoders end in float32.
-            output = head(hidden, embeddings.weight, embeddings.bias, own.labels)
+            output = head(hidden, embeddings.weight, embeddings.bias, own.labels, own.candidate_ids)
         else:
             output = self._values(hidden)
         return output if order is None else gather_output(output, order, self.mesh)
@@ -213,7 +213,8 @@ class ShardedModel:
             return self._values(self._hidden(batch)[batch.logit_indices])
         with self.routing.of(batch.inputs) as inputs:
             logits = self.module(**inputs, use_cache=False).logits
-        return head.from_logits(logits.flatten(0, 1)[batch.logit_indices], batch.labels)
+        logits = logits.flatten(0, 1)[batch.logit_indices]
+        return head.from_logits(logits, batch.labels, batch.candidate_ids)
 
     def _has_logits(self) -> bool:
         return self.source.head == "tokens" and (self.stage is None or self.stage.last)

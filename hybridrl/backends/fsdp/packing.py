@@ -12,7 +12,7 @@ from hybridrl.backends.hf.family import Packing
 from hybridrl.core.balancing import Size, into_microbatches
 from hybridrl.core.batch import Batch
 from hybridrl.core.devices import to_device
-from hybridrl.core.microbatch import LossUnit, MicroBatch, Segments
+from hybridrl.core.microbatch import CANDIDATES, LossUnit, MicroBatch, Segments
 
 _FEWEST_WORTH_A_FORK = 32
 """A fork costs a gather of keys, and in a recurrent layer one more call of the kernel."""
@@ -51,6 +51,9 @@ class Packer:
         self._padding = torch.tensor([len(batch["tokens"])])
         self._inputs = {name: padded(each, len(each) + 1) for name, each in inputs.items()}
         self._fields = {name: batch[name] for name in fields if name in batch}
+        self._candidates = None
+        if CANDIDATES in batch:
+            self._candidates = padded(batch[CANDIDATES], len(batch["tokens"]) + 1)
         self._pads, self._shares = packing < Packing.PACKED, packing == Packing.SHARED_PREFIXES
         self._token_limit, groups = token_limit, batch["group"].tolist()
         self._branches: list[_Branch] = []
@@ -125,6 +128,7 @@ class Packer:
         queries, key_lengths = [len(each) for each in fed], [len(each) for each in keys]
         key_index = moved(keys) if key_lengths != queries else None
         cu_seqlens = cumulative(queries), cumulative(key_lengths)
+        ids = None if self._candidates is None else moved([self._candidates[trained].long()])
         return MicroBatch(
             inputs,
             Segments(queries, key_lengths, *cu_seqlens, key_index, parents),
@@ -133,6 +137,7 @@ class Packer:
             row_index=moved([torch.full((count,), index) for index, count in enumerate(counts)]),
             counts=counts,
             fields={n: to_device(x[trained], device) for n, x in self._fields.items() if pieces},
+            candidate_ids=ids,
         )
 
     def largest_tree(self) -> int:

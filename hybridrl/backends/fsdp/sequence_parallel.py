@@ -45,11 +45,13 @@ def own_slice(batch: MicroBatch, mesh: Mesh) -> tuple[MicroBatch, Tensor | None]
     own = by_place[to_device(parts[mesh.tokens.get_local_rank()], device)]
     order = torch.cat([index * width + torch.arange(len(part)) for index, part in enumerate(parts)])
     start = mesh.sequence.get_local_rank() * length
+    ids = batch.candidate_ids
     sliced = replace(
         batch,
         inputs={n: padded(x[0, start:][:length], length)[None] for n, x in batch.inputs.items()},
         logit_indices=padded(batch.logit_indices[own] - start, width),
         labels=padded(batch.labels[own], width),
+        candidate_ids=None if ids is None else padded(ids[own], width),
     )
     return sliced, to_device(order, device)[by_place.argsort()]
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -66,25 +67,27 @@ class FsdpTrainer:
         sampling: SamplingParams,
         after: bool = False,
         should_stop: ShouldStop = None,
+        likeliest: int = 0,
     ) -> ModelOutput:
-        found: dict[int, Tensor] = {}
+        found: dict[str, dict[int, Tensor]] = {}
 
         def keep(pieces: list[int], microbatch: MicroBatch, output: ModelOutput) -> None:
-            parts = torch.stack([part for part in output if part is not None])
-            found.update(zip(pieces, parts.split(microbatch.counts, dim=1), strict=False))
+            for name, values in output._asdict().items():
+                if values is not None:  # A rank that has only fillers still learns the shapes.
+                    own = found.setdefault(name, {-1: values[:0]})
+                    own.update(zip(pieces, values.split(microbatch.counts), strict=False))
 
         packer, microbatches = self.microbatches(batch, after=after)
         try:
-            self._run(packer, microbatches, sampling, keep, should_stop)
+            self._run(packer, microbatches or [[]], sampling, keep, should_stop, likeliest)
         finally:
             self.model.root.reshard()
-        joined = [torch.cat([found[i] for i in sorted(found)] or [torch.empty(3, 0)], dim=1).cpu()]
+        joined = [{k: torch.cat([own[i] for i in sorted(own)]).cpu() for k, own in found.items()}]
         if self.model.stage:
             last = self.config.layout.pipeline - 1
             dist.broadcast_object_list(joined, group=self.model.mesh.pipeline, group_src=last)
-        ordered = joined[0][:, packer.batch_order()]
-        is_score = self.model.source.head == "score"
-        return ModelOutput(values=ordered[0]) if is_score else ModelOutput(*ordered)
+        order = packer.batch_order()
+        return ModelOutput(**{name: values[order] for name, values in joined[0].items()})
 
     def forward_backward(
         self, batch: Batch, objective: Objective, should_stop: ShouldStop = None
@@ -202,11 +205,13 @@ class FsdpTrainer:
         sampling: SamplingParams,
         finish: _Finish,
         should_stop: ShouldStop = None,
+        likeliest: int = 0,
     ) -> None:
         """Run each micro-batch forward, and backward from the loss that `finish` returns."""
         model, stage, config = self.model, self.model.stage, self.config
         keeps_logits = "logits" in config.keeps and torch.is_grad_enabled()
         head = OutputHead(sampling, config.tokens_per_head_chunk, self._head_kernels, keeps_logits)
+        head = replace(head, likeliest_ids=likeliest)
         if self._leaves_for_a_pass:
             self._leaves_for_a_pass.offload()
         model.offloader.onload(may_change=False)
