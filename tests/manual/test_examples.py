@@ -69,3 +69,18 @@ def test_a_word_problems_answer_follows_from_its_story(folder):
             for x in told
         ]
         assert len(changes) == 4 and sum(changes) == int(problem["answer"]) > 0
+
+
+def test_grpo_goes_on_from_the_export_of_sft(folder):
+    shared = [x for x in SMALL if not x.startswith(("rollout.prompts", "rollout.group"))]
+    own = [f"grpo.{x}" for x in SMALL if x not in shared]
+    few = "data.eval=exam.jsonl", "data.max_prompt_tokens=200"
+    output_of("python", "examples/sft_then_grpo.py", *shared, *own, *few, f"run.dir={RUN}")
+    assert hybridrl.Recipe.load(RUN / "grpo/recipe.yaml").model.path == str(
+        (RUN / "sft/model").resolve()
+    )
+    assert "eval/exam/loss" in metrics(RUN / "sft")[0] and "reward/mean" in metrics(RUN / "grpo")[0]
+    for row in lines(RUN / "sft/data/train-2/rows.jsonl")[:100]:
+        sums = re.findall(r"(\d+) ([+-]) (\d+) = (\d+)", row["completion"])
+        assert [int(a) + int(sign + b) for a, sign, b, _ in sums] == [int(x[3]) for x in sums]
+        assert len(sums) == 3 and row["completion"].endswith(f"The answer is {row['answer']}.")
