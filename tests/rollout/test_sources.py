@@ -2,13 +2,19 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from hybridrl import InputError
+from hybridrl.algorithms.supervised import PairObjective, sigmoid
+from hybridrl.core.prompt import Prompt, Reply
 from hybridrl.core.run_files import json_line
+from hybridrl.outputs.monitoring.display import Display
 from hybridrl.outputs.monitoring.rollout_log import file_of, lines_of
+from hybridrl.rollout.dataset import DatasetSource
 from hybridrl.rollout.replay import Replay
 from hybridrl.rollout.source import BatchSource, Position
+from hybridrl.tasks.data import Prompts
 from tests.rollout.stand_ins import Cluster, prompts_of
 
 STEPS, PER_STEP = 4, 3
@@ -19,7 +25,11 @@ SCHEDULES = {
 }
 
 
-@pytest.fixture(params=[*SCHEDULES, "replay"])
+class Rows(list):
+    epoch_size = STEPS * PER_STEP
+
+
+@pytest.fixture(params=[*SCHEDULES, "replay", "data set"])
 def start(request, tmp_path):
     """Give a function that starts a connected source at a position."""
 
@@ -33,8 +43,19 @@ def start(request, tmp_path):
         (source := Replay(tmp_path)).connect(None, {})
         return source
 
+    def data_set(position=Position()):  # noqa: B008
+        def pair(index):
+            sides = (np.array([index, last]) for last in (1, 2))
+            return [Reply([{"content": ""}], x, np.array([False, True])) for x in sides]
+
+        rows = Rows(Prompt([], replies=pair(index)) for index in range(STEPS * PER_STEP))
+        sizes, objective = (PER_STEP, STEPS, position), PairObjective(sigmoid)
+        source = DatasetSource(Prompts(rows, {}, {}), *sizes, objective, None, None, Display(False))
+        source.connect(None, {})
+        return source
+
     if request.param != "replay":
-        return rollouts
+        return data_set if request.param == "data set" else rollouts
     logged = rollouts()
     for step in range(1, STEPS + 1):
         file_of(tmp_path, step).write_text("".join(lines_of(take(logged, step))))
@@ -83,7 +104,9 @@ def test_its_metrics_keep_the_updates_and_describe_the_batch(start):
     batch = take(source, 1)
     metrics = json.loads(json_line(source.metrics(batch, {"loss": 0.25})))
     assert metrics["loss"] == 0.25
-    assert metrics["tokens/sampled"] == batch["loss_mask"].sum()
+    assert metrics["response/length"] == pytest.approx(batch["loss_mask"].sum() / len(batch))
+    if not isinstance(source, DatasetSource):
+        assert metrics["tokens/sampled"] == batch["loss_mask"].sum()
 
 
 def test_an_evaluation_takes_no_training_prompt(start):
