@@ -102,7 +102,7 @@ def fingerprints_of_variables(values: Mapping[str, Any]) -> dict[str, str]:
             digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
             found[f"value of {'.'.join(key)}"] = digest[:16]
 
-    _mapped({**values, "rollout": {**values["rollout"], "vllm_args": {}}}, (), note)
+    _mapped({**values, "rollout": {**values.get("rollout", {}), "vllm_args": {}}}, (), note)
     return found
 
 
