@@ -17,7 +17,7 @@ from grpo_word_problems import train_and_test
 
 import hybridrl
 
-ON_GPUS = {
+ON_GPUS: dict[str, dict[str, Any]] = {
     "both": {
         "model.path": "Qwen/Qwen2.5-0.5B-Instruct",
         "data": {"train": "openai/gsm8k", "eval": "openai/gsm8k"},
@@ -31,7 +31,7 @@ ON_GPUS = {
     },
 }
 
-ON_A_CPU = {
+ON_A_CPU: dict[str, dict[str, Any]] = {
     "both": {
         "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "data.system_prompt": "Solve each problem step by step.",

@@ -95,7 +95,9 @@ def train_with_trl(job: dict[str, Any], size: int, steps: int) -> list[float]:
     }
     tokens, rates = [0], []
 
-    class Counting(trl.SFTTrainer if is_sft else trl.DPOTrainer):
+    trainer: Any = trl.SFTTrainer if is_sft else trl.DPOTrainer
+
+    class Counting(trainer):
         def training_step(self, model: Any, inputs: Any, *rest: Any) -> Any:
             mask = inputs.get("attention_mask")
             tokens[0] += inputs["input_ids"].numel() if mask is None else int(mask.sum())

@@ -130,7 +130,8 @@ class PairObjective:
             sums[1::2],
             references[::2],
             references[1::2],
-            *counts.view(-1, 2).T,
+            counts[::2],
+            counts[1::2],
             self.beta,
         )
         loss = self.loss(pairs)

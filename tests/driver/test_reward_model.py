@@ -109,7 +109,7 @@ def test_a_stored_run_is_evaluated_and_its_export_trains_on_from_its_head(run, t
     (held_out := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, PAIRS)))
     assert main(["eval", str(run), f"data.eval={held_out}", f"--output={tmp_path}/eval"]) == 0
     summary = json.loads((tmp_path / "eval/summary.json").read_text())
-    print(summary)
+    assert summary["eval/pairs/margin"] == pytest.approx(line["margin"], abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,9 @@ def test_lora_trains_the_whole_head_and_exports_it_as_peft_does(tiny_model, tmp_
     tokenizer = transformers.AutoTokenizer.from_pretrained(first)
     settings = {"num_labels": 1, "pad_token_id": tokenizer.pad_token_id, "dtype": torch.float64}
 
-    model = peft.AutoPeftModel.from_pretrained(first, is_trainable=True, **settings)
+    model = peft.AutoPeftModelForSequenceClassification.from_pretrained(
+        first, is_trainable=True, **settings
+    )
     before = {name: x.clone() for name, x in peft.get_peft_model_state_dict(model).items()}
     chosen, rejected = (scores_of(model, tokenizer, chats_of(x)) for x in ("chosen", "rejected"))
     reference.sgd(model, -(chosen - rejected).sigmoid().log().mean(), LORA["train"]["lr"])
@@ -152,7 +154,9 @@ def test_lora_trains_the_whole_head_and_exports_it_as_peft_does(tiny_model, tmp_
     again = train_on_pairs(second, tmp_path / "again", LORA, {"train.steps": 1})
     assert_scores_as_in(metrics(again)[0], merged, tokenizer)
     assert main(["export", str(again), "--adapter"]) == 0
-    joined = peft.AutoPeftModel.from_pretrained(again / "exports/000001-adapter", **settings)
+    joined = peft.AutoPeftModelForSequenceClassification.from_pretrained(
+        again / "exports/000001-adapter", **settings
+    )
     assert joined.peft_config["default"].base_model_name_or_path == base
     both = joined, reference.load(again / "model", CLASSIFIER)
     found, expected = (scores_of(x, tokenizer, chats_of("chosen")) for x in both)

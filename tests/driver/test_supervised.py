@@ -15,11 +15,12 @@ import hybridrl
 from hybridrl.cli import main
 from hybridrl.core import run_files
 from tests import reference, tiny
-from tests.gradients import LR, SGD
 from tests.runs import IN_PROCESS, REWARDS, Command, assert_identical, lines, metrics, weights
 
 NAMES = ["sft", "dpo", "reward_model"]
 ROWS_PER_STEP, BETA = 5, 0.5
+LR = 0.2  # Under a head of zeros, less would move the norms by little more than their rounding.
+SGD = {"train": {"optimizer": "sgd", "lr": LR, "max_grad_norm": 0}}
 each_objective = pytest.mark.parametrize("name", NAMES)
 
 
@@ -200,13 +201,13 @@ def test_a_loss_of_ones_own(tiny_model, tmp_path):
 @pytest.mark.parametrize(("name", "lora_rank"), [*((x, 0) for x in NAMES), ("dpo", 4)])
 def test_a_resumed_run_is_the_unbroken_one(name, lora_rank, tiny_model, tmp_path):
     settings = {"model.lora_rank": lora_rank, "data.shuffle": True, "train.rows_per_step": 4}
-    whole = train(name, tiny_model(), tmp_path / "whole", settings, {"train.steps": 5})
+    whole = train(name, tiny_model(), tmp_path / "whole", settings, {"train.steps": 6})
     run = train(name, tiny_model(), tmp_path, settings, {"train.steps": 2})
     (run / run_files.REFERENCE_SUMS).unlink(missing_ok=name != "dpo")
-    train(name, tiny_model(), tmp_path, settings, {"train.steps": 4})
-    assert_identical(train(name, tiny_model(), tmp_path, settings, {"train.steps": 5}), whole)
+    train(name, tiny_model(), tmp_path, settings, {"train.steps": 5})
+    assert_identical(train(name, tiny_model(), tmp_path, settings, {"train.steps": 6}), whole)
     if name == "dpo":  # The third start finds in the folder all that it needs.
-        assert ["time/reference" in x for x in metrics(run)] == [True, False, True, False, False]
+        assert [x["step"] for x in metrics(run) if "time/reference" in x] == [1, 3]
         assert metrics(run)[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
 
 

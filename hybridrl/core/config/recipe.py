@@ -471,11 +471,15 @@ def conflicts(recipe: Recipe) -> Iterator[str]:
 
 def _supervised_conflicts(recipe: Recipe) -> Iterator[str]:
     name, data = recipe.algorithm.name, recipe.data
-    said = f"A reward has no effect under algorithm.name={name}"
+    own = (
+        f"environment.{x}" for x in ("name", "agent", "command") if getattr(recipe.environment, x)
+    )
+    key = next(own, "reward")
+    said = f"{key} has no effect under algorithm.name={name}"
     if recipe.names_a_reward and name == "reward_model":
-        yield f"{said}, which generates nothing. Remove `reward`."
+        yield f"{said}, which generates nothing. Remove it."
     elif recipe.names_a_reward and not (data.eval or data.eval_fraction):
-        yield f"{said}, but to evaluate. Remove `reward`, or set data.eval or data.eval_fraction."
+        yield f"{said}, but to evaluate. Remove it, or set data.eval or data.eval_fraction."
 
 
 def _distillation_conflicts(recipe: Recipe) -> Iterator[str]:

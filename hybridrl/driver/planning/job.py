@@ -91,7 +91,7 @@ def job_for(
         generators.check_generators(recipe.rollout, shapes["policy"], devices, hypothetical)
     sharing = shapes_on_policy_devices(recipe, shapes)
     checks.check_layout(recipe.train.layout, sharing, devices, hypothetical)
-    rollout, notes = recipe.rollout, []
+    rollout, notes = recipe.rollout, list[str]()
     prompt = sampled = 0
     if recipe.generates:
         prompt, notes = checks.prompt_that_fits(recipe, shapes, longest_prompt, data_loaded)

@@ -142,9 +142,9 @@ class ReplyEncoder:
         reasoning, content = _field_of(message), message["content"]
         if not reasoning:
             # The template may leave reasoning in the content, or find it there by itself.
-            marks, found, rest = self._inline(content)
+            marks, found, answer = self._inline(content)
             if marks and not (marks == self._marks and self._format_for(own_args).takes_inline):
-                reasoning, content = found, rest
+                reasoning, content = found, answer
         thought = dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else {}
         message = message | {"content": content} | thought
         if not message.get("tool_calls"):

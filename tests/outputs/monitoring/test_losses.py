@@ -123,8 +123,11 @@ def test_a_run_that_overfits_says_so_and_keeps_its_lowest_loss(tiny_model, tmp_p
 
     settings = {
         "algorithm.name": "sft",
-        "data": {"train": rows("abcd", "1"), "eval": {"name": "x", "rows": rows("efgh", "2")}},
-        "train": {"steps": 12, "rows_per_step": 4, "lr": 0.02},
+        "data": {
+            "train": rows("abcd", "1 1 1"),
+            "eval": {"name": "x", "rows": rows("efgh", "1 1 2")},
+        },
+        "train": {"steps": 12, "rows_per_step": 4, "lr": 5e-3},
         "eval.every": 1,
         "checkpoint": {"best": "eval/x/loss", "keep": 1},
     }
