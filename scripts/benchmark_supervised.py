@@ -122,7 +122,7 @@ def train_with_trl(job: dict[str, Any], size: int, steps: int) -> list[float]:
 def compare(options: argparse.Namespace, workload: str) -> None:
     problems = [json.loads(line) for line in options.gsm8k.read_text().splitlines()]
     rates: dict[Any, list[float]] = {run_hybridrl: [], run_trl: []}
-    sizes = TRL_SIZES[workload]
+    sizes = options.trl_sizes or TRL_SIZES[workload]
     for number in range(options.rounds):
         steps = 1 + len(range(number, options.steps, options.rounds))
         rows = rows_of(workload, problems, 2 * steps * ROWS_PER_STEP[workload])
@@ -167,6 +167,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", default=[*ROWS_PER_STEP], choices=ROWS_PER_STEP)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--trl-sizes", type=int, nargs="+", help="the sizes that TRL tries")
     options = parser.parse_args()
     if Path(options.model).exists():
         options.model = str(Path(options.model).resolve())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from hybridrl.backends.fsdp.matmul import matmul
 from hybridrl.core.devices import move_triton_cache
 from hybridrl.core.microbatch import ModelOutput
 from hybridrl.core.sampling import SamplingParams, filtered, kept_log_mass
@@ -115,7 +116,7 @@ class OutputHead:
             part = slice(start, min(size, start + width))
             shape, count = (tokens, part.stop - start), tokens * (part.stop - start)
             out = buffer[tokens * start * keeps :][:count].view(shape)
-            raw = torch.mm(hidden, weight[part].T, out=out)
+            raw = matmul(hidden, weight[part].T, out=out)
             yield part, raw if bias is None else raw.add_(bias[part])
 
 
@@ -259,7 +260,7 @@ class _Chunked(torch.autograd.Function):
             if d_bias is not None:
                 d_bias[part] = d_logits.sum(0)
             d_logits = d_logits.to(weight.dtype)
-            d_hidden += d_logits @ weight[part]
+            d_hidden += matmul(d_logits, weight[part])
             if d_weight is not None:
-                torch.mm(d_logits.T, hidden, out=d_weight[part])
+                matmul(d_logits.T, hidden, out=d_weight[part])
         return d_hidden, d_weight, d_bias, None, None, None

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hybridrl.backends.fsdp import attention, probe, sharding
 from hybridrl.backends.fsdp.head import OutputHead
+from hybridrl.backends.fsdp.matmul import speed_up_linears
 from hybridrl.backends.fsdp.mesh import all_reduce_max, mesh_of
 from hybridrl.backends.fsdp.norms import fuse_norms
 from hybridrl.backends.fsdp.offload import Offloader
@@ -263,13 +264,14 @@ class ShardedModel:
         return new_head
 
     def _rewrite_blocks(self) -> None:
-        """Apply `torch.compile` or fused norms, and activation checkpointing."""
+        """Apply `torch.compile` or our own norms and matmuls, and activation checkpointing."""
         for index, block in enumerate(self.blocks().values()):
             forward = block.forward
             if self.config.compile:  # Every micro-batch has another length.
                 forward = torch.compile(forward, dynamic=True)
             else:
                 fuse_norms(block)
+                speed_up_linears(block)
             if index < self.config.recomputed_layers:
                 forward = functools.partial(
                     checkpoint,

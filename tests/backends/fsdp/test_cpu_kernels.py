@@ -1,4 +1,4 @@
-"""The attention and the norm that a CPU runs, against float64 formulas."""
+"""The attention, norm and matmuls that a CPU runs, against float64 formulas."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
-from hybridrl.backends.fsdp import attention
+from hybridrl.backends.fsdp import attention, matmul
 from hybridrl.backends.fsdp.norms import fuse_norms
 from hybridrl.backends.hf.family import Packing
 from tests.backends.fsdp.cases import CPU, make_rows, make_trees, packer_of
@@ -93,3 +93,42 @@ def test_a_fused_norm_is_exact_and_saves_only_its_input(dtype, tolerance):
 def test_a_norm_with_other_code_is_left_alone(kind):
     fuse_norms(norm := kind(8))
     assert "forward" not in vars(norm)
+
+
+@pytest.fixture
+def onednn_calls(monkeypatch):
+    """Take oneDNN's path on any processor and at any size."""
+    calls, product = [], matmul._product
+    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(matmul, "_LEAST_PRODUCTS", 1)
+    monkeypatch.setattr(matmul, "_PIECE", 8)
+    monkeypatch.setattr(matmul, "_product", lambda *x: calls.append(1) or product(*x))
+    return calls
+
+
+@pytest.mark.parametrize(("bias", "frozen"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("rows", [(1, 19), (19,), (3, 1)], ids=str)
+def test_a_linear_layer_through_onednn_is_exact_and_saves_no_more(rows, bias, frozen, onednn_calls):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(12, 20, bias).requires_grad_(not frozen)
+    x = torch.randn(*rows, 24)[..., ::2].requires_grad_()
+    inputs = [x, *(each for each in layer.parameters() if each.requires_grad)]
+    exact = [each.double() for each in (x, *layer.parameters())]
+    expected, _ = with_gradients(lambda: torch.nn.functional.linear(*exact), exact[: len(inputs)])
+    matmul.speed_up_linears(layer)
+    found, saved_bytes = with_gradients(lambda: layer(x), inputs)
+    assert_near(found, expected, 1e-6)
+    assert len(onednn_calls) == 3 - frozen
+    assert saved_bytes == layer.weight.nbytes + (0 if frozen else x.untyped_storage().nbytes())
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(5, 21), (21, 5), (1, 1)])
+def test_a_product_through_onednn_fills_all_of_its_place(rows, columns, onednn_calls):
+    torch.manual_seed(0)
+    left, right = torch.randn(7, rows).T, torch.randn(7, columns)
+    for each in (right, right.T.contiguous().T):
+        out = torch.full((rows, columns), torch.nan)
+        assert matmul.matmul(left, each, out) is out
+        assert_near([out, matmul.matmul(left, each)], [left.double() @ each.double()] * 2, 1e-6)
+    onednn_calls.clear()
+    assert matmul.matmul(left.double(), right.double()).dtype == torch.float64 and not onednn_calls
