@@ -112,7 +112,10 @@ class PairObjective:
         firsts = counts.cumsum(0) - counts
         found = self._of_pairs(sums, batch.fields["reference_sum"][firsts], counts)
         shares = {name: x.sum() * batch.fields["loss_weight"][0] for name, x in found.items()}
-        return shares["loss"], shares
+        if torch.is_grad_enabled() and not shares["loss"].requires_grad:
+            raise RunError("algorithm.loss has no gradient. Compute it from chosen and rejected.")
+        # A loss that is not finite may have a finite gradient. This has its update skipped.
+        return shares["loss"] * (1 + 0 * shares["loss"].detach()), shares
 
     def metrics(
         self, updates: Sequence[Mapping[str, float]], batches: Sequence[Batch], lr: float

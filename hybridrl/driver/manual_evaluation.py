@@ -45,6 +45,11 @@ def evaluate_stored(
         raise InputError(f"--step {step} picks one of a run's checkpoints. Name a run's folder.")
     first = path if path.is_file() else {"model.path": target}
     recipe = _for_evaluation(Recipe.load(first, overrides))
+    if recipe.algorithm.name == "dpo":
+        raise InputError(
+            "DPO's figures compare a model with the one that it started from, which only its run "
+            "knows. Name the run's folder, or set algorithm.name=sft for the chosen replies' loss."
+        )
     check_inputs(recipe)
     with started(recipe, frozen=True) as prepared:
         about = _about(prepared)
@@ -160,7 +165,7 @@ def _evaluate(
             roles = builder.roles(algorithm_of(prepared.recipe))
         source.connect(sender, roles)
         metrics = evaluate(source, sender, step, output, root, about)
-        return {**metrics, "responses": str(output)}
+        return metrics | ({"responses": str(output)} if prepared.recipe.generates else {})
 
 
 def _with_code_of_the_run(

@@ -210,7 +210,9 @@ def _steps_of(recipe: Recipe, prompts: Prompts) -> int:
     train = recipe.train
     if not (train.epochs and prompts.train):
         return train.steps
-    size = train.rows_per_step if recipe.is_supervised else recipe.rollout.prompts_per_step
+    size = recipe.rollout.prompts_per_step
+    if recipe.is_supervised:
+        size = prompts.train.at_most_an_epoch(train.rows_per_step)
     return math.ceil(train.epochs * prompts.train.epoch_size / size)
 
 

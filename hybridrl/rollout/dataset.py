@@ -42,7 +42,8 @@ class DatasetSource:
         generation: BatchSource | None,
         display: Display,
     ) -> None:
-        self._prompts, self._size, self._steps, self.position = prompts, rows_per_step, steps, start
+        self._prompts, self._steps, self.position = prompts, steps, start
+        self._size = prompts.train.at_most_an_epoch(rows_per_step) if prompts.train else 1
         self._objective, self._references, self._generation = objective, references, generation
         self._display, self._step = display, 1
 

@@ -196,6 +196,23 @@ def test_a_loss_of_ones_own(tiny_model, tmp_path):
     assert metrics(run)[0]["loss"] == pytest.approx(sum(1 / n for n in counts) / 5, rel=1e-4)
     with pytest.raises(hybridrl.RunError, match="one value for each of the"):
         train("dpo", tiny_model(), tmp_path / "mean", {"algorithm.loss": lambda x: ipo(x).mean()})
+    with pytest.raises(hybridrl.RunError, match=r"algorithm\.loss has no gradient"):
+        train("dpo", tiny_model(), tmp_path / "flat", {"algorithm.loss": lambda x: ipo(x).detach()})
+    undefined = {"algorithm.loss": lambda x: (x.margin - 1).log()}  # Its gradient is finite.
+    lines = metrics(train("dpo", tiny_model(), tmp_path / "nan", undefined))
+    assert [x["updates_skipped"] for x in lines] == [1, 1]
+
+
+def test_a_step_has_at_most_an_epoch(tiny_model, tmp_path):
+    settings = {"algorithm.name": "sft", "data.train": rows_of("sft", 3), "run.dir": tmp_path}
+    run = hybridrl.train(hybridrl.Recipe.load(settings, {"model.path": tiny_model()}, IN_PROCESS))
+    assert [(x["rows"], x["epoch"]) for x in metrics(run)] == [(3, 1), (3, 2)]
+
+
+def test_a_model_is_not_evaluated_as_its_own_reference(tiny_model, tmp_path, capsys):
+    exam = written(tmp_path / "exam.jsonl", rows_of("dpo"))
+    assert main(["eval", str(tiny_model()), "algorithm.name=dpo", f"data.eval={exam}"]) == 2
+    assert "Name the run's folder" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("name", "lora_rank"), [*((x, 0) for x in NAMES), ("dpo", 4)])

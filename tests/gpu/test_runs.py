@@ -9,6 +9,7 @@ pytest.importorskip("pydantic")
 
 from hybridrl.cli import main
 from tests import reference, runs
+from tests.driver import test_supervised as supervised
 from tests.gpu.device import DEVICE, IN_HALF
 from tests.gpu.learning import COPYING, assert_learned, needs_ray
 from tests.runs import Command, metrics, rollouts, toy_recipe, wait_until, weights
@@ -80,6 +81,27 @@ def test_sampling_runs_ahead_and_is_never_too_stale(tiny_model, tmp_path):
     lines = metrics(train(tiny_model(), tmp_path, settings, {"train.offload": "all"}))
     assert 0 < max(line["staleness/max"] for line in lines) <= 2
     assert lines[0]["logprob_gap"] < 0.05 and all(line["grad_norm"] > 0 for line in lines)
+
+
+@pytest.mark.parametrize("name", supervised.NAMES)
+def test_a_data_sets_replies_are_learnt(name, tiny_model, tmp_path):
+    settings = {"train": {"steps": 20, "offload": "all"}}
+    lines = metrics(supervised.train(name, tiny_model(), tmp_path, IN_HALF, settings))
+    assert lines[-2]["loss"] < 0.8 * lines[0]["loss"]  # These two steps have the same rows.
+
+
+@pytest.mark.parametrize("top_k", [0, 4])
+def test_an_offloaded_teacher_scores_as_in_float64(top_k, tiny_model, tmp_path):
+    teacher = tiny_model("qwen3", seed=1)
+    settings = {"algorithm.name": "distill", "teacher": {"path": teacher, "top_k": top_k}}
+    run = train(tiny_model(), tmp_path, settings, {"train.offload": "all"})
+    model, line = reference.load(teacher), metrics(run)[1]
+    gaps = [
+        reference.sampled(t, "logprobs") - reference.logprobs(model, t["tokens"], t["loss_mask"])
+        for t in rollouts(run, 2)
+    ]
+    assert line["teacher_kl"] == pytest.approx(torch.cat(gaps).mean().item(), rel=0.05)
+    assert line["grad_norm"] > 0 and (not top_k or line["teacher_divergence"] > 0)
 
 
 @needs_ray

@@ -63,7 +63,9 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 def _forward(layer: nn.Linear, hidden: Tensor) -> Tensor:
     if not _suits_onednn(hidden, layer.weight.T):
         return nn.Linear.forward(layer, hidden)
-    return _Linear.apply(hidden, layer.weight, layer.bias)
+    # A model may change the output in place, which autograd forbids for a view made in a Function.
+    rows = _Linear.apply(hidden.reshape(-1, hidden.shape[-1]), layer.weight, layer.bias)
+    return rows.view(*hidden.shape[:-1], -1)
 
 
 class _Linear(torch.autograd.Function):
@@ -76,9 +78,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (of_x, of_weight, of_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        rows = gradient.reshape(-1, len(weight))
         return (
             _product(gradient, weight) if of_x else None,
-            _product(rows.T, x.reshape(len(rows), -1)) if of_weight else None,
-            rows.sum(0) if of_bias else None,
+            _product(gradient.T, x) if of_weight else None,
+            gradient.sum(0) if of_bias else None,
         )

@@ -313,7 +313,7 @@ class _TurnFormat:
     def ended(self, text: str, message: Message, where: str) -> str:
         """Make what the template writes for a last turn end with the token that stops the model."""
         if self._end and text.endswith(self._last):
-            return text.removesuffix(self._last) + self._end
+            return text.removesuffix(self._last).removesuffix(self._end) + self._end
         if self._end and "".join(pieces_of(text[-100:].rstrip())[-1:]) in self._added:
             return text.rstrip()  # A call may end with a token of its own.
         calls = bool(message.get("tool_calls"))

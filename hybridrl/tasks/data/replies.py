@@ -19,7 +19,11 @@ from hybridrl.tasks.data.messages import Message, holds_messages, to_messages
 from hybridrl.tasks.data.row import Dialogue, Row, Survey, column_name, is_blank, look_up
 
 _CHATS = ("messages", "conversations", "conversation")
-_PAIRS = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+_PAIRS = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("preferred_output", "non_preferred_output"),
+)
 _COMPLETIONS = (
     *("completion", "chosen", "chosen_response", "response", "output"),
     *("generated_solution", "deepseek_solution", "solution", "extra_info.answer"),
@@ -59,7 +63,7 @@ def demonstration_in(row: Row, settings: DataSettings, survey: Survey) -> Dialog
 
 def pair_in(row: Row, settings: DataSettings, survey: Survey) -> Dialogue:
     """Read a row's prompt, and its chosen and rejected replies if it has columns for them."""
-    column = _column_of_prompt(row, settings, ("prompt",))
+    column = _column_of_prompt(row, settings, ("prompt", "input.messages"))
     asked = _asked(row, column)
     if not (column == "prompt" or settings.chat_template_args.get("continue_final_message")):
         asked = _before_last_reply(asked)
@@ -120,7 +124,9 @@ def _divided(
 def _column_of_prompt(row: Row, settings: DataSettings, preferred: Sequence[str]) -> str | None:
     is_mapped = "prompt" in map(column_name, settings.columns)
     for name in () if is_mapped else preferred:
-        if _is_filled(row, name) and (name == "prompt" or holds_messages(row.values[name])):
+        if _is_filled(row, name) and (
+            name == "prompt" or holds_messages(look_up(row.values, name))
+        ):
             return name
     return prompt_column(row.values, is_mapped, settings.prompt_template, first_rules=False)
 

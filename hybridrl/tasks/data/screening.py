@@ -29,6 +29,8 @@ from hybridrl.tasks.data.run_logs import has_failed, is_logged, logged_prompt, w
 
 log = logging.getLogger("hybridrl")
 
+_TRUTHS = {"false": 0, "true": 1}
+
 
 @dataclass(frozen=True)
 class ReplyRules:
@@ -107,7 +109,7 @@ def understand_dialogues(
     is_pair, is_sampled = rules.objective in ON_PAIRS, evaluated and rules.generates
     left_out, unreplied, trimmed, kept = LeftOut(), Tally(), Tally(), 0
     for row in with_whole_episodes(rows()):
-        if flaw := _flaw_of_sample(row, settings, evaluated):
+        if flaw := _flaw_of_sample(row, settings, evaluated, is_pair):
             left_out.add(flaw, row.where)
             continue
         try:
@@ -161,7 +163,9 @@ def _reward_column(row: Row, settings: DataSettings) -> str:
     return "reward" if is_logged(row) else column_name(settings.columns.get("reward", "reward"))
 
 
-def _flaw_of_sample(row: Row, settings: DataSettings, evaluated: bool) -> Flaw | None:
+def _flaw_of_sample(
+    row: Row, settings: DataSettings, evaluated: bool, is_pair: bool
+) -> Flaw | None:
     """Judge a reply by what the row says of it: its reward, and how it ended."""
     if (least := settings.min_reward) is not None:
         cell = look_up(row.values, column := _reward_column(row, settings), absent := object())
@@ -172,14 +176,25 @@ def _flaw_of_sample(row: Row, settings: DataSettings, evaluated: bool) -> Flaw |
             )
         if cell is not absent and not _number(cell, f"{row.where}, column '{column}'") >= least:
             return Flaw(f"have no reward of at least data.min_reward={least:g}", "Lower it.")
+    elif not is_pair and _is_labelled_bad(row, settings):
+        raise InputError(
+            f"{row.where}: its 'label' is false, which marks a bad completion in unpaired "
+            "preferences. To train on the good ones, set data.columns.reward=label "
+            "data.min_reward=1. To train on all, set data.hide=label."
+        )
     if row.values.get("finish_reason") == "length":
         return _CUT_OFF
     return _FAILED if has_failed(row) else None
 
 
+def _is_labelled_bad(row: Row, settings: DataSettings) -> bool:
+    is_in_layout = "completion" in row.values and "label" not in map(column_name, settings.hide)
+    return is_in_layout and _TRUTHS.get(str(row.values.get("label")).lower()) == 0
+
+
 def _number(cell: Any, where: str) -> float:
     try:
-        return math.nan if is_blank(cell) else float(cell)
+        return math.nan if is_blank(cell) else float(_TRUTHS.get(str(cell).lower(), cell))
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"{where}: {cell!r:.40} is no number. Write one such as 0.5.") from None
 

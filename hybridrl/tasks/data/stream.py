@@ -142,6 +142,10 @@ class PromptStream:
             index -= taken
         raise AssertionError("The last source's share is 1.")
 
+    def at_most_an_epoch(self, rows: int) -> int:
+        """Limit a step's rows. More would only repeat some, and use several epochs up at once."""
+        return min(rows, self.epoch_size)
+
     def with_parts(self, parts: Sequence[SourceRows]) -> "PromptStream":
         """Return the stream of fewer rows of the same data, so with the same fingerprint."""
         stream = PromptStream(parts, self._seed, self._shuffle)

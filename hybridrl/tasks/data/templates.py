@@ -77,8 +77,8 @@ class ChatEncoder:
         if template is None and not tokenizer.chat_template:
             raise InputError(
                 f"The model {tokenizer.name_or_path} has no chat template. Use its instruct "
-                "version, or set data.chat_template to a Jinja file. For a base model, "
-                "data.chat_template=plain gives it the prompt's text as it is."
+                "version or that one's model.tokenizer, or set data.chat_template to a Jinja file. "
+                "For a base model, data.chat_template=plain gives it the prompt's text as it is."
             )
         self._tokenizer = tokenizer
         self._arguments = {"add_generation_prompt": True, "chat_template": template, **arguments}

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import linear
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
@@ -114,9 +115,9 @@ def test_a_linear_layer_through_onednn_is_exact_and_saves_no_more(rows, bias, fr
     x = torch.randn(*rows, 24)[..., ::2].requires_grad_()
     inputs = [x, *(each for each in layer.parameters() if each.requires_grad)]
     exact = [each.double() for each in (x, *layer.parameters())]
-    expected, _ = with_gradients(lambda: torch.nn.functional.linear(*exact), exact[: len(inputs)])
+    expected, _ = with_gradients(lambda: linear(*exact) * 2, exact[: len(inputs)])
     matmul.speed_up_linears(layer)
-    found, saved_bytes = with_gradients(lambda: layer(x), inputs)
+    found, saved_bytes = with_gradients(lambda: layer(x).mul_(2), inputs)  # OLMo clips in place.
     assert_near(found, expected, 1e-6)
     assert len(onednn_calls) == 3 - frozen
     assert saved_bytes == layer.weight.nbytes + (0 if frozen else x.untyped_storage().nbytes())

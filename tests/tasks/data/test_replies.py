@@ -108,6 +108,11 @@ PAIRS = {
     "HH": {"chosen": f"{HH} d", "rejected": f"{HH} e"},
     "HH with a prompt": {"prompt": HH, "chosen": " d", "rejected": " e"},
     "Alpaca": {"instruction": "c", "history": [["a", "b"]], "chosen": "d", "rejected": "e"},
+    "OpenAI": {
+        "input": {"messages": CHAT},
+        "preferred_output": [said("d")],
+        "non_preferred_output": [said("e")],
+    },
     "LlamaFactory": {
         "conversations": share_gpt(*"abc"),
         "chosen": {"from": "gpt", "value": "d"},
@@ -182,6 +187,22 @@ def test_a_bare_answer_does_not_stand_in_for_a_solution_that_others_have(caplog)
     rows = [{"problem": "a", "answer": 4, "solution": text} for text in (WORKED, "")]
     assert len(read(rows, "sft")) == 1
     assert "1 of 2 rows of rows have an empty reply" in caplog.text
+
+
+def test_a_completion_that_is_labelled_bad_is_trained_only_on_request(tmp_path):
+    rows = [{"prompt": "a", "completion": x, "label": x == "b"} for x in "bc"]
+    for source in in_every_form(rows, tmp_path):
+        with pytest.raises(InputError, match=r"data\.columns\.reward=label data\.min_reward=1"):
+            read(source, "sft")
+        good = read(source, "sft", columns={"reward": "label"}, min_reward=1)
+        assert [x[1] for x in good] == [[said("b")]]
+        assert len(read(source, "sft", hide=["label"])) == 2
+
+
+def test_a_reply_that_brings_its_end_token_trains_it_once():
+    rows = [{"prompt": "a", "completion": x} for x in ("b", "b </s>")]
+    plain, ended = (spelt(load(train=[x]).train[0].replies[0]) for x in rows)
+    assert plain == ended and plain.endswith(" B </S>")
 
 
 def test_a_chat_trains_every_turn_and_a_completion_only_itself():
