@@ -242,7 +242,7 @@ class CheckpointSettings(Section):
     keep: PositiveInt = 2
     """The newest checkpoints to keep."""
     best: str | None = None
-    """A metric, such as `eval/gsm8k/accuracy`. Its best step is kept too: for a loss, the lowest."""
+    """A metric, such as `eval/gsm8k/accuracy`, whose best step is kept: for a loss, the lowest."""
     url: Annotated[str, AfterValidator(checked_url)] | None = None
     """An fsspec URL, such as `s3://bucket/run`, that holds checkpoints in place of `run.dir`."""
 
