@@ -58,6 +58,10 @@ def shows_rows(words):
         assert output_of(*words, "scoring.processes=1") == ""  # No row is at fault.
         return
     rows = map(json.loads, output_of(*words).splitlines())
+    if "algorithm.name=sft" in words:
+        ends = [row["branches"][0]["text"][-1] for row in rows]
+        assert len(ends) == 3 and all(end["trained"].endswith("</s>") for end in ends)
+        return
     found = [(row["prompt"][-1]["content"], row["answer"]) for row in rows]
     assert found == CAPITALS
 
