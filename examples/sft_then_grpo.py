@@ -4,7 +4,6 @@
 
 With GPUs it trains Qwen2.5-0.5B-Instruct on GSM8K. Without, it trains SmolLM2-135M-Instruct on
 generated word problems for about a quarter of an hour. A key with no prefix is for both stages.
-Run it again to resume.
 """
 
 import re
@@ -27,7 +26,6 @@ ON_GPUS: dict[str, dict[str, Any]] = {
     "grpo": {
         "rollout.prompts_per_step": 128,
         "train": {"steps": 200, "lr": 2e-6, "updates_per_step": 2},
-        "eval.every": 25,
     },
 }
 
@@ -36,19 +34,16 @@ ON_A_CPU: dict[str, dict[str, Any]] = {
         "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "data.system_prompt": "Solve each problem step by step.",
         "rollout.max_new_tokens": 96,
+        "train.lr_schedule": "linear",
     },
-    "sft": {"train": {"rows_per_step": 8, "steps": 40, "lr": 1e-4, "lr_schedule": "linear"}},
-    "grpo": {
-        "rollout.prompts_per_step": 6,
-        "train": {"steps": 10, "lr": 1e-5, "lr_schedule": "linear"},
-    },
+    "sft": {"train": {"rows_per_step": 8, "steps": 40, "lr": 1e-4}},
+    "grpo": {"rollout.prompts_per_step": 6, "train": {"steps": 10, "lr": 1e-5}},
 }
 
 
 def solved(row: dict[str, Any]) -> dict[str, Any]:
     """Give a generated problem a worked solution, which has a sum for each of its sentences."""
-    question = row["prompt"][-1]["content"]
-    opening, *events, _ = question.split(". ")
+    opening, *events, _ = (question := row["prompt"][-1]["content"]).split(". ")
     total, *changes = map(int, re.findall(r"-?\d+", row["arithmetic"].replace("- ", "-")))
     steps = [opening]
     for event, change in zip(events, changes, strict=True):

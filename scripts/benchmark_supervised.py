@@ -14,6 +14,7 @@ count whether or not a side shares them, and DPO's time includes the reference's
 
 import argparse
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -29,6 +30,12 @@ ROWS_PER_STEP = {"sft": 8, "dpo": 4, "dpo-long": 2}
 TRL_SIZES = {"sft": (512, 768, 1536), "dpo": (1, 2, 4), "dpo-long": (1, 2)}
 """Tokens in a pack, or pairs in a micro-batch."""
 TOKENS_PER_SFT_STEP = 1536
+ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
+"""TRL gets the settings of hybridrl's workers, since page faults are slow on a virtual machine."""
 
 
 def rows_of(workload: str, problems: list[dict[str, str]], count: int) -> list[dict[str, Any]]:
@@ -171,6 +178,7 @@ def main() -> None:
     options = parser.parse_args()
     if Path(options.model).exists():
         options.model = str(Path(options.model).resolve())
+    os.environ.update(ALLOCATOR)
     for workload in options.workloads:
         compare(options, workload)
 

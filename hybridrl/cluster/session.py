@@ -20,6 +20,8 @@ T = TypeVar("T")
 LAUNCHED = "HYBRIDRL_LAUNCHED"
 """The variable that holds Ray's address in the driver that `hybridrl launch` starts."""
 _NODE_TIMEOUT_S = 300.0
+_TOKEN = secrets.token_hex(32)
+"""Given none, Ray would write a token into the home folder. It reads it once in a process."""
 
 
 @contextlib.contextmanager
@@ -131,8 +133,7 @@ def _joined(address: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _private(cpus: int, preload: Mapping[str, str] | None) -> Iterator[None]:
-    # Given no token, Ray would write one into the home folder. It reads it once in a process.
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    os.environ.setdefault("RAY_AUTH_TOKEN", _TOKEN)
     with ray_folder() as environment, contextlib.ExitStack() as stack:
         if preload:
             stack.enter_context(preloading.fork_servers(preload, environment, cpus))

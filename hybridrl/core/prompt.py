@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class EncodedReply:
     """What a row has after its prompt, to be trained on. Its arrays are as an `Episode`'s."""
 
     messages: list[dict[str, Any]]
@@ -60,5 +60,5 @@ class Prompt:
     """The model's own marks around reasoning, as in `data.reasoning_marks`, if they are known."""
     template_args: Mapping[str, Any] = field(default_factory=dict)
     """The row's own `tools` and other arguments to the chat template."""
-    replies: Sequence[Reply] = ()
+    replies: Sequence[EncodedReply] = ()
     """Under `sft` one, and in a pair the chosen and then the rejected."""

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from hybridrl.core.config.recipe import Recipe
-from hybridrl.core.prompt import Prompt, Reply
+from hybridrl.core.prompt import EncodedReply, Prompt
 from hybridrl.tasks.data import Prompts, ReplyRules, check_files, load_prompts, understand_sources
 from hybridrl.tasks.data.column_report import ColumnReport
 from hybridrl.tasks.data.reply_tokens import branches_in
@@ -91,7 +91,7 @@ def _named(replies: Sequence[Shown]) -> Shown:
     return dict(zip(names, replies, strict=False))
 
 
-def _described(reply: Reply, tokenizer: Any) -> Shown:
+def _described(reply: EncodedReply, tokenizer: Any) -> Shown:
     """Describe each branch. A token that several share is trained, once, in the first of them."""
     mask, branches = reply.loss_mask.copy(), []
     for places in branches_in(reply):

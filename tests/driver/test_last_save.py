@@ -59,7 +59,7 @@ def test_an_error_after_the_update_costs_no_step(where, tiny_model, tmp_path, mo
             record = run.record
             run.record = lambda step, *rest: (fail_in_step_2(step), record(step, *rest))
         elif where == "the record":
-            run._display.step = lambda metrics, _: fail_in_step_2(metrics["step"])
+            run._display.step = lambda metrics, *_: fail_in_step_2(metrics["step"])
         else:
             run.roles["idle"].in_learn = fail_in_step_2
         loop(run)

@@ -59,7 +59,7 @@ def shows_rows(words):
         return
     rows = map(json.loads, output_of(*words).splitlines())
     if "algorithm.name=sft" in words:
-        ends = [row["branches"][0]["text"][-1] for row in rows]
+        ends = [row["completion"]["branches"][0]["text"][-1] for row in rows]
         assert len(ends) == 3 and all(end["trained"].endswith("</s>") for end in ends)
         return
     found = [(row["prompt"][-1]["content"], row["answer"]) for row in rows]

@@ -7,7 +7,7 @@ import pytest
 
 from hybridrl import InputError
 from hybridrl.algorithms.supervised import PairObjective, sigmoid
-from hybridrl.core.prompt import Prompt, Reply
+from hybridrl.core.prompt import EncodedReply, Prompt
 from hybridrl.core.run_files import json_line
 from hybridrl.outputs.monitoring.display import Display
 from hybridrl.outputs.monitoring.rollout_log import file_of, lines_of
@@ -15,6 +15,7 @@ from hybridrl.rollout.dataset import DatasetSource
 from hybridrl.rollout.replay import Replay
 from hybridrl.rollout.source import BatchSource, Position
 from hybridrl.tasks.data import Prompts
+from hybridrl.tasks.data.stream import PromptStream
 from tests.rollout.stand_ins import Cluster, prompts_of
 
 STEPS, PER_STEP = 4, 3
@@ -26,7 +27,7 @@ SCHEDULES = {
 
 
 class Rows(list):
-    epoch_size = STEPS * PER_STEP
+    epoch_size, at_most_an_epoch = STEPS * PER_STEP, PromptStream.at_most_an_epoch
 
 
 @pytest.fixture(params=[*SCHEDULES, "replay", "data set"])
@@ -46,7 +47,7 @@ def start(request, tmp_path):
     def data_set(position=Position()):  # noqa: B008
         def pair(index):
             sides = (np.array([index, last]) for last in (1, 2))
-            return [Reply([{"content": ""}], x, np.array([False, True])) for x in sides]
+            return [EncodedReply([{"content": ""}], x, np.array([False, True])) for x in sides]
 
         rows = Rows(Prompt([], replies=pair(index)) for index in range(STEPS * PER_STEP))
         sizes, objective = (PER_STEP, STEPS, position), PairObjective(sigmoid)

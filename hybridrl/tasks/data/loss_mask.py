@@ -15,7 +15,7 @@ import numpy as np
 
 from hybridrl.core.episode import chain
 from hybridrl.core.errors import InputError
-from hybridrl.core.prompt import Reply
+from hybridrl.core.prompt import EncodedReply
 from hybridrl.tasks.data.messages import Message, continued, without_tool_role
 from hybridrl.tasks.data.templates import (
     ASKED,
@@ -63,12 +63,12 @@ class ReplyEncoder:
         where: str,
         own_args: Mapping[str, Any],
         whole_chat: bool,
-    ) -> Reply:
+    ) -> EncodedReply:
         """Train the assistant's turns in `reply`, and with `whole_chat` those in `prompt` too."""
         turns = list(self._turns(prompt, reply, where, own_args, whole_chat))
         if not turns:
             tokens = np.array(self._whole([*prompt, *reply], where, own_args), np.int32)
-            return Reply(reply, tokens, np.zeros(len(tokens), bool))
+            return EncodedReply(reply, tokens, np.zeros(len(tokens), bool))
         tree, known = _Tree(), dict[str, list[int]]()
         for turn in turns:
             context = self._encode(turn.context, known)
@@ -84,7 +84,7 @@ class ReplyEncoder:
 
     def scored(
         self, prompt: list[Message], reply: list[Message], where: str, own_args: Mapping[str, Any]
-    ) -> Reply:
+    ) -> EncodedReply:
         """Give the chat as a reward model reads it, and one more token, which alone is trained.
 
         The trainer never feeds a last token, so the score is read at the chat's own last one.
@@ -98,7 +98,7 @@ class ReplyEncoder:
                 logging.WARNING,
             )
         mask = np.arange(len(tokens) + 1) == len(tokens)
-        return Reply(reply, np.array([*tokens, tokens[-1]], np.int32), mask)
+        return EncodedReply(reply, np.array([*tokens, tokens[-1]], np.int32), mask)
 
     def _whole(self, chat: list[Message], where: str, own_args: Mapping[str, Any]) -> list[int]:
         text = self._encoder.render(chat, where, {**own_args, **FINISHED}, may_continue=False)
@@ -350,10 +350,10 @@ class _Tree:
         self._tokens = np.concatenate([self._tokens, new[shared:]])
         self._mask = np.concatenate([self._mask, np.arange(shared, len(new)) >= len(context)])
 
-    def reply(self, messages: list[Message]) -> Reply:
+    def reply(self, messages: list[Message]) -> EncodedReply:
         forks = not np.array_equal(self._parents, chain(len(self._tokens)))
         parents = self._parents.astype(np.int32) if forks else None
-        return Reply(messages, self._tokens, self._mask, parents)
+        return EncodedReply(messages, self._tokens, self._mask, parents)
 
 
 def _after_question(

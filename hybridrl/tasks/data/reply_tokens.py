@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from hybridrl.core.episode import branches_of
-from hybridrl.core.prompt import Prompt, Reply
+from hybridrl.core.prompt import EncodedReply, Prompt
 from hybridrl.tasks.data.loss_mask import ReplyEncoder
 from hybridrl.tasks.data.messages import Message, continued
 from hybridrl.tasks.data.replies import last_turn
@@ -46,7 +46,7 @@ class RowEncoder:
     def end_tokens(self) -> frozenset[int]:
         return frozenset(self._replies.end_tokens)
 
-    def encode(self, prompt: Prompt, tokens: list[int], row: Row) -> list[Reply] | Flaw:
+    def encode(self, prompt: Prompt, tokens: list[int], row: Row) -> list[EncodedReply] | Flaw:
         """Return the row's replies, or why they cannot be used. `tokens` are the prompt's."""
         dialogue, where = row.dialogue, row.where
         assert dialogue
@@ -69,7 +69,9 @@ class RowEncoder:
         is_equal = len(replies) == 2 and np.array_equal(replies[0].tokens, replies[1].tokens)
         return EQUAL if is_equal else replies
 
-    def _encoded(self, prompt: Prompt, reply: list[Message], whole_chat: bool, where: str) -> Reply:
+    def _encoded(
+        self, prompt: Prompt, reply: list[Message], whole_chat: bool, where: str
+    ) -> EncodedReply:
         before, args = prompt.messages, prompt.template_args
         if self._objective == "sft":
             return self._replies.trained(before, reply, where, args, whole_chat)
@@ -80,12 +82,12 @@ class RowEncoder:
             before = continued(before, earlier)
         return replace(self._replies.trained(before, last, where, args, False), messages=reply)
 
-    def _flaw_of(self, reply: Reply) -> Flaw | None:
+    def _flaw_of(self, reply: EncodedReply) -> Flaw | None:
         if longest_branch(reply) > self.max_tokens:
             return self.too_long
         return None if reply.loss_mask.any() else UNTRAINED
 
-    def _has_vocabulary_of(self, logged: Reply) -> bool:
+    def _has_vocabulary_of(self, logged: EncodedReply) -> bool:
         """Tell whether the tokens that were sampled last spell the logged reply, for this model."""
         if logged.tokens.max() >= len(self._tokenizer):
             return False
@@ -95,7 +97,7 @@ class RowEncoder:
         # A reply may lack a stop string, or start with an opening that the prompt gave.
         return said in sampled or bool(unended and said.endswith(unended))
 
-    def _compare_prompts(self, tokens: list[int], logged: Reply, where: str) -> None:
+    def _compare_prompts(self, tokens: list[int], logged: EncodedReply, where: str) -> None:
         shown = logged.tokens[: logged.loss_mask.argmax()].tolist()
         if not self._has_warned and shown != tokens:
             self._has_warned = True
@@ -106,12 +108,12 @@ class RowEncoder:
             )
 
 
-def branches_in(reply: Reply) -> list[np.ndarray]:
+def branches_in(reply: EncodedReply) -> list[np.ndarray]:
     """Return the places of each branch's tokens."""
     return [np.arange(len(reply.tokens))] if reply.parents is None else branches_of(reply.parents)
 
 
-def longest_branch(reply: Reply) -> int:
+def longest_branch(reply: EncodedReply) -> int:
     return len(reply.tokens) if reply.parents is None else max(map(len, branches_in(reply)))
 
 

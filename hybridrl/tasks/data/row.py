@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from hybridrl.core.errors import InputError
-from hybridrl.core.prompt import Reply
+from hybridrl.core.prompt import EncodedReply
 from hybridrl.tasks.cells import parse_cell
 
 log = logging.getLogger("hybridrl")
@@ -40,7 +40,7 @@ class Dialogue:
     """The assistant's turns in the prompt are trained too."""
     is_trimmed: bool = False
     """Messages followed the assistant's last, and were removed."""
-    logged: Reply | None = None
+    logged: EncodedReply | None = None
     """The episode's tokens, if the row is from a run's log."""
     keeps_tokens: bool = False
     """Those tokens are trained, since the log's messages do not hold all that the model saw."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.errors import InputError
-from hybridrl.core.prompt import Prompt, Reply
+from hybridrl.core.prompt import EncodedReply, Prompt
 from hybridrl.tasks.data.messages import Message, to_messages
 from hybridrl.tasks.data.row import Dialogue, Row, Survey, is_blank, structure_in
 from hybridrl.tasks.reasoning import split_turn
@@ -105,7 +105,7 @@ def _dialogue_of(lines: list[dict[str, Any]], where: str) -> Dialogue:
     if not all(isinstance(x["role"], str) and isinstance(x["content"], str) for x in reply):
         raise ValueError("each of turns needs a role and a content")
     uses = {"turns" if first.get("turns") else "response": "completion"}
-    logged = Reply(reply, *_joined(lines))
+    logged = EncodedReply(reply, *_joined(lines))
     return Dialogue("prompt", prompt, [reply], uses, logged=logged, keeps_tokens=keeps_tokens)
 
 

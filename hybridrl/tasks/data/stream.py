@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from hybridrl.core.prompt import Prompt, Reply
+from hybridrl.core.prompt import EncodedReply, Prompt
 from hybridrl.tasks.data.reply_tokens import longest_branch
 from hybridrl.tasks.data.row import Row
 
@@ -88,16 +88,16 @@ class PromptStore:
         return self._content.digest()
 
 
-def _packed(reply: Reply) -> tuple[Any, bytes, bytes, bytes]:
+def _packed(reply: EncodedReply) -> tuple[Any, bytes, bytes, bytes]:
     parents = b"" if reply.parents is None else reply.parents.astype(np.int32).tobytes()
     mask = np.packbits(reply.loss_mask).tobytes()
     return reply.messages, reply.tokens.astype(np.int32).tobytes(), mask, parents
 
 
-def _unpacked(messages: Any, tokens: bytes, mask: bytes, parents: bytes) -> Reply:
+def _unpacked(messages: Any, tokens: bytes, mask: bytes, parents: bytes) -> EncodedReply:
     ids, tree = np.frombuffer(tokens, np.int32), np.frombuffer(parents, np.int32)
     loss_mask = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(ids)).view(bool)
-    return Reply(messages, ids, loss_mask, tree if parents else None)
+    return EncodedReply(messages, ids, loss_mask, tree if parents else None)
 
 
 def permutation(size: int, *seed: object) -> np.ndarray:
