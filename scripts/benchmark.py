@@ -29,6 +29,8 @@ import torch
 import transformers
 from benchmark_startup import install
 
+from hybridrl.backends.fsdp.matmul import matmul
+
 HERE = Path(__file__).resolve().parent
 GPU = torch.cuda.is_available()
 Figures = dict[str, float]
@@ -41,7 +43,7 @@ def matmul_peak() -> float:
     best = float("inf")
     for _ in range(12):
         start = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
+        float(matmul(matrix, matrix)[0, 0])
         best = min(best, time.perf_counter() - start)
     return 2 * size**3 / best
 

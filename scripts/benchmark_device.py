@@ -32,6 +32,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from hybridrl.backends import selection
 from hybridrl.backends.fsdp import head
+from hybridrl.backends.fsdp.matmul import matmul
 from hybridrl.backends.fsdp.model import ShardedModel
 from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.hf.meta_model import ModelSource
@@ -188,7 +189,7 @@ def matmul_flops_per_second(repeats: int) -> float:
     """Measure the device's peak, on products of large random matrices."""
     size, count = (8192, 20) if GPU else (512, 2)
     left, right, out = torch.randn(3, size, size, dtype=DTYPE, device=DEVICE)
-    timing = timed(lambda: [torch.mm(left, right, out=out) for _ in range(count)], repeats)
+    timing = timed(lambda: [matmul(left, right, out=out) for _ in range(count)], repeats)
     return 2 * size**3 * count / timing.seconds
 
 
