@@ -180,6 +180,11 @@ class Batch:
         """Repeat each row's value at all of its tokens: [rows] to [tokens]."""
         return values.repeat_interleave(self["length"])
 
+    def spread(self, values: Tensor) -> Tensor:
+        """Put values at sampled tokens, and 0 elsewhere: [sampled tokens, ...] to [tokens, ...]."""
+        mask = self["loss_mask"]
+        return values.new_zeros(len(mask), *values.shape[1:]).index_put_((mask,), values)
+
     def per_row(self, values: Tensor) -> Tensor:
         """Sum over each row's sampled tokens, in float64: [tokens] to [rows]."""
         sampled = values.double().where(self["loss_mask"], 0)

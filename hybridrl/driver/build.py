@@ -20,7 +20,6 @@ from hybridrl.core.config.algorithm import ON_PAIRS
 from hybridrl.core.microbatch import Objective
 from hybridrl.core.resolved import ResolvedConfig
 from hybridrl.core.sampling import SamplingParams
-from hybridrl.driver.models import unshared_ids
 from hybridrl.driver.named_code import algorithm_of, worker_of
 from hybridrl.driver.nodes import placement_specs
 from hybridrl.driver.planning.checks import engine_args
@@ -200,9 +199,8 @@ class Builder:
         if "reference" in sources:
             roles["reference"] = ReferenceGroup(*self._placed("reference"))
         if "teacher" in sources:
-            unshared = unshared_ids(recipe, sources, self._prepared.tokenizer)
             roles["teacher"] = TeacherGroup(
-                *self._placed("teacher"), unshared, recipe.teacher.top_k
+                *self._placed("teacher"), self._prepared.unshared_ids, recipe.teacher.top_k
             )
         if "reward_model" in sources:
             weight = recipe.reward_model.weight

@@ -77,13 +77,6 @@ def check_vocabularies(recipe: Recipe, sources: dict[str, ModelSource], tokenize
                 "id, or none, in the critic's vocabulary. The critic reads the policy's ids, so "
                 "start it from a model with the same tokenizer."
             )
-    if "teacher" in sources:
-        count = min(len(tokenizer), sources["policy"].config().get_text_config().vocab_size)
-        if ids := [i for i in unshared_ids(recipe, sources, tokenizer) if i < count]:
-            log.warning(
-                f"teacher.path: it lacks {len(ids)} of the student's added tokens, such as "
-                f"{tokenizer.decode(ids[:1])!r}. It reads past them, and teaches not to use them."
-            )
     if "reward_model" in sources:
         own = load_tokenizer(sources["reward_model"].tokenizer, trust, "reward_model.path")
         if not own.chat_template:
@@ -121,6 +114,11 @@ def unshared_ids(recipe: Recipe, sources: dict[str, ModelSource], tokenizer: Any
                 f"teacher.path: the student's chats use the token {ours[i]!r}, and the teacher's "
                 f"vocabulary does not have it at id {i}. {mend}"
             )
+    if ids := [i for i in sorted(unshared) if i < min(len(tokenizer), rows[0])]:
+        log.warning(
+            f"teacher.path: it lacks {len(ids)} of the student's added tokens, such as "
+            f"{tokenizer.decode(ids[:1])!r}. It reads past them, and teaches not to use them."
+        )
     return sorted(unshared)
 
 

@@ -46,6 +46,8 @@ class Preflight:
     tokenizer: Any
     tokenizer_folder: str
     stop_tokens: tuple[int, ...]
+    unshared_ids: list[int]
+    """The ids on which a teacher's vocabulary differs from the policy's."""
     prompts: Prompts
     longest_prompt: int
     """Among those to which the policy responds, or 0."""
@@ -76,6 +78,7 @@ def prepare(
     key = "model.tokenizer" if recipe.model.tokenizer else "model.path"
     tokenizer = load_tokenizer(folder, recipe.model.trust_remote_code, key)
     models.check_vocabularies(recipe, sources, tokenizer)
+    unshared_ids = models.unshared_ids(recipe, sources, tokenizer) if "teacher" in sources else []
     stop_tokens = models.stop_tokens(sources["policy"], tokenizer, recipe.rollout.stop_tokens)
     rows = sources["policy"].config().get_text_config().vocab_size
     check_fit(tokenizer, rows, stop_tokens, key)
@@ -128,6 +131,7 @@ def prepare(
         tokenizer=tokenizer,
         tokenizer_folder=folder,
         stop_tokens=stop_tokens,
+        unshared_ids=unshared_ids,
         prompts=prompts,
         longest_prompt=longest_prompt,
         examples=reward_checks.examples_of(sampled),

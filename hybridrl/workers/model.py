@@ -76,7 +76,7 @@ class ModelWorker(Worker):
         just before it. With `after`, it is the value once the token has been read. All ranks must
         call it together.
         """
-        return spread(batch, self._forward(batch, after).main)
+        return batch.spread(self._forward(batch, after).main)
 
     def rest(self) -> None:
         self.trainer.offload()
@@ -124,7 +124,7 @@ class TrainedWorker(ModelWorker):
         logprobs, _, kept_log_mass, *_ = self.trainer.forward(batch, sampling, False, should_stop)
         assert logprobs is not None and kept_log_mass is not None
         return stored(
-            batch, old_logprobs=spread(batch, logprobs), kept_log_mass=spread(batch, kept_log_mass)
+            batch, old_logprobs=batch.spread(logprobs), kept_log_mass=batch.spread(kept_log_mass)
         )
 
     def dry_run(self, prompt_tokens: int, new_tokens: int, group_size: int, groups: int) -> None:
@@ -237,9 +237,3 @@ def row_sums(model: WorkerGroup[Any], batch: Batch) -> Tensor:
 
 def _row_sums(worker: ModelWorker, batch: Batch) -> Batch:
     return batch.only().with_rows(sum=batch.per_row(worker.score_tokens(batch)))
-
-
-def spread(batch: Batch, values: Tensor) -> Tensor:
-    """Put values at sampled tokens, and 0 elsewhere: [sampled tokens, ...] to [tokens, ...]."""
-    mask = batch["loss_mask"]
-    return values.new_zeros(len(mask), *values.shape[1:]).index_put_((mask,), values)

@@ -15,7 +15,7 @@ from hybridrl.core.microbatch import CANDIDATES
 from hybridrl.core.sampling import SamplingParams
 from hybridrl.workers.context import Context
 from hybridrl.workers.custody import stored
-from hybridrl.workers.model import ModelWorker, spread
+from hybridrl.workers.model import ModelWorker
 from hybridrl.workers.role import Role
 
 _UNSHARED_LOGPROB = -20.0
@@ -45,7 +45,7 @@ class TeacherWorker(ModelWorker):
             absent = torch.isin(output.likeliest_ids, unshared_ids)
             fields[CANDIDATES] = output.likeliest_ids.masked_fill(absent, 0).int()
             fields["teacher_top_logprobs"] = output.candidate_logprobs.where(~absent, -torch.inf)
-        return stored(batch, **{name: spread(batch, values) for name, values in fields.items()})
+        return stored(batch, **{name: batch.spread(values) for name, values in fields.items()})
 
 
 class TeacherGroup(Role[TeacherWorker]):

@@ -40,7 +40,7 @@ def with_slopes(
         loss.sum().backward()
         count(statistics)
     slopes = {
-        name: torch.zeros(len(mask), *leaf.shape[1:]).index_put_((mask,), leaf.grad.float().cpu())
+        name: batch.spread(leaf.grad.float().cpu())
         for name, leaf in zip(SLOPES, leaves, strict=True)
         if leaf is not None and leaf.grad is not None
     }

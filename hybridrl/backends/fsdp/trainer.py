@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -210,8 +209,13 @@ class FsdpTrainer:
         """Run each micro-batch forward, and backward from the loss that `finish` returns."""
         model, stage, config = self.model, self.model.stage, self.config
         keeps_logits = "logits" in config.keeps and torch.is_grad_enabled()
-        head = OutputHead(sampling, config.tokens_per_head_chunk, self._head_kernels, keeps_logits)
-        head = replace(head, likeliest_ids=likeliest)
+        head = OutputHead(
+            sampling,
+            config.tokens_per_head_chunk,
+            self._head_kernels,
+            keeps_logits,
+            likeliest_ids=likeliest,
+        )
         if self._leaves_for_a_pass:
             self._leaves_for_a_pass.offload()
         model.offloader.onload(may_change=False)
