@@ -21,7 +21,7 @@ def main(words: Sequence[str]) -> int:
             signal.signal(number, signal.default_int_handler)
     try:
         if options.command == "pack":
-            pack.pack(options.folder, options.python_version)
+            pack.pack(options.folder, options.python_version, options.vllm)
             return 0
         stages = [each for each in STAGES if not options.stage or each.name in options.stage]
         results = Results(options.results)
@@ -40,10 +40,12 @@ def parser() -> argparse.ArgumentParser:
     add = commands.add_parser("pack", help="gather what a bare GPU host lacks").add_argument
     add("folder", type=Path, metavar="DIR")
     add("--python-version", default=bare_host.PYTHON_VERSION, help="the host's (%(default)s)")
+    add("--vllm", action="store_true", help="make a second pack: vLLM, for an H100 or H200")
 
     add = commands.add_parser("run", help="run the stages").add_argument
     names = [stage.name for stage in STAGES]
     add("folder", type=Path, metavar="DIR", nargs="?", help="a packed folder")
+    add("--vllm", type=Path, metavar="DIR", help="a folder from pack --vllm, beside the first")
     add("--cpu", action="store_true", help="rehearse at a tiny size, on an imitated bare host")
     add(
         "--stage",
@@ -78,6 +80,8 @@ def _environments(options: argparse.Namespace) -> list[Environment]:
         python = str(Path(python).absolute())
     venv = ROOT / ".venv/bin/python"
     ordinary = str(venv) if venv.exists() else sys.executable
+    if options.vllm and (options.cpu or not folder):
+        raise Refusal("--vllm needs a GPU and the first pack too: run DIR --vllm DIR.")
     if not (folder or options.cpu):
         return [Environment(python or ordinary, rehearsal=False)]
 
@@ -98,5 +102,6 @@ def _environments(options: argparse.Namespace) -> list[Environment]:
     if options.cpu:
         python = bare_host.imitate(python, cache / f"bare-{found}")
     compiled = cache / "compiled" if options.cpu else None  # On a GPU its time is a figure.
-    packed = Environment(python, options.cpu, pack.unpack(folder, cache), compiled)
+    sites = tuple(pack.unpack(each, cache) for each in (folder, options.vllm) if each)
+    packed = Environment(python, options.cpu, sites, compiled)
     return [packed, Environment(ordinary, options.cpu, compiled=compiled)]

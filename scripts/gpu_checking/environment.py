@@ -33,16 +33,16 @@ _PROBED = ("pytest", "torch", "transformers", "ray", "pydantic", "vllm", "datase
 class Environment:
     python: str
     rehearsal: bool
-    site: Path | None = None
+    sites: tuple[Path, ...] = ()
     """The unpacked packages, which come before the interpreter's own."""
     compiled: Path | None = None
     """Where `torch.compile` keeps its work between stages. Without it, each starts cold."""
 
     def variables(self) -> dict[str, str]:
         """Return the variables under which the checkout's code is the one that runs."""
-        inherited = None if self.site else os.environ.get("PYTHONPATH")
+        inherited = None if self.sites else os.environ.get("PYTHONPATH")
         as_on_a_gpu = Path(__file__).with_name("rehearsal") if self.rehearsal else None
-        paths = ROOT, ROOT / "scripts", as_on_a_gpu, self.site, inherited
+        paths = ROOT, ROOT / "scripts", as_on_a_gpu, *self.sites, inherited
         variables = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(str(each) for each in paths if each),
@@ -54,6 +54,8 @@ class Environment:
         }
         if self.rehearsal:  # Threads that spin while they wait make a busy machine crawl.
             variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_WAIT_POLICY": "PASSIVE"}
+        if self.sites:  # No pack has FlashInfer. Its sampler gives no log-probabilities anyway.
+            variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
         if self.compiled:
             variables["TORCHINDUCTOR_CACHE_DIR"] = str(self.compiled)
         return variables
@@ -73,7 +75,7 @@ class Environment:
         if done.returncode:
             raise Refusal(f"{done.stderr.strip()[-1500:]}\n{self.python} failed. {mend}")
         found = json.loads(done.stdout.splitlines()[-1])
-        return {"rehearsal": self.rehearsal, "packed": bool(self.site), **found}
+        return {"rehearsal": self.rehearsal, "packed": bool(self.sites), **found}
 
     def lack(self, stage: Stage) -> str | None:
         """Say what the stage needs that is absent here, and how to get it."""
@@ -83,7 +85,7 @@ class Environment:
                 return f"It needs {stage.gpus} GPUs, and there is {gpus}."
             return "PyTorch sees no GPU. Check nvidia-smi, or rehearse with --cpu."
         if missing := [name for name in ("pytest", *stage.packages) if name not in releases]:
-            packable = not (self.site or {"vllm", "torch", "pytest"} & set(missing))
+            packable = not (self.sites or {"vllm", "torch", "pytest"} & set(missing))
             other = ", or name a packed folder" if packable else ""
             return f"It needs {', '.join(missing)}. Run scripts/setup{other}."
         return None
