@@ -26,7 +26,7 @@ if sys.argv[1] == "gpu" and "torch" in found["releases"]:
     found["gpus"] = [torch.cuda.get_device_name(index) for index in range(count)]
 print(json.dumps(found))
 """
-_PROBED = ("pytest", "torch", "transformers", "ray", "pydantic", "vllm", "datasets")
+_PROBED = ("pytest", "torch", "transformers", "peft", "ray", "pydantic", "vllm", "datasets")
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ _RUNS = (*_DEVICE_CODE, "ray", "pydantic")
 STAGES = (
     Stage("main_job", "tests/gpu/test_main_job.py", 465, _RUNS),
     Stage("one_device", "tests/gpu/test_one_device.py", 420, _DEVICE_CODE, trains_outside_ray=True),
+    Stage("lora", "tests/backends/fsdp/test_lora.py", 180, (*_DEVICE_CODE, "peft")),
     Stage("runs", "tests/gpu/test_runs.py", 420, _RUNS),
     Stage(
         "layouts", "tests/backends/fsdp/test_layouts.py", 360, _DEVICE_CODE, trains_outside_ray=True

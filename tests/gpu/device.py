@@ -10,6 +10,9 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 IN_HALF = {} if ON_GPU else {"model.dtype": "bfloat16"}
 """A recipe's layer that has a CPU compute as a GPU does by default."""
 needs_cuda = pytest.mark.skipif(not ON_GPU, reason="needs a GPU's counters")
+on_each_device = pytest.mark.parametrize(
+    "device", [torch.device("cpu"), pytest.param(DEVICE, marks=pytest.mark.gpu)], ids=["cpu", "gpu"]
+)
 
 
 def in_a_process_group(device, function, *arguments):

@@ -42,11 +42,7 @@ from tests.backends.fsdp.cases import (
     weights_of,
 )
 from tests.backends.weight_sync.links import awkward_tensors, sent
-from tests.gpu.device import DEVICE, ON_GPU, in_a_process_group, needs_cuda
-
-on_each_device = pytest.mark.parametrize(
-    "device", [torch.device("cpu"), pytest.param(DEVICE, marks=pytest.mark.gpu)], ids=["cpu", "gpu"]
-)
+from tests.gpu.device import DEVICE, ON_GPU, in_a_process_group, needs_cuda, on_each_device
 
 
 def skip_before_ampere():

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import struct
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ import pytest
 from tests.runs import ROOT, wait_until
 
 with mock.patch.object(sys, "path", [str(ROOT / "scripts"), *sys.path]):
-    from gpu_checking import Refusal, command, pack
+    from gpu_checking import Refusal, command, hopper, pack
     from gpu_checking.environment import Environment
     from gpu_checking.results import Results
     from gpu_checking.runner import run_stages
@@ -188,7 +189,7 @@ def test_each_stage_is_short_and_together_they_hold_every_file_of_gpu_tests():
     files = {ROOT / each.tests.partition("::")[0] for each in STAGES}
     assert files == {
         *ROOT.glob("tests/gpu/test_*.py"),
-        ROOT / "tests/backends/fsdp/test_layouts.py",
+        *(ROOT / f"tests/backends/fsdp/test_{name}.py" for name in ("layouts", "lora")),
     }
 
 
@@ -213,12 +214,26 @@ def test_a_pack_unpacks_with_its_programs_and_the_checkouts_metadata(site, tmp_p
     pack.write_archive(site, tmp_path / "pack", "3.12")
     unpacked = pack.unpack(tmp_path / "pack", tmp_path / "cache")
     assert os.access(unpacked / "ray/raylet", os.X_OK) and not (unpacked / "ray/jars").exists()
-    variables = Environment(sys.executable, True, unpacked).variables()
+    variables = Environment(sys.executable, True, (unpacked,)).variables()
     code = "import hybridrl; print(hybridrl.__file__)"
     found = subprocess.check_output([sys.executable, "-S", "-c", code], env=variables, cwd=tmp_path)
     assert found.decode().strip() == str(ROOT / "hybridrl/__init__.py")
     (own,) = pack.metadata.distributions(name="hybridrl", path=[str(unpacked)])
     assert own.version and any(each.startswith("torch") for each in own.requires)
+
+
+def test_a_library_keeps_only_hoppers_machine_code(tmp_path):
+    def library(ampere, hopper_ptx):
+        entries = b"".join(
+            struct.pack("<H2xIQ12xI32x", kind, 64, len(code), architecture) + code
+            for kind, architecture, code in [(2, 80, ampere), (2, 90, b"kept"), (1, 90, hopper_ptx)]
+        )
+        binary = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
+        return b"host code".join([b"", binary, binary, b""])
+
+    (file := tmp_path / "kernels.so").write_bytes(library(b"ampere", b"text"))
+    hopper.blank_other_kernels(file)
+    assert file.read_bytes() == library(bytes(6), bytes(4))
 
 
 def test_a_pack_over_the_limit_is_refused(site, tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hybridrl.backends.fsdp import attention, probe, sharding
 from hybridrl.backends.fsdp.head import OutputHead
+from hybridrl.backends.fsdp.lora import add_before_rounding
 from hybridrl.backends.fsdp.matmul import speed_up_linears
 from hybridrl.backends.fsdp.mesh import all_reduce_max, mesh_of
 from hybridrl.backends.fsdp.norms import fuse_norms
@@ -82,6 +83,8 @@ class ShardedModel:
         """Process groups over which gradients must still be summed after FSDP, and of what."""
         self.tied: list[str] = []
         """The tensors that another stage holds too."""
+        if config.dtype != torch.float32:
+            add_before_rounding(self.module)
         self._divide()
         sharding.allocate(self.root, config.device)
         new_head = self._load(trainable)
