@@ -5,6 +5,8 @@
   a  4 prompts x 8 samples x 128 tokens, with rewards that differ in every group
   b  as a, with equal rewards in half of the groups
   c  as a, with prompts of about 1,000 tokens
+  d  the pictures of examples/grpo_pictures.py, with 8 tokens and a frozen tower. It needs
+     --model HuggingFaceTB/SmolVLM-256M-Instruct, and both sides see one tile.
 
 Five timed steps are spread over the rounds. In each round, every side starts anew, warms up on
 greetings, and takes that round's steps. Every other round has the sides in reverse order. A side
@@ -17,6 +19,8 @@ import argparse
 import contextlib
 import json
 import os
+import runpy
+import shutil
 import statistics
 import sys
 import tempfile
@@ -30,6 +34,8 @@ import transformers
 from benchmark_startup import install
 
 from hybridrl.backends.fsdp.matmul import matmul
+from hybridrl.backends.hf.meta_model import find_source
+from hybridrl.backends.hf.vision import vision_of
 
 HERE = Path(__file__).resolve().parent
 GPU = torch.cuda.is_available()
@@ -74,6 +80,22 @@ def write_prompts(
                 json.dumps({"prompt": [{"role": "user", "content": text}], "flat": flat}), file=file
             )
     return [length(text) for text in texts]
+
+
+def write_pictures(options: argparse.Namespace, steps: range, folder: Path) -> list[int]:
+    """Write the pictures of `steps`, after a step of others to warm up on, and bound the model."""
+    example = runpy.run_path(str(HERE.parent / "examples/grpo_pictures.py"))
+    rows = example["pictures"]((len(steps) + 1) * options.prompts, seed=steps.start)
+    with (folder / "rows.jsonl").open("w") as file:
+        for number, row in enumerate(rows):
+            row["images"][0].save(path := folder / f"{number}.png")
+            prompt = [{"role": "user", "content": row["prompt"].removeprefix("<image>")}]
+            print(json.dumps({"prompt": prompt, "image": str(path), "flat": False}), file=file)
+    source = find_source(options.model, "--model", False)
+    shutil.copytree(source.folder, folder / "model")
+    pixels = example["SETTINGS"]["data.max_image_pixels"]
+    vision_of(source.config(), source.folder, pixels, False).save_bound(folder / "model")
+    return [128] * (len(rows) - options.prompts)  # Each has fewer tokens.
 
 
 def watch(command: list[Any], folder: Path) -> dict[str, float]:
@@ -161,7 +183,7 @@ def main() -> None:
     )
     parser.add_argument("gsm8k", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--workloads", nargs="+", default=list("abc"), choices=list("abc"))
+    parser.add_argument("--workloads", nargs="+", default=list("abc"), choices=list("abcd"))
     parser.add_argument("--sides", nargs="+", default=["hybridrl", "trl", "trl-vllm"])
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=5, help="fewer save the time of starting")
@@ -174,7 +196,7 @@ def main() -> None:
         options.model = str(Path(options.model).resolve())
 
     with torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(options.model)
+        config = transformers.AutoConfig.from_pretrained(options.model).get_text_config()
         weights = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     peak = matmul_peak()
     print(f"Matmul peak: {peak / 1e9:.0f} GFLOP/s. Each figure is a median, with its range.")
@@ -184,11 +206,16 @@ def main() -> None:
         count = min(options.rounds, options.steps)
         for number in range(count):
             steps = range(*(options.steps * n // count for n in (number, number + 1)))
-            with tempfile.NamedTemporaryFile(suffix=".jsonl") as data:
-                lengths = write_prompts(options, workload, steps, Path(data.name))
+            with tempfile.TemporaryDirectory() as folder:
+                data = Path(folder, "rows.jsonl")
                 job = {name: getattr(options, name) for name in ("model", "prompts", "new_tokens")}
-                job |= {"data": data.name, "group_size": 8, "microbatch": microbatch}
-                job |= {"length": max(lengths) + options.new_tokens, "steps": len(steps)}
+                if workload == "d":
+                    lengths = write_pictures(options, steps, Path(folder))
+                    job |= {"model": f"{folder}/model", "new_tokens": 8}
+                else:
+                    lengths = write_prompts(options, workload, steps, data)
+                job |= {"data": str(data), "group_size": 8, "microbatch": microbatch}
+                job |= {"length": max(lengths) + job["new_tokens"], "steps": len(steps)}
                 for side in options.sides[:: -1 if number % 2 else 1]:
                     result = measure(side, job, options.set)
                     for index, step in enumerate(result["steps"]):
@@ -198,7 +225,8 @@ def main() -> None:
                         flops = (
                             (5 if workload == "b" else 8) * weights * (found["tokens"] + prompts)
                         )
-                        found["% of the matmul peak"] = 100 * flops / found["step, s"] / peak
+                        if workload != "d":
+                            found["% of the matmul peak"] = 100 * flops / found["step, s"] / peak
                         rounds[side].append(found)
                         said = f"({workload}) {steps[index] + 1}, {side}: {json.dumps(found)}"
                         print(said, file=sys.stderr)

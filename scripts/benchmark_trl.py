@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import sys
 import time
@@ -113,7 +114,12 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
             step["time/train"] = step["time/step"] - step["time/generate"]
 
     data = datasets.Dataset.from_list(rows)
-    Timed(job["model"], rewards, config, train_dataset=data, callbacks=[Clock()]).train()
+    if "image" in data.column_names:
+        data = data.cast_column("image", datasets.Image())
+    trainer = Timed(job["model"], rewards, config, train_dataset=data, callbacks=[Clock()])
+    for name, parameter in trainer.model.named_parameters():
+        parameter.requires_grad_(not re.search("vision_model|connector", name))  # As on our side.
+    trainer.train()
     on_device = torch.cuda.max_memory_allocated() if gpu else None
     return {"steps": steps[1:], "first_step_began": steps[0]["began"], "device_bytes": on_device}
 

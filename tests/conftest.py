@@ -81,6 +81,26 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """A function from `seeing.save_model`'s settings to a folder, made once."""
+
+    @functools.cache
+    def folder(family="Qwen3-VL", **settings):
+        from tests import seeing
+
+        return seeing.save_model(tmp_path_factory.mktemp("vision"), family, **settings)
+
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def images_are_cached_apart(tmp_path_factory):
+    os.environ["HF_ASSETS_CACHE"] = folder = str(tmp_path_factory.mktemp("assets"))
+    with mock.patch("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", folder):
+        yield
+
+
+@pytest.fixture(scope="session")
 def trl():
     """TRL would import vLLM, which patches PyTorch and leaves a false Triton for later tests."""
     trl = pytest.importorskip("trl")

@@ -24,3 +24,11 @@ def sometimes_unscored(response):
 
 def broken(response):
     raise ZeroDivisionError("the judge is out")
+
+
+def total_width(images):
+    return sum(image.width for image in images)
+
+
+def widths_as_in_trl(completions, images, **kwargs):
+    return [total_width(each) for each in images]

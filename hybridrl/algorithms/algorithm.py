@@ -15,11 +15,12 @@ from torch import Tensor
 from hybridrl.algorithms import objectives
 from hybridrl.algorithms.distillation import DistillationObjective, with_teachers_term
 from hybridrl.core import plugins
-from hybridrl.core.batch import Batch, Deferred, has_routes
+from hybridrl.core.batch import Batch, Deferred, has_input
 from hybridrl.core.config.algorithm import AlgorithmSettings, TeacherSettings
 from hybridrl.core.errors import RunError
 from hybridrl.core.failures import failed, with_failures_last
 from hybridrl.core.microbatch import Objective
+from hybridrl.core.routes import ROUTES
 from hybridrl.core.sampling import SamplingParams
 
 _LOSSES = {"clipped": objectives.clipped, "gspo": objectives.gspo, "cispo": objectives.cispo}
@@ -384,7 +385,7 @@ def _current_tokens(batch: Batch, step: int) -> Deferred:
     After a weight sync the engine routes a response's earlier tokens anew, and the trainer replays
     the routes that they were sampled with. So the two read another context.
     """
-    whole_rows, counts = has_routes(batch), None
+    whole_rows, counts = has_input(batch, ROUTES), None
     if (versions := batch.summary("versions")) is not None:
         counts = [
             0

@@ -19,6 +19,7 @@ import torch
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.weight_sync.protocol import WeightStream
 from hybridrl.core.errors import InputError, RunError
+from hybridrl.core.images import ImageSpan
 from hybridrl.core.processes import waiting_for
 from hybridrl.core.sampling import SamplingParams
 
@@ -48,6 +49,10 @@ class EngineSettings:
     engine_args: Mapping[str, Any] = field(default_factory=dict)
     """The user's further arguments for the engine's library."""
 
+    @property
+    def never_sampled(self) -> tuple[int, ...]:
+        return self.source.vision.never_sampled if self.source.vision else ()
+
 
 @dataclass(frozen=True)
 class Request:
@@ -59,6 +64,7 @@ class Request:
     stop_strings: tuple[str, ...] = ()
     routes_from: int | None = 0
     """The place of the first token whose experts are wanted, or None if none's are."""
+    images: Sequence[ImageSpan] = ()
 
 
 @dataclass(frozen=True)

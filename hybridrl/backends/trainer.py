@@ -22,7 +22,7 @@ ShouldStop = Callable[[], bool] | None
 
 @dataclass(frozen=True)
 class RuntimeConfig:
-    """How a model runs. Only `dtype`, `seed` and `replays_routes` change what it computes."""
+    """How a model runs. Only `dtype`, `seed`, routes and placeholders change what it computes."""
 
     device: torch.device
     dtype: torch.dtype = torch.float32
@@ -37,6 +37,8 @@ class RuntimeConfig:
     compile: bool = False
     replays_routes: bool = False
     """Whether a mixture of experts takes the experts that a batch records for its tokens."""
+    masks_placeholders: bool = False
+    """Whether the head leaves out the ids that stand for images, as the engines do."""
     layout: ParallelDims = field(default_factory=ParallelDims)
     collective_timeout_s: float = 1800.0
     """How long a collective within one of the layout's groups waits for the other ranks."""

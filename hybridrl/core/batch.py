@@ -20,6 +20,7 @@ from hybridrl.core.episode import (
     or_zeros,
     shape_of,
 )
+from hybridrl.core.images import IMAGES, ImageSpan
 from hybridrl.core.routes import ROUTES
 
 _NUMPY_DTYPES = {torch.bool, torch.int32, torch.int64, torch.float32, torch.float64}
@@ -238,18 +239,28 @@ class Batch:
                 raise ValueError(f"'{name}' belongs to rows of other lengths.")
 
 
-def has_routes(batch: Batch) -> bool:
-    return "model_inputs" in batch and any(ROUTES in x for x in batch.abridged("model_inputs"))
+def has_input(batch: Batch, name: str) -> bool:
+    return "model_inputs" in batch and any(name in x for x in batch.abridged("model_inputs"))
+
+
+def images_of(batch: Batch) -> list[Sequence[ImageSpan]]:
+    if not has_input(batch, IMAGES):
+        return [()] * len(batch)
+    return [each.get(IMAGES, ()) for each in batch["model_inputs"]]
 
 
 def without_routes(batch: Batch) -> Batch:
     """Drop the routes, for a model that did not sample the batch and so chooses its own experts."""
-    if not has_routes(batch):
+    if not has_input(batch, ROUTES):
         return batch
     if all(each.keys() <= {ROUTES} for each in batch.abridged("model_inputs")):
         return batch.without("model_inputs")
-    rest = [{k: v for k, v in each.items() if k != ROUTES} for each in batch["model_inputs"]]
-    return batch.with_rows(model_inputs=rest)
+    names = [dict.fromkeys(each.keys() - {ROUTES}) for each in batch.abridged("model_inputs")]
+    return batch.with_rows(model_inputs=Deferred(batch.only("model_inputs"), _unrouted, names))
+
+
+def _unrouted(batch: Batch) -> list[dict[str, Any]]:
+    return [{k: v for k, v in each.items() if k != ROUTES} for each in batch["model_inputs"]]
 
 
 def header_fields(episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -2,12 +2,14 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from hybridrl.core.images import IMAGES, ImageSpan, as_inputs
 
 _DTYPES = {"tokens": np.int32, "loss_mask": np.bool_, "logprobs": np.float32, "versions": np.int32}
 
@@ -153,6 +155,14 @@ class Episode:
     def parents(self) -> np.ndarray:
         return self.arrays["parents"] if "parents" in self.arrays else chain(self.length)
 
+    @property
+    def images(self) -> Sequence[ImageSpan]:
+        return self.model_inputs.get(IMAGES, ())
+
+    def add_images(self, spans: Iterable[ImageSpan]) -> None:
+        """Say which images some of the tokens stand for. Those that it has already are skipped."""
+        self.model_inputs |= as_inputs(dict.fromkeys([*self.images, *spans]))
+
     def body(self) -> dict[str, Any]:
         """Return the arrays and the bulky fields, by name."""
         return self.arrays | {name: getattr(self, name) for name in BULKY_FIELDS}
@@ -199,7 +209,7 @@ class Episode:
 
     def restart(self, tokens: ArrayLike) -> None:
         """Replace all tokens by another prompt."""
-        self.arrays = Episode.of(tokens).arrays
+        self.arrays, self.model_inputs = Episode.of(tokens).arrays, {}
         self._update_header()
 
     def branches(self) -> list[np.ndarray]:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import numpy as np
 
+    from hybridrl.core.images import ImageRef, ImageSpan
+
 
 @dataclass(frozen=True, slots=True)
 class EncodedReply:
@@ -19,6 +21,7 @@ class EncodedReply:
     loss_mask: "np.ndarray"
     parents: "np.ndarray | None" = None
     """Only where the template rewrites earlier turns, so that the tokens form a tree."""
+    images: Sequence["ImageSpan"] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,3 +65,9 @@ class Prompt:
     """The row's own `tools` and other arguments to the chat template."""
     replies: Sequence[EncodedReply] = ()
     """Under `sft` one, and in a pair the chosen and then the rejected."""
+    images: Sequence["ImageSpan"] = ()
+    """The images that the messages mark, with their places among `tokens`."""
+
+    @property
+    def images_by_mark(self) -> dict[str, "ImageRef"]:
+        return {span.image.mark: span.image for span in self.images}

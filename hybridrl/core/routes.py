@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hybridrl.core.episode import Episode
+from hybridrl.core.images import keyed
 
 ROUTES = "routes"
 
@@ -50,6 +51,6 @@ def share_prompt_routes(group: Sequence[Episode]) -> None:
     for episode in group:
         runs, shared = episode.model_inputs.get(ROUTES, {}), int(episode.loss_mask.argmax()) - 1
         if 0 < shared < len(first := runs.get(0, ())):
-            key = episode.version_range[0], episode.tokens[:shared].tobytes()
+            key = episode.version_range[0], keyed(episode.tokens, episode.images)[:shared].tobytes()
             runs[0] = firsts.setdefault(key, first[:shared].copy())
             runs[shared] = first[shared:].copy()

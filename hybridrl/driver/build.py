@@ -74,6 +74,7 @@ class Builder:
             trust_remote_code=self._recipe.model.trust_remote_code,
             timeout_s=1e6 if cluster.debug else 2 * cluster.timeout_s + 60,
             routing_replay=self._recipe.train.routing_replay and not self._recipe.is_supervised,
+            masks_placeholders=not self._recipe.is_supervised,
         )
         self._all = pool
 

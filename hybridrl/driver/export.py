@@ -21,6 +21,7 @@ from hybridrl.core.config.recipe import Recipe, StoredRecipe, TrackingSettings
 from hybridrl.core.errors import InputError
 from hybridrl.core.processes import die_with_parent, in_background
 from hybridrl.driver import export_defaults, models
+from hybridrl.driver.seeing import possible_vision
 from hybridrl.outputs.checkpoints.export import export
 from hybridrl.outputs.checkpoints.publishing import Mirror, export_to_run, exported_files
 from hybridrl.outputs.checkpoints.store import CheckpointStore, Manifest
@@ -37,7 +38,7 @@ _LOOK_EVERY_S = 10.0
 _LOG = Path(run_files.LOGS, "push.log")
 _EXPORTED = {
     "algorithm": ("name",),
-    "data": ("chat_template", "system_prompt", "prompt_template"),
+    "data": ("chat_template", "system_prompt", "prompt_template", "max_image_pixels"),
     "rollout": ("temperature", "top_p", "top_k", "stop_strings", "stop_tokens", "max_new_tokens"),
 }
 """The settings that an export records. The others may name files and code that are gone."""
@@ -103,7 +104,11 @@ def _write(
         defaults = export_defaults.template_defaults(tokenizer, data)
     template = read_chat_template(data.chat_template) or tokenizer.chat_template
     tokenizer.chat_template = export_defaults.with_defaults(template, defaults)
-    source = replace(source, long_rope=manifest.long_rope)
+    # A frozen tower is copied from the initial model, as are all tensors that were not trained.
+    possible = possible_vision(recipe, source)
+    vision = None if isinstance(possible, str) else possible
+    trained = vision if vision and vision.is_trained else None
+    source = replace(source, long_rope=manifest.long_rope, vision=trained)
     adapter_of = recipe.model.path if adapter else None
     endings = manifest.stop_tokens or models.stop_tokens(
         source, tokenizer, recipe.rollout.stop_tokens
@@ -112,6 +117,8 @@ def _write(
         tokenizer = copy.deepcopy(tokenizer)  # A shallow copy shares its special tokens.
         tokenizer.pad_token = export_defaults.classifier_pad_token(tokenizer, source, endings)
     export(checkpoint, source, tokenizer, folder, adapter_of, manifest.computed_in, dtype)
+    if vision and vision.max_pixels:
+        vision.save_bound(folder)
     if source.head == "tokens":
         export_defaults.write_generation_config(folder, source, recipe, endings)
     export_defaults.write_model_card(folder, recipe, adapter)

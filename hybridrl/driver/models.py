@@ -18,8 +18,10 @@ from hybridrl.backends.hf.lora import Lora, check_targets
 from hybridrl.backends.hf.meta_model import ModelSource, build_meta_model, find_source
 from hybridrl.backends.hf.names import sort_unused
 from hybridrl.backends.hf.tokenizer import load_tokenizer
+from hybridrl.backends.hf.vision import Vision
 from hybridrl.core.config.recipe import ModelSettings, Recipe, roles_of
 from hybridrl.core.errors import InputError
+from hybridrl.driver.seeing import seeing
 from hybridrl.tasks.data.templates import read_chat_template
 
 log = logging.getLogger(__name__)
@@ -34,13 +36,14 @@ def policy_source(model: ModelSettings, weights: bool) -> ModelSource:
     return dataclasses.replace(found, lora=lora)
 
 
-def sources_of(recipe: Recipe, weights: bool) -> dict[str, ModelSource]:
+def sources_of(recipe: Recipe, weights: bool, vision: Vision | str = "") -> dict[str, ModelSource]:
     """Find the model of the policy and of each built-in role. Without `weights`, only configs."""
     sources = {"policy": policy_source(recipe.model, weights)}
     if recipe.algorithm.name == "reward_model":
         sources["policy"] = dataclasses.replace(sources["policy"], head="score")
         _check_score_head(sources["policy"], "model", weights)
     plain = dataclasses.replace(sources["policy"], lora=None)
+    own: dict[str, str] = {}
     for role in roles_of(recipe):
         path = getattr(getattr(recipe, role), "path", None)
         key, trust = f"{role}.path", plain.trust_remote_code
@@ -49,10 +52,12 @@ def sources_of(recipe: Recipe, weights: bool) -> dict[str, ModelSource]:
         sources[role] = dataclasses.replace(found, head=head)
         if head == "score":
             _check_score_head(sources[role], role, weights)
-        if path and weights:
-            _report_unused(sources[role], key)
+        own |= {key: role} if path else {}
+    sources = seeing(sources, vision)
+    for key, role in own.items() if weights else ():
+        _report_unused(sources[role], key)
     if weights:
-        _report_unused(plain, "model.path")
+        _report_unused(dataclasses.replace(sources["policy"], lora=None), "model.path")
     return sources
 
 

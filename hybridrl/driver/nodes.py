@@ -1,4 +1,4 @@
-"""Placing a run's roles on nodes, and checking that every node has the folder and the models."""
+"""Placing a run's roles on nodes, and checking that each has the folder, models and images."""
 
 import contextlib
 import logging
@@ -54,6 +54,7 @@ def pool_for(
             if recipe.run.dir and not recipe.checkpoint.url:
                 _check_shared(pool, recipe.run.dir)
             _distribute_models(pool, prepared.sources, prepared.tokenizer_folder)
+            _check_images(pool, [str(each.source) for each in prepared.prompts.images])
         yield pool
 
 
@@ -83,6 +84,16 @@ def _check_shared(pool: ResourcePool, folder: str) -> None:
             f"run.dir: {folder} is not shared with {', '.join(apart)}, so no checkpoint would be "
             "complete. Use a disk that all nodes mount at that path, or set checkpoint.url."
         )
+
+
+def _check_images(pool: ResourcePool, paths: list[str]) -> None:
+    for path in paths:
+        seen = pool.run_on_other_nodes(partial(os.access, path, os.R_OK))
+        if apart := [node for node, visible in seen.items() if not visible]:
+            raise InputError(
+                f"data: the image {path} is not on {', '.join(apart)}. Keep the images on a disk "
+                "that all nodes mount, and point HF_ASSETS_CACHE there for those inside data files."
+            )
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import logging
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.hf.shape import context_of
@@ -20,6 +20,7 @@ from hybridrl.driver import models, reward_checks
 from hybridrl.driver.named_code import check_names, own_roles
 from hybridrl.driver.planning import Hardware, Plan, make_plan
 from hybridrl.driver.planning.checks import allowed_engines
+from hybridrl.driver.seeing import chosen_vision, possible_vision, seeing
 from hybridrl.outputs.monitoring.rollout_log import file_of, read_rollouts
 from hybridrl.outputs.monitoring.statistics import summarise
 from hybridrl.outputs.run_dir import Record
@@ -92,6 +93,13 @@ def prepare(
     encoder = agent_loop.chat if agent_loop else None
     prompts = _load(recipe, sources["policy"], tokenizer, encoder, frozen, first_rules)
     stop_tokens = tuple(sorted({*stop_tokens, *prompts.end_tokens}))
+    steps, replayed = _steps_of(recipe, prompts), _Replayed()
+    if recipe.rollout.replay:
+        replayed = _check_replay(Path(recipe.rollout.replay), steps, sources["policy"])
+    vision = chosen_vision(recipe, sources, bool(prompts.images) or replayed.has_images)
+    sources = seeing(sources, vision)
+    if encoder:
+        encoder.vision = vision
     _check_embedded(prompts, tokenizer, rows)
     if recipe.is_supervised:
         _report_columns(replace(prompts, eval={}) if recipe.generates else prompts)
@@ -106,10 +114,8 @@ def prepare(
     lengths = [len(prompt.tokens) for prompt in itertools.chain(*sampled.eval.values())]
     lengths += [sampled.train.longest_tokens] if sampled.train else []
     steps = _steps_of(recipe, prompts)
-    if recipe.rollout.replay:
-        lengths.append(_check_replay(Path(recipe.rollout.replay), steps, sources["policy"]))
     _check_best_metric(recipe, prompts)
-    longest_prompt = max(lengths, default=0)
+    longest_prompt = max([*lengths, replayed.longest_prompt])
     plan = _plan(recipe, sources, longest_prompt, prompts.longest_row, hardware, frozen)
     _check_runnable(plan)
     if agent:
@@ -117,7 +123,7 @@ def prepare(
     if recipe.scoring.proof and recipe.generates:
         proved = replace(sampled, train=None) if frozen else sampled
         reward_checks.prove(recipe, scorer, proved, first_rules)
-    sources = models.sources_of(recipe, weights=True)
+    sources = models.sources_of(recipe, True, vision)
     fingerprints = {
         "model" if role == "policy" else role: models.fingerprint(source)
         for role, source in sources.items()
@@ -184,6 +190,7 @@ def _load(
         overlap="keep" if frozen else "remove_some" if gives_rewards else "remove",
         first_rules=first_rules,
         replies=replies,
+        vision=possible_vision(recipe, policy),
     )
 
 
@@ -253,7 +260,8 @@ def with_next_engine(prepared: Preflight, error: UnsuitedEngineError) -> Preflig
 def plan_without_data(recipe: Recipe) -> Plan:
     check_names(recipe)
     allowed_engines(recipe.rollout)
-    return _plan(recipe, models.sources_of(recipe, weights=False), None)
+    sources = models.sources_of(recipe, weights=False)
+    return _plan(recipe, seeing(sources, chosen_vision(recipe, sources, False)), None)
 
 
 def _plan(
@@ -308,9 +316,13 @@ def _check_best_metric(recipe: Recipe, prompts: Prompts) -> None:
         raise InputError(f"checkpoint.best: no evaluation gives {best}. {fix}")
 
 
-def _check_replay(folder: Path, steps: int, policy: ModelSource) -> int:
-    """Check the logs to replay, and return the length of their longest prompt."""
-    size, longest = policy.config().get_text_config().vocab_size, 0
+class _Replayed(NamedTuple):
+    longest_prompt: int = 0
+    has_images: bool = False
+
+
+def _check_replay(folder: Path, steps: int, policy: ModelSource) -> _Replayed:
+    size, longest, images = policy.config().get_text_config().vocab_size, 0, set()
     for step in range(1, steps + 1):
         if not file_of(folder, step).exists():
             raise InputError(
@@ -321,4 +333,5 @@ def _check_replay(folder: Path, steps: int, policy: ModelSource) -> int:
             if episode.tokens.max() >= size:
                 raise InputError(f"rollout.replay: step {step} is from another model's vocabulary.")
             longest = max(longest, int(episode.loss_mask.argmax()))
-    return longest
+            images |= {x.image for x in episode.images if x.image in images or x.image.data()}
+    return _Replayed(longest, bool(images))

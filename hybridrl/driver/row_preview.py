@@ -66,6 +66,7 @@ def _loaded(recipe: Recipe) -> tuple[Prompts, Any]:
     from hybridrl.backends.hf.shape import context_of
     from hybridrl.backends.hf.tokenizer import load_tokenizer
     from hybridrl.driver import models
+    from hybridrl.driver.seeing import possible_vision
     from hybridrl.tasks.environments.agent_loop import AgentLoop
 
     model, data, environment = recipe.model, recipe.data, recipe.environment
@@ -83,7 +84,10 @@ def _loaded(recipe: Recipe) -> tuple[Prompts, Any]:
             data.max_prompt_tokens if recipe.limits_prompts else None,
             recipe.generates,
         )
-    return load_prompts(data, tokenizer, recipe.run.seed, True, encoder, replies=rules), tokenizer
+    seed, vision = recipe.run.seed, possible_vision(recipe, policy)
+    return load_prompts(
+        data, tokenizer, seed, True, encoder, replies=rules, vision=vision
+    ), tokenizer
 
 
 def _named(replies: Sequence[Shown]) -> Shown:

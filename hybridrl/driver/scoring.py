@@ -22,6 +22,7 @@ from hybridrl.core.config.secrets import with_variables
 from hybridrl.core.config.section import Section
 from hybridrl.core.errors import InputError
 from hybridrl.core.failures import failed, with_failures_last
+from hybridrl.core.images import ImageSpan, marks_in
 from hybridrl.core.plugins import name_of
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.run_files import json_rows
@@ -271,6 +272,9 @@ def _logged_prompt(
         reasoning_marks=data.reasoning_marks or _logged_marks(context),
         id=values["row_id"],
         prompt_was_text=context.get("prompt_was_text", False),
+        images=[*map(ImageSpan.of_log, values.get("images", ()))][
+            : len(marks_in(values["prompt"]))
+        ],
     )
 
 

@@ -38,9 +38,9 @@ class RolloutGroup:
         """
         self.prompt, self.step, self.version = prompt, step, version
         tokens = [int(token) for token in prompt.tokens]
-        routes_from = 0 if is_trained else None
+        rest = params, (), 0 if is_trained else None, prompt.images
         self.requests = [
-            Request(f"{own:x}", tokens, params.max_new_tokens, own, params, (), routes_from)
+            Request(f"{own:x}", tokens, params.max_new_tokens, own, *rest)
             for own in (seed_of(*seed, number) for number in range(params.n))
         ]
         self.episodes: dict[str, Episode] = {}

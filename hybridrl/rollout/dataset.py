@@ -10,6 +10,7 @@ from hybridrl.algorithms.supervised import CrossEntropyObjective, PairObjective
 from hybridrl.core.batch import Batch
 from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
+from hybridrl.core.images import as_inputs
 from hybridrl.core.prompt import Prompt
 from hybridrl.outputs.monitoring.display import Display
 from hybridrl.outputs.monitoring.metrics import dataset_metrics, log_held_out
@@ -139,6 +140,7 @@ def batch_of(rows: Sequence[Prompt], step: int = 0) -> Batch:
             reply.tokens,
             reply.loss_mask,
             parents=reply.parents,
+            model_inputs=as_inputs(reply.images),
             group=group,
             step=step,
             source=row.source,

@@ -12,8 +12,9 @@ import torch
 
 from hybridrl.cluster.group import WorkerGroup
 from hybridrl.core import run_files
-from hybridrl.core.batch import Batch
+from hybridrl.core.batch import Batch, images_of
 from hybridrl.core.errors import RunError, StopRequested
+from hybridrl.core.images import keyed
 from hybridrl.outputs.monitoring.display import Display
 from hybridrl.outputs.ownership import OwnFiles
 from hybridrl.outputs.storage import StorageError
@@ -25,7 +26,7 @@ _ENTRY = np.dtype([("key", "<u8"), ("sum", "<f8")])
 
 
 class ReferenceSums:
-    """Keeps the sums by a hash of the model and the tokens, and in the run's folder if it has one.
+    """Keeps the sums by a hash of model, tokens and images, and in the run's folder if it has one.
 
     Packing changes a sum's last digits. So a row is always computed in the first batch that has
     it, and a run that has lost the file gets the same bits again.
@@ -81,8 +82,11 @@ class ReferenceSums:
         return {"time/reference": took_s} if took_s else {}
 
     def _keys(self, batch: Batch) -> list[int]:
-        rows = zip(batch.split("tokens"), batch.split("loss_mask"), strict=True)
-        texts = (self._model + x.numpy().tobytes() + mask.numpy().tobytes() for x, mask in rows)
+        rows = zip(batch.split("tokens"), images_of(batch), batch.split("loss_mask"), strict=True)
+        texts = (
+            self._model + keyed(tokens.numpy(), images).tobytes() + mask.numpy().tobytes()
+            for tokens, images, mask in rows
+        )
         return [int.from_bytes(hashlib.blake2b(each, digest_size=8).digest()) for each in texts]
 
     def _save(self) -> None:

@@ -18,3 +18,4 @@ class Context:
     trust_remote_code: bool
     timeout_s: float
     routing_replay: bool = False
+    masks_placeholders: bool = False

@@ -25,6 +25,7 @@ from hybridrl.cluster.group import Pending, WorkerGroup
 from hybridrl.cluster.object_store import Handle
 from hybridrl.cluster.worker import Worker
 from hybridrl.core.episode import Episode
+from hybridrl.core.images import as_inputs
 from hybridrl.core.processes import working_frame
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.routes import add_routes, routed_tokens
@@ -127,7 +128,7 @@ class EpisodeRunner:
     async def _play(
         self, request: Request, prompt: Prompt, ready: asyncio.Semaphore, gate: asyncio.Event
     ) -> Episode:
-        episode = Episode.of(request.tokens)
+        episode = Episode.of(request.tokens, model_inputs=as_inputs(request.images))
         open_turns = 0
 
         async def generate(limit: int, turn: Turn | None = None) -> Ending:
@@ -172,6 +173,7 @@ class EpisodeRunner:
                 seed = seed_of(seed, len(context))
             earlier = context[start:]
             rest = replace(request, tokens=context, max_new_tokens=limit - len(earlier), seed=seed)
+            rest = replace(rest, images=episode.images)
             if request.routes_from is not None:  # Earlier tokens keep the experts that they had.
                 rest = replace(rest, routes_from=routed_tokens(episode))
             sampled = await self._engine.generate(rest)

@@ -62,6 +62,7 @@ class ModelWorker(Worker):
             share_prompts=context.share_prompts,
             compile=context.compile,
             replays_routes=self.is_sampled_from and context.routing_replay,
+            masks_placeholders=context.masks_placeholders,
             layout=self.parallel_dims,
             collective_timeout_s=self.collective_timeout_s,
             on_progress=self.heartbeat.note_progress,

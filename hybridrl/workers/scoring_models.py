@@ -6,9 +6,10 @@ from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.hf.tokenizer import load_tokenizer
 from hybridrl.cluster.group import Pending
 from hybridrl.cluster.pool import ResourcePool
-from hybridrl.core.batch import Batch
+from hybridrl.core.batch import Batch, images_of
 from hybridrl.core.episode import Episode
 from hybridrl.core.errors import RunError
+from hybridrl.core.images import as_inputs
 from hybridrl.tasks.data.loss_mask import ReplyEncoder
 from hybridrl.tasks.data.templates import ChatEncoder
 from hybridrl.workers.context import Context
@@ -47,16 +48,20 @@ class RewardModelWorker(ModelWorker):
     def __init__(self, context: Context, source: ModelSource) -> None:
         super().__init__(context, source)
         self.tokenizer = load_tokenizer(source.tokenizer, source.trust_remote_code, _KEY)
-        self._encoder = ReplyEncoder(ChatEncoder(self.tokenizer, None, {}))
+        self._chat = ChatEncoder(self.tokenizer, None, {})
+        self._chat.vision = source.vision or self._chat.vision
+        self._encoder = ReplyEncoder(self._chat)
         self._max_tokens = getattr(source.config(), "max_position_embeddings", None) or math.inf
 
     def score(self, batch: Batch) -> Batch:
         """Return the head's output at the conversation's last token, whatever that token is."""
         rows = []
-        for row, turns in enumerate(batch["turns"]):
+        for row, (turns, seen) in enumerate(zip(batch["turns"], images_of(batch), strict=True)):
             turns = list(turns) or [{"role": "assistant", "content": batch["response"][row]}]
             reply = self._encoder.scored(batch["prompt"][row], turns, _KEY, {})
-            rows.append(Episode.of(reply.tokens, reply.loss_mask))
+            known = {span.image.mark: span.image for span in seen}
+            spans = self._chat.spans(reply.tokens, [*batch["prompt"][row], *turns], known, _KEY)
+            rows.append(Episode.of(reply.tokens, reply.loss_mask, model_inputs=as_inputs(spans)))
         if (longest := max((row.length - 1 for row in rows), default=0)) > self._max_tokens:
             raise RunError(
                 f"A conversation has {longest} of the reward model's tokens, and its context holds "
@@ -85,5 +90,5 @@ class RewardModelGroup(Role[RewardModelWorker]):
             fields = {"extra_reward": self._weight * score, "metrics/reward/reward_model": score}
             return scored.only().with_rows(**fields)
 
-        texts = batch.only("prompt", "response", "turns")
+        texts = batch.only("prompt", "response", "turns", "model_inputs")
         return self.scatter(RewardModelWorker.score, texts).then(weigh)

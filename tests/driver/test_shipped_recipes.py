@@ -7,6 +7,7 @@ import json
 import shutil
 from pathlib import Path
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -15,11 +16,12 @@ import transformers
 from safetensors.torch import save_file
 
 import hybridrl
-from tests import tiny
-from tests.runs import ROOT, metrics, needs_vllm, rollouts, weights
+from tests import seeing, tiny
+from tests.runs import REWARDS, ROOT, metrics, needs_vllm, rollouts, weights
 from tests.vocabularies import nemo_vocabulary, stand_in
 
 NEMO, TULU = "mistralai/Mistral-Nemo-Instruct-2407", "allenai/RLVR-GSM-MATH-IF-Mixed-Constraints"
+GEOMETRY = "qwen3_vl_geometry3k_1x8"
 PROGRAMS = [f"```python\ndef f():\n    return {n}\n```" for n in (7, 8)]
 BOXES = [r"\boxed{7}", r"\boxed{8}"]
 SMALL = {
@@ -151,7 +153,7 @@ def take_ppo_steps(name, caplog, *layers):
 
 def test_every_recipe_has_a_test():
     names = {path.stem for path in (ROOT / "examples/recipes").iterdir()}
-    assert names == {*QWEN_RECIPES, *NEMO_RECIPES}
+    assert names == {*QWEN_RECIPES, *NEMO_RECIPES, GEOMETRY}
 
 
 def test_nemo_takes_a_ppo_step_in_one_process(caplog):
@@ -179,3 +181,14 @@ def test_a_qwen_recipe_takes_a_step(name):
     save_model(path, family, tokenizer, [*answers, "<|im_end|>"], hidden_size=128)
     run = take_steps(name, layout)
     assert {x["correct"] for x in rollouts(run, 1)} == {0, 1}
+
+
+def test_the_geometry_recipe_takes_a_step_on_its_data_sets_layout(vision_model):
+    shutil.copytree(vision_model("Qwen3-VL"), "Qwen/Qwen3-VL-8B-Instruct")
+    Path(folder := "hiyouga/geometry3k/data").mkdir(parents=True)
+    for split, seeds in (("train", range(4)), ("test", [4])):
+        rows = [{"images": [seeing.noise(x)], "problem": "<image>x", "answer": "7"} for x in seeds]
+        datasets.Dataset.from_list(rows).to_parquet(f"{folder}/{split}-00000-of-00001.parquet")
+    alone = {"cluster": {"devices": 1, "debug": True}, "rollout.engine": "transformers"}
+    run = take_steps(GEOMETRY, alone, {"reward": ["math", f"{REWARDS}:varied"]})
+    assert all(len(line["images"]) == 1 for line in rollouts(run, 1))

@@ -1,7 +1,9 @@
 """Attention over packed sequences, registered with transformers in place of a model's own."""
 
+import bisect
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +30,8 @@ class PackedAttention:
     kernel: "Kernel"
     sequence: Any = None
     """The process group whose ranks each hold a stretch of the tokens."""
+    two_way_blocks: Sequence[tuple[int, int]] = ()
+    """Stretches of the tokens that see all of their own stretch, as Gemma 3's images do."""
     masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
     windows_seen: set[int | None] = field(default_factory=set)
 
@@ -208,6 +212,33 @@ def _hidden(query: Tensor, keys: int, window: int | None) -> Tensor:
     return (behind < 0) | (behind >= (window or keys))
 
 
+def _both_ways(
+    output: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: PackedAttention,
+    scale: float | None,
+    window: int | None,
+) -> Tensor:
+    """Replace the causal `output` of each two-way block. A window still limits how far back."""
+    segments, pieces, done = state.segments, [], 0
+    query_ends = list(itertools.accumulate(segments.query_lengths))
+    key_ends = list(itertools.accumulate(segments.key_lengths))
+    for start, end in state.two_way_blocks:
+        own = bisect.bisect_right(query_ends, start)
+        last = key_ends[own] - (query_ends[own] - end)
+        seen: Any = slice(key_ends[own] - segments.key_lengths[own], last)
+        place = torch.arange(last - seen.start, device=q.device)
+        mask = place[start - end :, None] - place < window if window else None
+        seen = seen if segments.key_index is None else segments.key_index[seen]
+        query, key, value = (x.transpose(0, 1)[None] for x in (q[start:end], k[seen], v[seen]))
+        block = scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+        pieces += [output[done:start], block[0].transpose(0, 1)]
+        done = end
+    return torch.cat([*pieces, output[done:]])
+
+
 def _kernel_for(kernel: Kernel, size: int, softcap: float | None, sinks: Tensor | None) -> Kernel:
     """Take the device's `kernel`, or the fastest other one that has what the layer needs."""
     if size % 8 or size > 256:  # Flash kernels do not take these head sizes.
@@ -263,9 +294,11 @@ def _attend(
         blocks = blocks_of(packed_attention.segments, sliding_window, mask_of)
         output = BlockAttention.apply(query, key, value, blocks, scaling)
     else:
-        if (index := packed_attention.segments.key_index) is not None:
-            key, value = key.index_select(0, index), value.index_select(0, index)
-        output = kernel(query, key, value, packed_attention, scaling, sliding_window)
+        index = packed_attention.segments.key_index
+        seen = (x if index is None else x.index_select(0, index) for x in (key, value))
+        output = kernel(query, next(seen), next(seen), packed_attention, scaling, sliding_window)
+    if packed_attention.two_way_blocks:
+        output = _both_ways(output, query, key, value, packed_attention, scaling, sliding_window)
     output = output[..., :value_size]
     return (output if group is None else by_tokens(output, group))[None], None
 

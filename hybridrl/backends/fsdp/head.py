@@ -150,7 +150,9 @@ def _summarise(raw: Tensor, labels: Tensor, part: slice, head: OutputHead) -> tu
     logits = head.temper(raw, in_place=not head.keeps_logits)
     columns, is_label = _within(labels[:, None], part)
     logit, local = logits.gather(1, columns), logits.log_softmax(-1)
-    log_mass = logit - local.gather(1, columns)
+    # Any column tells the slice's mass, but the huge logit of a masked id would lose its digits.
+    unmasked = logits[:1].argmax(1, keepdim=True).expand_as(columns)
+    log_mass = logits.gather(1, unmasked) - local.gather(1, unmasked)
     weights = local.exp() if logits is raw and head.keeps_logits else torch.exp(local, out=logits)
     return logit * is_label, log_mass, -weights.mul_(local).sum(1, keepdim=True)
 

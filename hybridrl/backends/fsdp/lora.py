@@ -19,8 +19,8 @@ def add_before_rounding(model: nn.Module) -> None:
     for layer in model.modules():
         base: Any = getattr(layer, "base_layer", None)
         if type(base).__name__ in _PLAIN_LAYERS:
-            layer.forward = functools.partial(_adapted, layer)  # type: ignore[method-assign]
-            base.forward = functools.partial(_product_plus, base, layer.fan_in_fan_out)
+            layer.forward = functools.partial(_adapted, layer)
+            base.forward = functools.partial(_product_plus, base, bool(layer.fan_in_fan_out))
 
 
 def _adapted(layer: Any, hidden: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hybridrl.backends.fsdp import attention, probe, sharding
 from hybridrl.backends.fsdp.head import OutputHead
+from hybridrl.backends.fsdp.images import ImageEncoder
 from hybridrl.backends.fsdp.lora import add_before_rounding
 from hybridrl.backends.fsdp.matmul import speed_up_linears
 from hybridrl.backends.fsdp.mesh import all_reduce_max, mesh_of
@@ -62,6 +63,8 @@ class ShardedModel:
     """Building it, running it and gathering its weights are collectives of all ranks."""
 
     stage: Stage | None = None
+    images: ImageEncoder | None = None
+    _masks_placeholders = False
     _logit_transform: tuple[float, float | None] = (1.0, None)
 
     def __init__(
@@ -75,6 +78,8 @@ class ShardedModel:
         self._decoder = self.module.get_submodule(decoder_path(self.module))
         if not trainable:
             self.module.requires_grad_(False)
+        if source.vision:
+            self.images = ImageEncoder(self.module, source.vision, config)
         self.root: Any = _Root(self.module)
         if config.layout.pipeline > 1:
             self._whole = build_meta_model(source, dtype)
@@ -91,6 +96,7 @@ class ShardedModel:
         self._recurrent = RecurrentLayers(self.blocks().values())
         self.routing = RoutingReplay()
         self._use(self._choose_packing())
+        self._masks_placeholders = config.masks_placeholders  # The probe's plain passes do not.
         if config.replays_routes:
             rows = self._packed(probe.probe_rows(self.module.config))
             run = functools.partial(self.forward, rows, OutputHead())
@@ -177,22 +183,25 @@ class ShardedModel:
         name = attention.IMPLEMENTATION if packing >= Packing.PACKED else None
         # The public setter inspects the model's source, and may keep the old kernel with a warning.
         self.module.config._attn_implementation = name or plain_attention(self.module)  # noqa: SLF001
+        if self.images:  # That has set the tower's too.
+            self.module.config.vision_config._attn_implementation = "sdpa"  # noqa: SLF001
 
     def _packed_state(self, batch: MicroBatch) -> dict[str, Any]:
         """Return the keywords that tell the layers where each packed sequence lies."""
         if self.packing < Packing.PACKED:  # Padding is on the right, so it needs no mask.
             return {}
         group = self.mesh.sequence.get_group() if self.config.layout.sequence > 1 else None
-        state: dict[str, Any] = {
-            "packed_attention": attention.PackedAttention(batch.segments, self._kernel, group)
-        }
+        blocks = self.images.blocks(batch.inputs) if self.images else []
+        packed = attention.PackedAttention(batch.segments, self._kernel, group, blocks)
+        state: dict[str, Any] = {"packed_attention": packed}
         if self._recurrent.count:
             state["packed_recurrence"] = PackedRecurrence(batch.segments, self.config.device, group)
         return state
 
     def _hidden(self, batch: MicroBatch, **state: Any) -> Tensor:
         with self.routing.of(batch.inputs) as inputs:
-            return self._decoder(**inputs, use_cache=False, **state)[0].flatten(0, 1)
+            given = self.images.embedded(inputs) if self.images else inputs
+            return self._decoder(**given, use_cache=False, **state)[0].flatten(0, 1)
 
     def _fast_output(
         self, batch: MicroBatch, head: OutputHead, state: dict[str, Any]
@@ -206,7 +215,10 @@ class ShardedModel:
             embeddings, (scale, cap) = self.module.get_output_embeddings(), self._logit_transform
             head = replace(head, scale=scale, soft_cap=cap)
             hidden = hidden.to(embeddings.weight.dtype)  # Some decoders end in float32.
-            output = head(hidden, embeddings.weight, embeddings.bias, own.labels, own.candidate_ids)
+            bias = embeddings.bias
+            if self.images and self._masks_placeholders:
+                bias = self.images.head_bias(embeddings)
+            output = head(hidden, embeddings.weight, bias, own.labels, own.candidate_ids)
         else:
             output = self._values(hidden)
         return output if order is None else gather_output(output, order, self.mesh)
@@ -306,6 +318,11 @@ class ShardedModel:
         self.root.reshard()
         if packing >= Packing.PACKED:
             return packing
+        if self.images:
+            raise InputError(
+                f"{self.source.folder} cannot be trained on images: {reason}. For text alone, set "
+                "model.tower=off."
+            )
         if self.config.layout.sequence > 1:
             raise InputError(
                 f"{self.source.folder} cannot be trained on packed sequences: {reason}. "

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hybridrl.backends.fsdp.images import IMAGE_KEY
 from hybridrl.backends.hf.family import Packing
 from hybridrl.core.balancing import Size, into_microbatches
 from hybridrl.core.batch import Batch
@@ -153,8 +154,9 @@ class Packer:
         return [number for piece in pieces for number in self._pieces[piece]]
 
     def _sort_branches(self) -> None:
-        """Order them by their ids. A prefix is common only if all the model's inputs agree."""
-        ids = self._inputs["input_ids"].numpy().astype(">u4")  # Its bytes sort as its numbers do.
+        """Order them by ids and images. A prefix is common only if all of the inputs agree."""
+        keys = self._inputs["input_ids"] + self._inputs.get(IMAGE_KEY, 0)
+        ids = keys.numpy().astype(">u8")  # Its bytes sort as its numbers do.
         contexts = [branch.context for branch in self._branches]
         order = sorted(self._ranks, key=lambda number: ids[contexts[number].numpy()].tobytes())
         for rank, number in enumerate(order):

@@ -20,8 +20,10 @@ from hybridrl.backends.fsdp.sharding import local, shard_count
 from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.hf.meta_model import ModelSource, attention_span
 from hybridrl.backends.trainer import COMPUTED, OptimizerConfig, RuntimeConfig, ShouldStop
-from hybridrl.core.batch import Batch
+from hybridrl.core.batch import Batch, has_input
 from hybridrl.core.devices import release_cached_memory
+from hybridrl.core.errors import RunError
+from hybridrl.core.images import IMAGES
 from hybridrl.core.microbatch import MicroBatch, ModelOutput, Objective
 from hybridrl.core.processes import WEIGHTS
 from hybridrl.core.sampling import SamplingParams
@@ -156,8 +158,11 @@ class FsdpTrainer:
     def microbatches(self, batch: Batch, **options: Any) -> tuple[Packer, list[list[int]]]:
         """Choose each micro-batch's pieces. All ranks get equally many, so some may be empty."""
         model = self.model
+        if not model.images and has_input(batch, IMAGES):
+            raise RunError(f"The batch has images, and {model.source.folder} has no tower loaded.")
         limit = 1 if model.packing == Packing.NONE else self.config.tokens_per_microbatch
         inputs = model.family.inputs(batch) | model.routing.inputs(batch)
+        inputs |= model.images.inputs(batch) if model.images else {}
         packer = Packer(batch, inputs, model.packing, limit, **options)
         span = attention_span(model.module.config)
         own = packer.microbatches(span)

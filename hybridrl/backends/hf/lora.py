@@ -72,12 +72,13 @@ def _linear_layers(model: Any) -> list[str]:
 
 
 def _trainable_layers(model: Any) -> list[str]:
-    """Leave out routers, a score head, and layers whose weight is used without a call to them.
+    """Leave out routers, towers, a score head, and layers whose weight is used without a call.
 
     The trainer does so with the head, and Mamba's code with some of its projections.
     """
     others = {model.get_output_embeddings(), *(x.router for x in mixtures_of(model).values())}
     others.add(getattr(model, "score", None))
+    others.update(x for path in model.seeing_parts for x in model.get_submodule(path).modules())
     paths = []
     for path in _linear_layers(model):
         parent, _, name = path.rpartition(".")

@@ -27,6 +27,7 @@ from hybridrl.backends.hf.files import (
 )
 from hybridrl.backends.hf.lora import Lora, add_adapters
 from hybridrl.backends.hf.quantised import check_quantisation
+from hybridrl.backends.hf.vision import Vision
 from hybridrl.core.errors import InputError, first_line
 
 _ROWS_COMPARED = 256
@@ -43,6 +44,8 @@ class ModelSource:
     """Which of LongRoPE's two sets of frequencies every position uses. None is as published."""
     adapter: str | None = None
     """The folder of a PEFT adapter that is merged into the weights as they are read."""
+    vision: Vision | None = None
+    """Without it, the model is built without its towers."""
 
     @property
     def folders(self) -> list[str]:
@@ -146,8 +149,9 @@ def find_source(
 def build_meta_model(source: ModelSource, dtype: torch.dtype) -> Any:
     """Build the model with its parameters on the meta device, and real buffers.
 
-    A model with towers for images or sound is of its published class, with the towers taken out.
-    `towers` lists their paths, and `source` says where the weights are.
+    A model with towers for images or sound is of its published class, with the towers taken out
+    unless the source has a `vision`. `towers` lists the paths of those taken out, `seeing_parts`
+    of those kept, and `source` says where the weights are.
     `get_decoder()` is the text decoder, and the head is `get_output_embeddings()` or `score`.
     """
     config = source.config()
@@ -160,7 +164,14 @@ def build_meta_model(source: ModelSource, dtype: torch.dtype) -> Any:
             config.num_labels = 1
         model = kind.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
         _find_decoder(model)
-        model.towers = _remove_towers(model)
+        paths = _beside_the_text(model)
+        model.towers, model.seeing_parts = ([], paths) if source.vision else (paths, [])
+        for owner, _, name in (path.rpartition(".") for path in model.towers):
+            setattr(model.get_submodule(owner), name, None)
+        for part in map(model.get_submodule, model.seeing_parts):
+            part.requires_grad_(bool(source.vision and source.vision.is_trained))
+        if source.vision:
+            source.vision.prepare(model)
         if source.head == "score" and kind is not transformers.AutoModelForSequenceClassification:
             _replace_head_by_score(model, dtype)
         if source.lora:
@@ -248,8 +259,8 @@ def _find_decoder(model: Any) -> None:
         model.get_decoder = functools.partial(model.get_submodule, _path_of(inner[0], model))
 
 
-def _remove_towers(model: Any) -> list[str]:
-    """Set to None whatever text does not pass through, and return the paths of those parts."""
+def _beside_the_text(model: Any) -> list[str]:
+    """Return the paths of the parts that text does not pass through."""
     kept = {model.get_decoder(), model.get_output_embeddings(), getattr(model, "score", None)}
 
     def prune(module: Any, path: str) -> Iterator[str]:
@@ -257,7 +268,6 @@ def _remove_towers(model: Any) -> list[str]:
             if hasattr(part, "vocab_offset"):  # Gemma 3n looks every token up in these.
                 part.requires_grad_(False)
             elif isinstance(part, nn.Parameter) or kept.isdisjoint(part.modules()):
-                setattr(module, name, None)
                 yield path + name
             elif part not in kept:
                 yield from prune(part, f"{path}{name}.")

@@ -63,6 +63,8 @@ def stage_of_module(model: Any, layout: ParallelDims) -> dict[str, int]:
     if shared := getattr(config, "num_kv_shared_layers", 0):
         reason = f"its last {shared} layers read the keys and values of earlier ones"
         raise LayoutRefused(reason, "pipeline")
+    if model.seeing_parts:
+        raise LayoutRefused("images reach only a model that is in one stage", "pipeline")
     last, blocks = layout.pipeline - 1, list(blocks_of(model))
     heads = model.get_output_embeddings(), getattr(model, "score", None)
     stages = {name: last for name, each in model.named_modules() if each in heads}

@@ -62,6 +62,8 @@ class Served:
     experts: Literal["gated", "ungated"] | None
     width: int
     mlp_widths: tuple[int, ...]
+    attends_both_ways: bool = False
+    """Whether the tokens of an image see the rest of that image."""
 
     @property
     def kinds(self) -> set[str]:
@@ -96,6 +98,7 @@ def served_of(model: Any) -> Served:
         experts=("gated" if all(gates) else "ungated") if gates else None,
         width=config.hidden_size,
         mlp_widths=tuple(sorted({n for block in blocks for n in _mlp_widths(block)} - {0})),
+        attends_both_ways=bool(model.source.vision and model.source.vision.attends_both_ways),
     )
 
 

@@ -39,6 +39,25 @@ class LayerShares(NamedTuple):
     mlp: float
 
 
+class Tower(NamedTuple):
+    """A vision tower with its projector. The counts of activations are in numbers, not bytes."""
+
+    parameters: int = 0
+    is_trained: bool = False
+    working: int = 0
+    """The activations of one layer, for the largest image."""
+    working_by_token: int = 0
+    """The same for each placeholder."""
+    saved_by_image: int = 0
+    """What the backward pass needs of the largest image."""
+    saved_by_token: int = 0
+    """The same for each placeholder."""
+
+    @property
+    def frozen(self) -> int:
+        return 0 if self.is_trained else self.parameters
+
+
 @dataclass(frozen=True)
 class Shape:
     parameters: int
@@ -48,7 +67,7 @@ class Shape:
     expert_block: int
     """In that layer's stacked experts."""
     root: int
-    """Outside the layers: the embedding, the last norm and the head."""
+    """Outside the layers: the embedding, the last norm, the head and any tower."""
     embedding: int
     head: int
     """In the head over the vocabulary. 0 for a score head."""
@@ -81,6 +100,7 @@ class Shape:
     refusals: Mapping[str, str]
     """Why the model cannot take a kind of parallelism: "tensor", "sequence" or "pipeline"."""
     served: Served
+    tower: Tower
 
     @property
     def packs(self) -> bool:
@@ -102,7 +122,8 @@ class Shape:
 
     def forward_bytes(self, tokens: int, itemsize: int) -> int:
         """Count a layer's activations at their peak, inside the MLP, when none are saved."""
-        return itemsize * tokens * (4 * self.width + 2 * self.routed_width + 3 * self.mlp_width)
+        layer = tokens * (4 * self.width + 2 * self.routed_width + 3 * self.mlp_width)
+        return itemsize * max(layer, self.tower.working)
 
     def on_rank(self, layout: ParallelDims, stage: int) -> "Shape":
         """What one rank of a stage computes with, once FSDP has gathered it.
@@ -187,7 +208,22 @@ def shape_of(source: ModelSource) -> Shape:
         split_widths=split_widths,
         refusals=refusals,
         served=served_of(model),
+        tower=_tower(model),
     )
+
+
+def _tower(model: Any) -> Tower:
+    if not (vision := model.source.vision):
+        return Tower()
+    own = model.config.vision_config
+    width = getattr(own, "embed_dim", None) or own.hidden_size
+    mlp = getattr(own, "intermediate_size", None) or 4 * width
+    layers = getattr(own, "depth", None) or own.num_hidden_layers
+    patches, per_token = vision.most_patches(model.config)
+    saved = layers * (8 * width + 2 * mlp)
+    parameters = sum(_count(model.get_submodule(path)) for path in model.seeing_parts)
+    sizes = [n * each for each in (4 * width + 2 * mlp, saved) for n in (patches, per_token)]
+    return Tower(parameters, vision.is_trained, *sizes)
 
 
 def _count(module: nn.Module) -> int:

@@ -19,6 +19,7 @@ from hybridrl.backends.transformers import slot_cache
 from hybridrl.backends.transformers.invariance import BatchInvariant
 from hybridrl.backends.transformers.slot_cache import CannotBatch, SlotCache
 from hybridrl.core.devices import to_device
+from hybridrl.core.images import ImageSpan
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,8 @@ class _Prefilled(NamedTuple):
     cache: Any
     logits: Tensor
     routes: list[np.ndarray | None]
+    shift: int
+    """How far the next token's position is from its place, which images can change."""
 
 
 class AllPrompts:
@@ -83,6 +86,7 @@ class AllPrompts:
         self._prefilled: _Prefilled | None = None
         self._ready: list[tuple[Request, int]] = []
         """Requests that wait for a slot, each with its row of what was prefilled."""
+        self._shifts: list[int] = []
 
         like = self._prefill([[0, 0]]).cache
         slot_cache.check_layers(like, model.config.get_text_config())
@@ -109,7 +113,7 @@ class AllPrompts:
                     break
                 groups = self._next_groups(waiting, room)
                 prompts = [group[0].tokens for group in groups]
-                self._prefilled = self._prefill(prompts)
+                self._prefilled = self._prefill(prompts, groups[0][0].images)
                 self._ready = [(each, row) for row, group in enumerate(groups) for each in group]
                 computed += sum(map(len, prompts))
             taken, self._ready = self._ready[:room], self._ready[room:]
@@ -118,6 +122,7 @@ class AllPrompts:
                 max_tokens = self._settings.max_tokens
                 self._cache = SlotCache(self._like, self._slots, max_tokens, self._padded)
             self._cache.admit(self._prefilled.cache, rows, [len(each.tokens) for each in requests])
+            self._shifts += [self._prefilled.shift] * len(rows)
             index = to_device(torch.tensor(rows), self._settings.device)
             routes = [self._prefilled.routes[row] for row in rows]
             admitted.append(Admitted(requests, self._prefilled.logits[index], routes))
@@ -129,7 +134,10 @@ class AllPrompts:
         assert self._cache is not None
         model, cache = self._model, self._cache
         ids = to_device(torch.tensor(tokens), self._settings.device)[:, None]
-        inputs = {_cache_name(model): cache, "position_ids": cache.begin_token()}
+        positions = cache.begin_token()
+        if any(self._shifts):
+            positions = positions + to_device(torch.tensor(self._shifts), ids.device)[:, None]
+        inputs = {_cache_name(model): cache, "position_ids": positions}
         # The public setter checks the whole model, which is too slow for every token.
         model.config._attn_implementation = slot_cache.IMPLEMENTATION  # noqa: SLF001
         try:
@@ -141,16 +149,18 @@ class AllPrompts:
     def keep(self, rows: Sequence[int]) -> None:
         assert self._cache is not None
         self._cache.keep(rows)
+        self._shifts = [self._shifts[row] for row in rows]
 
     def clear(self) -> None:
-        self._cache, self._prefilled, self._ready = None, None, []
+        self._cache, self._prefilled, self._ready, self._shifts = None, None, [], []
 
     def _next_groups(self, waiting: Waiting, room: int) -> list[list[Request]]:
         """Take the groups for one pass. A prompt goes alone where padding would leave a trace."""
         groups = [waiting.popleft()]
         while self._pads_prompts and waiting and sum(map(len, groups)) < room:
             longest = max(len(group[0].tokens) for group in (*groups, waiting[0]))
-            if longest * (len(groups) + 1) > PREFILL_TOKENS:
+            has_images = groups[0][0].images or waiting[0][0].images
+            if has_images or longest * (len(groups) + 1) > PREFILL_TOKENS:
                 break
             groups.append(waiting.popleft())
         return groups
@@ -171,7 +181,7 @@ class OnePrompt:
         if len(group) > most:
             waiting.appendleft(group[most:])
             group = group[:most]
-        self._cache, logits, routes = self._prefill([group[0].tokens])
+        self._cache, logits, routes, _ = self._prefill([group[0].tokens], group[0].images)
         self.keep([0] * len(group))
         return [Admitted(group, logits.expand(len(group), -1), routes * len(group))]
 
@@ -191,22 +201,39 @@ class OnePrompt:
 
 
 def _prefill(
-    model: Any, device: torch.device, recorder: RouteRecorder, prompts: Sequence[Sequence[int]]
+    model: Any,
+    device: torch.device,
+    recorder: RouteRecorder,
+    prompts: Sequence[Sequence[int]],
+    images: Sequence[ImageSpan] = (),
 ) -> _Prefilled:
-    """Run the model as it is on prompts, which are padded on the left if their lengths differ."""
+    """Run the model as it is on prompts, which are padded on the left if their lengths differ.
+
+    A prompt with `images` comes alone.
+    """
     longest = max(map(len, prompts))
     ids = torch.tensor([[prompt[0]] * (longest - len(prompt)) + list(prompt) for prompt in prompts])
     positions = torch.stack([torch.arange(len(each) - longest, len(each)) for each in prompts])
     inputs = {"input_ids": ids}
     if positions.min() < 0:
         inputs |= {"attention_mask": (positions >= 0).long(), "position_ids": positions.clamp(0)}
+    if images:
+        vision = model.source.vision
+        inputs |= vision.pixels([span.image for span in images])
+        inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
+        if vision.token_types:
+            inputs[vision.token_types] = (ids == vision.placeholder).long()
+    if hasattr(model.base_model, "rope_deltas"):  # Qwen's models remember the last prompt's.
+        model.base_model.rope_deltas = None
     inputs = {name: to_device(each, device) for name, each in inputs.items()}
     output = model(**inputs, use_cache=True, logits_to_keep=1)
     routes: list[np.ndarray | None] = [None] * len(prompts)
     if (chosen := recorder.take()) is not None:
         rows = chosen.unflatten(0, ids.shape).cpu().numpy()
         routes = [row[-len(prompt) :] for row, prompt in zip(rows, prompts, strict=True)]
-    return _Prefilled(output[_cache_name(model)], output.logits[:, -1], routes)
+    shift = output.get("rope_deltas") if images else None
+    cache, logits = output[_cache_name(model)], output.logits[:, -1]
+    return _Prefilled(cache, logits, routes, 0 if shift is None else int(shift))
 
 
 def _cache_name(model: Any) -> str:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hybridrl.backends.engine import Completion, EngineSettings, Request, StopStrings
+from hybridrl.backends.fsdp.matmul import speed_up_linears
 from hybridrl.backends.hf.experts import RouteRecorder, mixtures_of
 from hybridrl.backends.hf.family import has_towers
 from hybridrl.backends.hf.meta_model import build_meta_model, materialize, plain_attention
@@ -63,7 +64,10 @@ class TransformersEngine:
         config._attn_implementation = plain_attention(self._model)  # noqa: SLF001
         if not self._padded:  # One product for each expert, which can be made batch-invariant.
             config._experts_implementation = "eager"  # noqa: SLF001
-        _read_placeholders_as_text(config)
+        if not settings.source.vision:
+            _read_placeholders_as_text(config)
+        for part in map(self._model.get_submodule, self._model.seeing_parts):
+            speed_up_linears(part)
         recorded = mixtures_of(self._model).values() if settings.record_routes else ()
         self._recorder = RouteRecorder(recorded)
         self._decoder: Decoder | None = None
@@ -72,7 +76,7 @@ class TransformersEngine:
 
     def add(self, requests: Sequence[Request]) -> None:
         if self._settings.share_prompts:
-            alike = itertools.groupby(requests, lambda request: list(request.tokens))
+            alike = itertools.groupby(requests, lambda x: (list(x.tokens), list(x.images)))
             self._waiting += (list(group) for _, group in alike)
         else:
             self._waiting += ([request] for request in requests)
@@ -154,6 +158,8 @@ class TransformersEngine:
 
     def _sample(self, logits: Tensor) -> None:
         """Append a token to every open sequence. This is the step's one wait for the device."""
+        for token in self._settings.never_sampled:
+            logits = logits.index_fill(1, to_device(torch.tensor(token), logits.device), -torch.inf)
         rows_of: dict[SamplingParams, list[int]] = {}
         for row, each in enumerate(self._open):
             rows_of.setdefault(each.request.sampling, []).append(row)

@@ -123,7 +123,7 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         "hf_overrides": functools.partial(_as_vllm_reads_it, settings.source),
         # The trainer's recurrent states are in float32. Rounding errors would add up in a state.
         "mamba_ssm_cache_dtype": "float32",
-        "language_model_only": True,  # Prompts are text, so a vision tower would only take memory.
+        "language_model_only": True,  # In a run with no images, a tower would only take memory.
         "tensor_parallel_size": settings.tensor_parallel,
         "distributed_executor_backend": "mp" if settings.tensor_parallel > 1 else "uni",
         "worker_extension_cls": "hybridrl.backends.vllm.worker.WeightReceiver",
@@ -140,6 +140,15 @@ def engine_arguments(settings: EngineSettings) -> dict[str, Any]:
         "generation_config": "vllm",
         "disable_log_stats": True,
     }
+    if settings.source.vision:
+        arguments |= {
+            "language_model_only": False,
+            "skip_tokenizer_init": False,  # It asks the processor for the largest image's size.
+            "limit_mm_per_prompt": {"video": 0, "audio": 0},
+            "mm_processor_cache_gb": 0,  # Requests come with their pixels.
+            "mm_device_do_normalize": False,  # Those are normalised already.
+            "skip_mm_profiling": True,
+        }
     if settings.record_routes:  # vLLM keeps routes by the hashes of its prefix cache.
         arguments |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
         if settings.device.type == "cpu":

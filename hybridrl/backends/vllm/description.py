@@ -27,6 +27,7 @@ _CUDA_GRAPH_BYTES = GIB
 _FEW_SEQUENCES, _MANY_SEQUENCES = 256, 1024
 _LARGER_BATCHES = (16384, 8192, 4096)
 _CACHE_SHARE_FOR_BATCHES = 1 / 8
+_FEATURE_COPIES = 8
 _RESERVED_ARGS = {
     "model": "model.path",
     "revision": "model.revision",
@@ -48,7 +49,7 @@ _RESERVED_ARGS = {
             *("cpu_offload_gb", "weight_transfer_config", "speculative_config"),
             *("logprobs_mode", "generation_config", "override_generation_config"),
             *("logits_processors", "skip_tokenizer_init", "kv_transfer_config"),
-            *("config_format", "stream_interval"),
+            *("config_format", "stream_interval", "mm_device_do_normalize"),
         ),
         "",
     ),
@@ -193,4 +194,7 @@ class VllmDescription(EngineDescription):
         logits = _COPIES_OF_LOGITS * FLOAT32 * sequences * self.shape.vocabulary
         tokens = batched_tokens or self._least_batched_tokens
         forward = self.shape.forward_bytes(tokens, self.itemsize)
+        if tower := self.shape.tower.working_by_token:
+            # A pass encodes all its images at once, and their features are cached and copied.
+            forward += self.itemsize * tokens * (tower + _FEATURE_COPIES * self.shape.width)
         return forward // self.tensor_parallel + logits

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import logging
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
@@ -16,6 +17,7 @@ from hybridrl.backends.hf.experts import mixtures_of
 from hybridrl.backends.hf.meta_model import ModelSource, build_meta_model
 from hybridrl.backends.hf.names import stored_tensors, to_checkpoint
 from hybridrl.backends.vllm.arguments import check_compiler, engine_arguments, environment
+from hybridrl.backends.vllm.images import ImagePrompts
 from hybridrl.backends.weight_sync.protocol import WeightStream
 from hybridrl.core.errors import (
     InputError,
@@ -151,6 +153,8 @@ class VllmEngine:
         if records_on_cpu:
             cpu_routes.hash_blocks(self._engine.engine_core.engine_core)
         self._outputs = _CoreOutputs(self._engine.output_processor)
+        vision = settings.source.vision
+        self._with_images = ImagePrompts(vision, settings.dtype) if vision else None
         self._open: dict[str, _OpenRequest] = {}
         """By vLLM's own ids."""
 
@@ -171,11 +175,14 @@ class VllmEngine:
                 stop_token_ids=list(self._settings.stop_tokens),
                 detokenize=False,  # Its own tokenizer may read the same files differently.
                 logprobs=0,
+                logit_bias=dict.fromkeys(self._settings.never_sampled, -math.inf) or None,
                 output_kind=RequestOutputKind.FINAL_ONLY,
                 routed_experts_prompt_start=routes_from,
                 skip_reading_prefix_cache=not self._settings.share_prompts,
             )
             prompt = {"type": "token", "prompt_token_ids": list(request.tokens)}
+            if self._with_images and request.images:
+                prompt = self._with_images(request)
             key = self._engine.add_request(request.id, prompt, parameters)
             self._open[key] = _OpenRequest(request, StopStrings(request, self._settings))
 
@@ -217,6 +224,7 @@ class VllmEngine:
 
     @_noticing_deaths
     def sleep(self) -> None:
+        self._engine.reset_encoder_cache()  # Images' features are outside the memory that sleeps.
         self._engine.sleep(level=2)
 
     @_noticing_deaths
@@ -233,6 +241,7 @@ class VllmEngine:
 
     @_noticing_deaths
     def clear_cache(self) -> None:
+        self._engine.reset_encoder_cache()
         if not self._engine.reset_prefix_cache():
             raise WeightUpdateError("vLLM kept cached keys and values that it was told to forget.")
 

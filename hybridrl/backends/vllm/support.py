@@ -79,6 +79,8 @@ class Support:
         model = self.built
         reasons = [*map(_why_not_attention, model.attention)]
         reasons += map(self._why_not_recurrent, model.recurrent)
+        if model.attends_both_ways:
+            reasons.append("vLLM has no CPU kernel for this model's attention in images. Use a GPU")
         if model.experts == "ungated":
             reasons.append("vLLM has no CPU kernel for experts without a gate. Use a GPU")
         if model.experts and model.width % _CPU_EXPERT_MULTIPLE:

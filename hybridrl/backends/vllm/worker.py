@@ -52,6 +52,8 @@ if multiprocessing.parent_process() is not None:
 # where the layerwise reload keeps a layer until all of it has come.
 _LOADED_IN_PLACE = ("gpt_oss",)
 
+_TOWER = "vision_tower."
+
 _Tensors = Iterable[tuple[str, Tensor]]
 _Shapes = Mapping[str, tuple[int, ...]]
 
@@ -90,6 +92,8 @@ class WeightReceiver:
                     else contextlib.nullcontext(tensors) as watched
                 ):
                     reload(model, self.vllm_config.model_config, watched, shapes)
+                for buffer in getattr(model, "deepstack_input_embeds", ()):
+                    buffer.zero_()  # Qwen3-VL adds these in every pass, and sleep discards them.
                 if recorder:
                     self._own_slices = recorder.slices(self.device)
         except HybridRLError as error:
@@ -117,9 +121,10 @@ def reload(model: Any, model_config: Any, tensors: _Tensors, shapes: _Shapes) ->
 
 def _check_room_for_biases(model: Any, shapes: _Shapes, ranks: int) -> None:
     """Count the biases, since vLLM drops in silence those for which its class has no place."""
-    own = (*model.named_parameters(), *model.named_buffers())
+    # It rightly leaves out the last layers of LLaVA's tower, which the model does not read.
+    own = (x for x in (*model.named_parameters(), *model.named_buffers()) if _TOWER not in x[0])
     room = ranks * sum(tensor.numel() for name, tensor in own if "bias" in name)
-    sent = {name: math.prod(shape) for name, shape in shapes.items() if name.endswith(".bias")}
+    sent = {k: math.prod(x) for k, x in shapes.items() if k.endswith(".bias") and _TOWER not in k}
     if sum(sent.values()) > room:
         raise UnsuitedEngineError(f"vLLM has no place for all of the biases {_some(list(sent))}.")
 

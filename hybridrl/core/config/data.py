@@ -110,6 +110,8 @@ class DataSettings(Section):
     count as wrong, and there the default is all that the model's context leaves."""
     max_row_tokens: int | None = Field(default=None, gt=1)
     """Longer rows, with their replies, are dropped and counted. Default: the model's context."""
+    max_image_pixels: int | None = Field(default=None, ge=1024)
+    """Larger images are scaled down to this many pixels. Default: as the model's processor does."""
     min_reward: float | None = None
     """Keep only the rows, such as a run's `rollouts/`, whose `reward` is at least this."""
     shuffle: bool = True

@@ -67,6 +67,9 @@ class ModelSettings(Section):
     """By default twice the rank."""
     lora_targets: Annotated[tuple[str, ...], OneOrMany] = ()
     """Names of the linear layers to adapt, such as `q_proj`. By default all but the head."""
+    tower: Literal["auto", "frozen", "trained", "off"] = "auto"
+    """The vision tower and its projector. `auto` is `frozen` if the data has images, or a tool or
+    an agent could bring some."""
 
     @property
     def alpha(self) -> float:
@@ -453,6 +456,8 @@ def conflicts(recipe: Recipe) -> Iterator[str]:
     yield from _role_conflicts(recipe)
     if not recipe.model.lora_rank and (recipe.model.lora_alpha or recipe.model.lora_targets):
         yield "model.lora_alpha and model.lora_targets need model.lora_rank above 0."
+    if recipe.model.lora_rank and recipe.model.tower == "trained":
+        yield "model.lora_rank trains only adapters. Remove it, or set model.tower=frozen."
     if recipe.train.compile and replace(recipe.train.layout, replicas=1) != ParallelDims():
         yield (
             "train.compile has not been tested with tensor, sequence, pipeline or expert parallel. "

@@ -55,11 +55,12 @@ class TrainerMemory:
 
     @property
     def trained_parameters(self) -> int:
-        return (self.shape.adapters or self.shape.parameters) if self.trainable else 0
+        whole = self.shape.parameters - self.shape.tower.frozen
+        return (self.shape.adapters or whole) if self.trainable else 0
 
     @property
     def weights(self) -> int:
-        frozen = 0 if self.trains_all else self.shape.parameters
+        frozen = self.shape.tower.frozen if self.trains_all else self.shape.parameters
         return ceil_div(frozen * self.itemsize, self.ranks) + self.gradients
 
     @property
@@ -94,6 +95,11 @@ class TrainerMemory:
         mean, layer = self._saved_by_layers(batch)
         recomputed = min(recomputed_layers, shape.layers)
         saved = (shape.layers - recomputed) * mean + recomputed * hidden + self._masks(batch)
+        tower, in_tower = shape.tower, size * shape.tower.working
+        if tower.is_trained and recomputed:
+            in_tower += size * min(tower.saved_by_image, tower.saved_by_token * batch.longest)
+        elif tower.is_trained:  # Any token may be a placeholder.
+            saved += size * tower.saved_by_token * batch.tokens
 
         head = shape.head if self.trains_all else 0
         last_norm = self._saved_by_norms(shape.width) * batch.tokens
@@ -110,7 +116,7 @@ class TrainerMemory:
         trained = shape.block if self.trains_all else self._adapters_in_block
         top = saved + (layer if recomputed == shape.layers else 0)
         working = top + 2 * hidden + 2 * size * shape.mlp_width * batch.tokens
-        outer = shape.root if self.trains_all else 0
+        outer = shape.root - shape.tower.frozen if self.trains_all else 0
         if self.uses_fsdp:
             # A layer's float32 gradient waits for its reduction while the next layer's is computed.
             waiting = root + prefetched + size * head + FLOAT32 * trained
@@ -138,7 +144,7 @@ class TrainerMemory:
         neighbours = (self.stage > 0) + (self.stage < self.layout.pipeline - 1)
         others = ahead * (saved + hidden) + neighbours * batch.in_round * hidden
         others += (_TOP_K_COPIES + batch.in_round - 1) * batch.scored * batch.top_k_bytes
-        fullest = max(in_head, *moments, key=sum)
+        fullest = max(in_head, *moments, Usage(gathered=root, activations=in_tower), key=sum)
         kept = self._kept_blocks
         return fullest.plus(Usage(gradients=self.gradients, gathered=kept, activations=others))
 

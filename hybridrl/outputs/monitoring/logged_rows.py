@@ -80,7 +80,9 @@ def whole_episodes(lines: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
             earned += [(places[at], reward) for at, reward in line["turn_rewards"]]
         flat = [tokens[place] for place in sorted(tokens)]
         mask = [int(place in sampled) for place in sorted(tokens)]
-        yield own[0] | {"tokens": flat, "loss_mask": mask, "turn_rewards": earned}
+        whole = own[0] | {"tokens": flat, "loss_mask": mask, "turn_rewards": earned}
+        images = [each for line in own for each in line.get("images", ())]
+        yield whole | ({"images": images} if images else {})
 
 
 def _json(cell: Any) -> str:

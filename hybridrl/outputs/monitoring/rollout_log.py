@@ -3,7 +3,7 @@
 The lines of an episode are neighbours, and repeat its header. Each sampled token has loss mask 1
 in the first line that holds it, and 0 in the others. If an episode forks, its lines also have
 `spans`: the ranges of places that their tokens have in the episode, by which a replay joins them.
-Only the first line of an agent's episode has its `calls`.
+Only the first line of an agent's episode has its `calls`. A line with placeholders has `images`.
 """
 
 import math
@@ -15,9 +15,10 @@ import numpy as np
 from torch import Tensor
 
 from hybridrl.core import run_files
-from hybridrl.core.batch import Batch
+from hybridrl.core.batch import Batch, has_input, images_of
 from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
+from hybridrl.core.images import IMAGES, ImageSpan
 from hybridrl.core.run_files import json_line
 from hybridrl.outputs.monitoring.logged_rows import by_episode, parsed, row_fields
 
@@ -40,7 +41,7 @@ def logged_fields(batch: Batch) -> Batch:
     """Keep only what `lines_of` reads."""
     others = "turn_rewards", "extra_reward", "advantages"
     kept = batch.only(*_HEADER_KEYS, *_TOKEN_KEYS, *_ROW_KEYS, *_AGENT_KEYS, *others)
-    return kept.without("model_inputs")
+    return kept if has_input(batch, IMAGES) else kept.without("model_inputs")
 
 
 def lines_of(batch: Batch, first_episode: int = 0) -> Iterator[str]:
@@ -54,13 +55,13 @@ def lines_of(batch: Batch, first_episode: int = 0) -> Iterator[str]:
     columns = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in columns.items()}
     arrays = {name: batch.split(name) for name in _TOKEN_KEYS}
     answers, cells, above, ending, later = batch["answer"], batch["columns"], None, "", ""
-    for row, branches in enumerate(batch.branches()):
+    for row, (branches, images) in enumerate(zip(batch.branches(), images_of(batch), strict=True)):
         if (key := (columns["group"][row], id(answers[row]), id(cells[row]))) != above:
             above, (ending, later) = key, row_fields(answers[row], cells[row])
         header = {name: column[row] for name, column in columns.items()}
         own = {name: rows[row].numpy() for name, rows in arrays.items()}
         once = {name: batch[name][row] for name in _AGENT_KEYS if batch[name][row]}
-        for branch in _split(own, batch["turn_rewards"][row], branches):
+        for branch in _split(own, batch["turn_rewards"][row], images, branches):
             yield f"{json_line(header | once | branch).rstrip().removesuffix('}')}, {ending}}}\n"
             ending, once = later, {}
 
@@ -85,7 +86,10 @@ def read_rollouts(folder: Path, step: int) -> list[Episode]:
 
 
 def _split(
-    arrays: dict[str, np.ndarray], turn_rewards: dict[int, float], branches: Sequence[np.ndarray]
+    arrays: dict[str, np.ndarray],
+    turn_rewards: dict[int, float],
+    images: Sequence[ImageSpan],
+    branches: Sequence[np.ndarray],
 ) -> Iterator[dict[str, Any]]:
     """Yield the keys in which an episode's lines differ."""
     arrays = arrays | {"loss_mask": arrays["loss_mask"].astype(np.int8)}
@@ -98,6 +102,8 @@ def _split(
             for at, place in enumerate(held)
             if place in turn_rewards and line["loss_mask"][at]
         ]
+        if own := [each.within(places).logged() for each in images if each.start in places]:
+            line["images"] = own
         if len(branches) > 1:
             runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)
             line["spans"] = [(int(run[0]), int(run[-1]) + 1) for run in runs]
@@ -130,12 +136,14 @@ def _joined(lines: Sequence[dict[str, Any]]) -> Episode:
         raise ValueError("a branch of its episode is missing")
     arrays, parents = Episode.of([0] * length).arrays, np.full(length, -2)
     turn_rewards: dict[int, float] = {}
+    images: list[ImageSpan] = []
     for line, own in zip(lines, spans, strict=True):
         places = np.concatenate([np.arange(start, end) for start, end in own])
         for name in ("tokens", "logprobs", "versions"):
             arrays[name][places] = line[name]
         arrays["loss_mask"][places] |= np.array(line["loss_mask"], np.bool_)
         parents[places] = np.append(-1, places[:-1])
+        images += (ImageSpan.of_log(each).at(places) for each in line.get("images", ()))
         for at, reward in line.get("turn_rewards", ()):
             turn_rewards[int(places[at])] = turn_rewards.get(int(places[at]), 0) + reward
     if (parents == -2).any() or not arrays["loss_mask"].any():
@@ -144,4 +152,6 @@ def _joined(lines: Sequence[dict[str, Any]]) -> Episode:
         arrays["parents"] = parents.astype(np.int32)
     names = (*_HEADER_KEYS, *_ROW_KEYS, *_AGENT_KEYS)
     header = {name: lines[0][name] for name in names if name in lines[0]}
-    return Episode(arrays, turn_rewards=turn_rewards, **header)
+    episode = Episode(arrays, turn_rewards=turn_rewards, **header)
+    episode.add_images(images)
+    return episode

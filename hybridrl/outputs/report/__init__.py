@@ -26,6 +26,7 @@ from hybridrl.outputs.monitoring.logged_rows import whole_episodes
 from hybridrl.outputs.monitoring.statistics import fmean
 from hybridrl.outputs.monitoring.summary import changes_since_start
 from hybridrl.outputs.ownership import OwnFiles
+from hybridrl.outputs.report.thumbnails import thumbnails_of
 from hybridrl.outputs.storage import StorageError, StoragePath
 
 log = logging.getLogger(__name__)
@@ -38,8 +39,8 @@ _FILES_ARRIVE_S = 1.0
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:;
+  style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>hybridrl</title>
 <style>{style}</style>
@@ -217,13 +218,14 @@ def _groups(path: Path) -> Iterator[dict[str, Any]]:
     groups = itertools.groupby(episodes, lambda row: row.get("group"))
     for number, group in itertools.islice(groups, _GROUPS):
         answer = (first := next(group)).get("answer")
-        rows = itertools.chain([first], itertools.islice(group, _RESPONSES - 1))
+        rows = [first, *itertools.islice(group, _RESPONSES - 1)]
         expected = [] if answer is None else [{"role": "expected answer", "content": str(answer)}]
         yield {
             "number": number,
             "source": first.get("source"),
             "prompt": _messages([*(first.get("prompt") or ()), *expected]),
             "responses": [_response(row) for row in rows],
+            **({"images": images} if (images := thumbnails_of(rows)) else {}),
         }
 
 

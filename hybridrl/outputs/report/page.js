@@ -267,7 +267,12 @@ function memory(run) {
 }
 
 /** In the log of a supervised run, a chosen reply has reward 1, a rejected one 0, and any other none. */
-function response(run, each) {
+function withImages(text, images = {}) {
+  const shown = (part) => Object.assign(el("img"), { src: images[part], alt: part, title: part });
+  return text.split(/(<image \d+x\d+ [0-9a-f]{24}>)/).map((part, i) => (i % 2 && images[part] ? shown(part) : part));
+}
+
+function response(run, each, images) {
   const side = run.supervised && each.reward != null && (each.reward ? "chosen" : "rejected");
   const lean = side ? each.reward - 0.5 : each.advantage;
   const tone = lean > 0 ? "up" : lean < 0 ? "down" : "flat";
@@ -282,7 +287,7 @@ function response(run, each) {
   );
   const turn = ({ role, text, name, error, reward }) => {
     const label = [role, name, error && "failed", reward != null && `reward ${number(reward)}`].filter(Boolean).join(" · ");
-    return el(role === "assistant" ? "div.turn" : "div.turn.observed", (each.calls || each.turns.length > 1) && el("small", label), text);
+    return el(role === "assistant" ? "div.turn" : "div.turn.observed", (each.calls || each.turns.length > 1) && el("small", label), withImages(text, images));
   };
   return el(`article.${tone}`, head, el("div.text", each.calls ? tree(each, turn) : each.turns.map(turn)));
 }
@@ -318,9 +323,9 @@ function groups() {
   ofGroup.onchange = () => {
     const group = chosen()[ofGroup.value];
     if (!group) return view.replaceChildren();
-    const prompt = group.prompt.map(({ role, text }) => el("div.turn", el("small", role), text));
+    const prompt = group.prompt.map(({ role, text }) => el("div.turn", el("small", role), withImages(text, group.images)));
     const best = [...group.responses].sort((a, b) => (b.reward ?? -1e300) - (a.reward ?? -1e300));
-    view.replaceChildren(el("div.prompt.text", prompt), el("div.responses", best.map((each) => response(logged[ofRun.value], each))));
+    view.replaceChildren(el("div.prompt.text", prompt), el("div.responses", best.map((each) => response(logged[ofRun.value], each, group.images))));
   };
   ofStep.onchange = () => {
     const rewardOf = (group) => mean(group.responses.map((each) => each.reward).filter((r) => r != null));

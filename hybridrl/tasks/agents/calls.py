@@ -1,14 +1,17 @@
 """A call of the model and its reply, in the one form that every API is translated to and from."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Protocol, TypeVar
+from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 
 import pydantic
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Discriminator, Field, Tag
 
-from hybridrl.tasks.data.messages import Message
+from hybridrl.core.errors import InputError
+from hybridrl.core.images import ImageRef, digest_of, inline_bytes
+from hybridrl.tasks.data.messages import IMAGE_PARTS, Message
 
 Json = dict[str, Any]
 Event = tuple[str, Json | str]
@@ -41,6 +44,8 @@ class Call:
     template_args: Mapping[str, Any] = field(default_factory=dict)
     ignored: Sequence[str] = ()
     """Hosted tools, and requests for constrained decoding, which would bias the gradient."""
+    images: Mapping[str, Any] = field(default_factory=dict)
+    """It has each image that the messages mark, under that mark."""
 
 
 @dataclass(frozen=True)
@@ -68,9 +73,10 @@ class Exchange(Protocol):
     def events(self, replies: Sequence[Reply]) -> Iterator[Event]: ...
 
 
-def parsed(kind: type[Body], body: bytes) -> Body:
+def parsed(kind: type[Body], body: bytes, images: dict[str, Any]) -> Body:
+    """Read a request, and add its images to `images` under their marks and digests."""
     try:
-        return kind.model_validate_json(body)
+        return kind.model_validate_json(body, context=images)
     except pydantic.ValidationError as error:
         problem = max(error.errors(), key=lambda each: len(each["loc"]))
         # Among the keys, pydantic also names the member of a union that it tried.
@@ -79,8 +85,8 @@ def parsed(kind: type[Body], body: bytes) -> Body:
         if problem["type"] in ("literal_error", "union_tag_invalid", "none_required"):
             given = problem.get("ctx", {}).get("tag", problem["input"])
             said = (
-                f"{param}: {given!r:.60} is not supported. The endpoint takes text, and tools that "
-                f"the agent describes in `tools` and runs itself. {problem['msg']}."
+                f"{param}: {given!r:.60} is not supported. The endpoint takes text, inline images, "
+                f"and tools that the agent describes in `tools` and runs itself. {problem['msg']}."
             )
         raise Refusal(said, param=param or None) from None
 
@@ -95,8 +101,49 @@ class TextPart(BaseModel):
         return {"type": "text", "text": given} if isinstance(given, str) else given
 
 
-def text_of(content: str | Iterable[TextPart] | None) -> str:
-    return content if isinstance(content, str) else "\n".join(x.text for x in content or ())
+class ImagePart(BaseModel):
+    """An image in any of the three APIs. It must be inline, so that nothing is fetched."""
+
+    type: Literal["image", "image_url", "input_image"]
+    image_url: str | Json | None = None
+    source: Json | None = None
+    text: str = ""
+    """Its mark."""
+
+    @pydantic.model_validator(mode="after")
+    def _read(self, info: pydantic.ValidationInfo) -> Self:
+        held = self.image_url or self.source or {}
+        given = str(held.get("url") or held.get("data") or "") if isinstance(held, dict) else held
+        if not (given.startswith("data:") or (self.source or {}).get("type") == "base64"):
+            raise Refusal("An image must be inline, as base64. The endpoint reads no URL or file.")
+        known: dict[str, Any] = info.context if info.context is not None else {}
+        try:
+            data = inline_bytes(given)
+            image = known.get(digest_of(data)) or ImageRef.of(data)  # Each call repeats them all.
+        except InputError as error:
+            raise Refusal(f"The request has an image, and {error}") from None
+        known[image.digest] = known[image.mark] = image
+        self.text = image.mark
+        return self
+
+
+def _kind_of(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
+    return "[image]" if kind in IMAGE_PARTS else "[text]"
+
+
+Part = Annotated[
+    Annotated[TextPart, Tag("[text]")] | Annotated[ImagePart, Tag("[image]")],
+    Discriminator(_kind_of),
+]
+
+
+def text_of(content: str | Iterable[TextPart | ImagePart] | None) -> str:
+    """Join the parts. Neighbouring texts get a line each, and an image stands where it is."""
+    if isinstance(content, str):
+        return content
+    runs = itertools.groupby(content or (), lambda part: isinstance(part, TextPart))
+    return "".join(("\n" * is_text).join(x.text for x in run) for is_text, run in runs)
 
 
 def tool_schema(name: str, description: str | None, parameters: Json | None) -> Json:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, PositiveInt
 
 from hybridrl.tasks.agents import calls
-from hybridrl.tasks.agents.calls import Call, Event, Json, Refusal, Reply, Stops, TextPart
+from hybridrl.tasks.agents.calls import Call, Event, Json, Part, Refusal, Reply, Stops
 from hybridrl.tasks.data.messages import Message
 
 
@@ -34,7 +34,7 @@ class _ChatToolCall(BaseModel):
 
 class _ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[Part] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_ChatToolCall] | None = None
@@ -77,7 +77,7 @@ class ChatCompletions:
     """Follows `Exchange`."""
 
     def __init__(self, body: bytes, stored: dict[str, Any]) -> None:
-        self._request = given = calls.parsed(_ChatRequest, body)
+        self._request = given = calls.parsed(_ChatRequest, body, stored)
         self.streams = bool(given.stream)
         functions = [each.function for each in given.tools or ()]
         self.call = Call(
@@ -90,6 +90,7 @@ class ChatCompletions:
             most_tool_calls(given.tool_choice, given.parallel_tool_calls),
             given.chat_template_kwargs or {},
             constraints(given.tool_choice, "response_format", given.response_format),
+            stored,
         )
 
     def body(self, replies: Sequence[Reply]) -> Json:

@@ -11,6 +11,7 @@ import numpy as np
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.environment import EnvironmentSettings
 from hybridrl.core.errors import InputError
+from hybridrl.core.images import MARK, as_parts
 from hybridrl.core.sampling import Ending, Turn
 from hybridrl.tasks.agents.calls import Call, Reply, tool_call, tool_schema
 from hybridrl.tasks.data.messages import Message
@@ -92,7 +93,8 @@ class AgentChat(Chat):
         except InputError:
             return None
         kept = text[self._end_of_turn(text, bool(calls)) :]
-        said = [each["content"].strip() for each in later if each["role"] != "tool"]
+        texts = (part for x in later if x["role"] != "tool" for part in as_parts(x["content"]))
+        said = [each.strip() for each in texts if not MARK.match(each)]
         # Where the next role's mark is what ends a turn, a system message would be cut off with it.
         is_lost = later and later[0]["role"] == "system" and kept != text
         if is_lost or not (all(each in kept for each in said) and text.endswith(header)):

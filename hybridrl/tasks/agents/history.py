@@ -5,20 +5,23 @@ others. Its prompt is then the ids that were read and sampled, and only the othe
 Any other call is encoded whole, and forks from the tree where its ids first differ.
 """
 
+import functools
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
+from hybridrl.core.images import ImageSpan, as_inputs, keyed
 from hybridrl.core.routes import ROUTES, copy_routes
 from hybridrl.core.sampling import Ending, Turn
 from hybridrl.tasks.agents.calls import Call, Refusal, Reply, assistant_message
 from hybridrl.tasks.agents.encoding import AgentChat, TooLong
+from hybridrl.tasks.data.image_parts import images_in
 from hybridrl.tasks.data.messages import Message, canonical
 
 _SHOWN_TOKENS = 12
@@ -50,11 +53,16 @@ class CallPrompt:
     parent: _SampledReply | None = None
     inherited: int = 0
     """The number of first tokens that lead to the end of `parent`."""
+    images: Sequence[ImageSpan] = ()
+
+    @functools.cached_property
+    def keyed_tokens(self) -> np.ndarray:
+        return keyed(self.tokens, self.images)
 
     def as_episode(self) -> Episode:
         """Make a chain to sample on. The engine has already routed all but the parent's last."""
         routed = {max(0, self.inherited - 1): np.empty(0)}
-        return Episode.of(self.tokens, model_inputs={ROUTES: routed})
+        return Episode.of(self.tokens, model_inputs={ROUTES: routed} | as_inputs(self.images))
 
 
 class CallHistory:
@@ -69,6 +77,17 @@ class CallHistory:
 
     def prompt_of(self, call: Call) -> CallPrompt:
         """Encode a call, or raise Refusal."""
+        try:
+            images_in(call.messages, call.images)  # A mark that was only typed may be of any size.
+            prompt = self._encoded(call)
+            if not len(prompt.tokens):
+                return prompt
+            spans = prompt.chat.spans(prompt.tokens, prompt.messages, call.images, "messages")
+        except InputError as error:
+            raise Refusal(str(error), param="messages") from None
+        return replace(prompt, images=spans)
+
+    def _encoded(self, call: Call) -> CallPrompt:
         chat, messages = self._chat.for_call(call), _with_results_in_order(call.messages)
         keys = [hash(json.dumps([call.tools, call.template_args], sort_keys=True))]
         for message in messages:
@@ -93,8 +112,6 @@ class CallHistory:
             tokens = np.array(chat.whole(messages, call.has_opening), np.int32)
         except TooLong as error:
             return CallPrompt(call, chat, messages, keys, np.empty(0, np.int32), error.tokens)
-        except InputError as error:
-            raise Refusal(str(error), param="messages") from None
         return CallPrompt(call, chat, messages, keys, tokens, len(tokens))
 
     def add(self, prompt: CallPrompt, turn: Turn, ending: Ending) -> Reply:
@@ -110,7 +127,9 @@ class CallHistory:
         sampled = {name: each[length:] for name, each in chain.arrays.items()}
         episode.add_tokens(sampled, place)
         self._ends.append(episode.length - 1)
-        copy_routes(chain, episode, episode.path_to(episode.length - 1))
+        path = episode.path_to(episode.length - 1)
+        copy_routes(chain, episode, path)
+        episode.add_images(span.at(path) for span in prompt.images)
         opening = prompt.messages[-1]["content"] if prompt.call.has_opening else ""
         reply, text = prompt.chat.read(prompt.call, prompt.tokens, sampled["tokens"], ending, turn)
         thought, said = self._chat.split(opening)
@@ -166,18 +185,19 @@ class CallHistory:
 
     def _longest_match(self, prompt: CallPrompt) -> tuple[int, int]:
         """Return the place of the prompt's last token that the tree has, and their number."""
-        tokens, parents = self._episode.tokens, self._episode.parents
+        tokens, parents = keyed(self._episode.tokens, self._episode.images), self._episode.parents
+        wanted = prompt.keyed_tokens
         place, count = prompt.parent.end if prompt.parent else -1, prompt.inherited
         follows = parents == np.arange(-1, len(parents) - 1)
 
         def run_from(start: int) -> int:
             size = min(len(tokens) - start, prompt.length - count)
-            same = tokens[start : start + size] == prompt.tokens[count : count + size]
+            same = tokens[start : start + size] == wanted[count : count + size]
             same[1:] &= follows[start + 1 : start + size]
             return size if same.all() else int(same.argmin())
 
         while count < prompt.length:
-            starts = np.flatnonzero((parents == place) & (tokens == prompt.tokens[count]))
+            starts = np.flatnonzero((parents == place) & (tokens == wanted[count]))
             if not len(starts):
                 break
             size, start = max((run_from(each), each) for each in starts.tolist())

@@ -9,7 +9,17 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, PositiveInt
 
 from hybridrl.tasks.agents import calls
-from hybridrl.tasks.agents.calls import Call, Event, Json, Refusal, Reply, Stops, TextPart
+from hybridrl.tasks.agents.calls import (
+    Call,
+    Event,
+    ImagePart,
+    Json,
+    Part,
+    Refusal,
+    Reply,
+    Stops,
+    TextPart,
+)
 from hybridrl.tasks.data.messages import Message
 
 _STOP_REASONS = {
@@ -43,7 +53,7 @@ class _ToolUse(BaseModel):
 class _ToolOutcome(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[TextPart] | None = None
+    content: str | list[Part] | None = None
     is_error: bool | None = None
 
     def message(self) -> Message:
@@ -52,7 +62,9 @@ class _ToolOutcome(BaseModel):
         return calls.tool_message(self.tool_use_id, f"Error: {text}" if is_unsaid else text)
 
 
-_Block = Annotated[TextPart | _Thinking | _ToolUse | _ToolOutcome, Field(discriminator="type")]
+_Block = Annotated[
+    TextPart | ImagePart | _Thinking | _ToolUse | _ToolOutcome, Field(discriminator="type")
+]
 
 
 class _AnthropicMessage(BaseModel):
@@ -94,7 +106,7 @@ class Messages:
     """Follows `Exchange`."""
 
     def __init__(self, body: bytes, stored: dict[str, Any]) -> None:
-        self._request = given = calls.parsed(_MessagesRequest, body)
+        self._request = given = calls.parsed(_MessagesRequest, body, stored)
         self.streams, system = bool(given.stream), _BILLING.sub("", calls.text_of(given.system))
         messages = [{"role": "system", "content": system}] if system else []
         for role, turns in itertools.groupby(given.messages, lambda each: each.role):
@@ -114,6 +126,7 @@ class Messages:
             most_tool_calls=0 if choice.get("type") == "none" else most,
             template_args=given.chat_template_kwargs or {},
             ignored=[name for name, is_asked in asked.items() if is_asked],
+            images=stored,
         )
 
     def body(self, replies: Sequence[Reply]) -> Json:
@@ -150,7 +163,7 @@ def anthropic_error(refusal: Refusal) -> Json:
 
 
 def _messages_of(role: str, blocks: Sequence[_Block]) -> Iterator[Message]:
-    texts = [each for each in blocks if isinstance(each, TextPart)]
+    texts = [each for each in blocks if isinstance(each, TextPart | ImagePart)]
     results = [each for each in blocks if isinstance(each, _ToolOutcome)]
     if role == "assistant" and not results:
         made = [calls.tool_call(x.id, x.name, x.input) for x in blocks if isinstance(x, _ToolUse)]

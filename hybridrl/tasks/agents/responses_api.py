@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, TypeAdapter
 
 from hybridrl.tasks.agents import calls
-from hybridrl.tasks.agents.calls import Call, Event, Json, Refusal, Reply, TextPart
+from hybridrl.tasks.agents.calls import Call, Event, Json, Part, Refusal, Reply
 from hybridrl.tasks.agents.chat_api import constraints, most_tool_calls
 from hybridrl.tasks.data.messages import Message
 
@@ -19,7 +19,7 @@ _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "re
 class _MessageItem(BaseModel):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | list[Part]
 
 
 class _Thought(BaseModel):
@@ -42,7 +42,7 @@ class _CallItem(BaseModel):
 class _ResultItem(BaseModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: str | list[TextPart]
+    output: str | list[Part]
 
 
 class _Reference(BaseModel):
@@ -99,7 +99,7 @@ class Responses:
     """Follows `Exchange`."""
 
     def __init__(self, body: bytes, stored: dict[str, Any]) -> None:
-        self._request = given = calls.parsed(_ResponsesRequest, body)
+        self._request = given = calls.parsed(_ResponsesRequest, body, stored)
         self._stored, self.streams = stored, bool(given.stream)
         self._messages: list[Message] = []
         if given.previous_response_id:
@@ -134,6 +134,7 @@ class Responses:
             most_tool_calls=most_tool_calls(given.tool_choice, given.parallel_tool_calls),
             template_args=given.chat_template_kwargs or {},
             ignored=constraints(given.tool_choice, "text.format", form) + hosted,
+            images=stored,
         )
 
     def body(self, replies: Sequence[Reply]) -> Json:

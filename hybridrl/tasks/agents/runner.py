@@ -21,12 +21,14 @@ from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.config.reward import AUTO
 from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
+from hybridrl.core.images import OpensOnArrival
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.sampling import Generate, seed_of
 from hybridrl.tasks.agents.encoding import AgentChat
 from hybridrl.tasks.agents.history import CallHistory
 from hybridrl.tasks.agents.serving import CommandHost, FunctionHost
 from hybridrl.tasks.agents.session import AgentSession, CallLimits
+from hybridrl.tasks.data.image_parts import for_a_client
 from hybridrl.tasks.environments.pool import (
     EpisodePool,
     as_failure,
@@ -93,12 +95,18 @@ class AgentRunner:
     def columns_of(self, prompt: Prompt) -> dict[str, Any]:
         """Return the row's columns that the agent gets. Raise InputError if it needs another."""
         row, wanted = {**prompt.cells, **prompt.columns}, self._wanted
-        if missing := sorted(self._required - {*row, *_ENDPOINT, "prompt", "answer", "seed"}):
+        given = {*row, *_ENDPOINT, "prompt", "answer", "seed"}
+        if missing := sorted(self._required - given - {"images" * self._gets_images(prompt)}):
             raise InputError(
                 f"{_KEY}: the row has no column '{missing[0]}', which the function takes. It can "
                 f"take {', '.join(['base_url', 'api_key', 'prompt', 'answer', 'seed', *row]):.300}."
             )
         return {name: cell for name, cell in row.items() if wanted is None or name in wanted}
+
+    def _gets_images(self, prompt: Prompt) -> bool:
+        """Tell whether `images` is the prompt's, and not a column that holds something else."""
+        is_blank = "images" in self._required and not prompt.columns.get("images")
+        return not self._is_command and bool(prompt.images or is_blank)
 
     async def start(self, debug: bool) -> None:
         """Load the user's code, and start the server. Call this on the episodes' event loop."""
@@ -190,7 +198,10 @@ class AgentRunner:
 
     def _row(self, prompt: Prompt, access: "Access", seed: int) -> bytes:
         # The seed is not the sampler's, whose draws it would foretell. NumPy takes only 32 bits.
-        row = {"prompt": prompt.messages, "answer": prompt.answer}
+        messages = for_a_client(prompt.messages, prompt.images_by_mark)
+        row: dict[str, Any] = {"prompt": messages, "answer": prompt.answer}
+        if self._gets_images(prompt):
+            row["images"] = [OpensOnArrival(span.image) for span in prompt.images]
         row |= {"seed": seed_of(seed, "environment") % 2**32}
         row = (
             self.columns_of(prompt) | row | {"base_url": f"{access.url}/v1", "api_key": access.key}

@@ -64,7 +64,10 @@ class CommandHost(EpisodeHost):
         given = pickle.loads(row)
         variables = {"HYBRIDRL_SEED": str(given["seed"]), "HYBRIDRL_REWARD_FILE": reward_file}
         asked = [each["content"] for each in given["prompt"] if each["role"] == "user"]
-        if len((prompt := "".join(asked[-1:])).encode()) < _LONGEST_VARIABLE_BYTES:
+        prompt = asked[-1] if asked else ""
+        if isinstance(prompt, list):  # The images are only in the row.
+            prompt = "".join(part.get("text", "") for part in prompt)
+        if len(prompt.encode()) < _LONGEST_VARIABLE_BYTES:
             variables["HYBRIDRL_PROMPT"] = prompt.replace("\0", "")
         line = json.dumps(given, default=str).encode()
         status, output = await self._ask(self._wait_for, variables, line)

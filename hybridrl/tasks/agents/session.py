@@ -87,7 +87,8 @@ class AgentSession:
         self.ignored.update(call.ignored)
         self.has_tools |= bool(call.tools)
         allowed = min(room, limits.new_tokens)
-        limit, digest = min(allowed, call.max_tokens or allowed), hashlib.sha256(prompt.tokens.data)
+        limit = min(allowed, call.max_tokens or allowed)
+        digest = hashlib.sha256(prompt.keyed_tokens.data)
         key, stop, turns = digest.digest(), tuple(filter(None, call.stop)), []
         for _ in range(call.samples):
             self._samples[key] += 1

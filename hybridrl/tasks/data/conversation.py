@@ -31,7 +31,7 @@ _SYSTEM_COLUMNS = ("system", "system_prompt", f"{_REQUEST}.instructions")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _MEDIA_COLUMN = re.compile(r"(?:\w+_)?(?:image|img|picture|video|audio)(s)?(?:_?\d+|_[a-z]+\d*)?")
 _MEDIA_FILE = re.compile(
-    r"\Adata:|\A(?:iVBORw0|/9j/)|\.(?:png|jpe?g|gif|webp|bmp|tiff?|svg|mp[34]|avi|mov|wav|flac)\b",
+    r"\Adata:|\A(?:iVBORw0|/9j/|UklGR|R0lGOD)|\.(?:png|jpe?g|gif|webp|bmp|tiff?|svg|mp[34]|avi|mov|wav|flac)\b",
     re.IGNORECASE,
 )
 _TWO_LABELS = re.compile(r"\A\W*a ?[.):].*?\bb ?[.):]", re.IGNORECASE | re.DOTALL)
@@ -81,11 +81,14 @@ class Conversation:
         for name in filter(_MEDIA_COLUMN.fullmatch, self._row.values):
             cell = structure_in(self._cell(name))
             items = [x for x in (cell if isinstance(cell, list) else [cell]) if not is_blank(x)]
-            if items and (_is_media(items[0]) or _MEDIA_MARK.search(self.question)):
+            is_image = not re.search("video|audio", name)
+            is_marked = _MEDIA_MARK.search(self.question) and not (is_image and self._row.images)
+            if items and (is_media(items[0]) or is_marked):
+                mend = f"If it holds the row's images, set data.columns.images={name}."
                 raise InputError(
-                    f"{self._row.where}, column '{name}': only text can be trained on, and the "
-                    "model would not see this picture, video or sound. If the prompt can be "
-                    f"answered without it, set data.hide={name}."
+                    f"{self._row.where}, column '{name}': the model would not see this "
+                    f"{f'image. {mend}' if is_image else 'video or sound, since it takes none.'} "
+                    f"If the prompt can be answered without it, set data.hide={name}."
                 )
 
     def refuse_bare_input(self) -> None:
@@ -397,10 +400,10 @@ def _has_word(text: str, word: str) -> bool:
     return word in text and bool(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text))
 
 
-def _is_media(item: Any) -> bool:
+def is_media(item: Any) -> bool:
     """Tell whether an item is media, as `image` may also name a container or a size."""
     if isinstance(item, dict):
-        return any(_is_media(x) for x in item.values())
+        return any(is_media(x) for x in item.values())
     if isinstance(item, str):
         return item.startswith("http") or bool(_MEDIA_FILE.search(item[:2000]))
     return not isinstance(item, int | float | None)

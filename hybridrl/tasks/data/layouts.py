@@ -264,4 +264,4 @@ def with_mapped_columns(row: Row, mapping: Mapping[str, str]) -> Row:
     for name in _STRUCTURED_COLUMNS:
         if isinstance(values.get(name), str):
             values[name] = parse_cell(values[name])
-    return Row(values, row.where, delimiter=row.delimiter, dialogue=row.dialogue)
+    return Row(values, row.where, delimiter=row.delimiter, dialogue=row.dialogue, images=row.images)

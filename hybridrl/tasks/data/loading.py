@@ -5,15 +5,16 @@ import itertools
 import json
 import logging
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from tqdm import tqdm
 
 from hybridrl.core.config.data import DataSettings, Source
 from hybridrl.core.errors import InputError
+from hybridrl.core.images import ImageRef, marks_in
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.terminal import printable
 from hybridrl.tasks.data.layouts import question_of
@@ -24,6 +25,9 @@ from hybridrl.tasks.data.sources import check_files, understand_sources, unused_
 from hybridrl.tasks.data.stream import PromptStore, PromptStream, SourceRows, permutation
 from hybridrl.tasks.data.templates import ChatEncoder
 from hybridrl.tasks.reasoning import left_open
+
+if TYPE_CHECKING:
+    from hybridrl.backends.hf.vision import Vision
 
 log = logging.getLogger("hybridrl")
 
@@ -45,6 +49,8 @@ class Prompts:
     """The tokens of the longest branch among all rows' replies, with its prompt."""
     end_tokens: frozenset[int] = frozenset()
     """The end-of-turn tokens that the replies train."""
+    images: Sequence[ImageRef] = ()
+    """One of each source that has any."""
 
     def rows_in_use(self) -> Iterator[tuple[Prompt, str]]:
         yield from self.train.rows_in_use() if self.train else ()
@@ -99,6 +105,7 @@ def load_prompts(
     overlap: Literal["remove", "remove_some", "keep"] = "remove",
     first_rules: bool = False,
     replies: ReplyRules | None = None,
+    vision: "Vision | str" = ChatEncoder.vision,
 ) -> Prompts:
     """Read, check and tokenise every row.
 
@@ -108,12 +115,14 @@ def load_prompts(
     if they are all that a source has. A run that began under `first_rules` keeps its split, which
     depends on the seed, its sets' names, and all of its training prompts as they were.
     With `replies`, each prompt has the row's own replies, with their tokens and loss masks.
+    `vision` says how the model sees a row's images, or why it does not.
     """
     check_files(settings)
     encoder = encoder or ChatEncoder(
         tokenizer, settings.chat_template, settings.chat_template_args, settings.reasoning_marks
     )
     encoder.follow_rules(first_rules)
+    encoder.vision = vision
     row_encoder = RowEncoder(encoder, replies) if replies else None
     unit, is_sampled = "rows" if replies else "prompts", not replies or replies.generates
     eval_limit = max_eval_tokens or settings.max_prompt_tokens
@@ -173,6 +182,7 @@ def load_prompts(
         log.info(f"data.train: {len(rows):,} {unit} from {name}.")
     lengths = [int(np.asarray(x.store.row_lengths)[x.rows].max()) for x in parts]
     lengths += (store.row_lengths[row] for each in sets.values() for store, row in each)
+    stores = {x.store for x in parts} | {store for each in sets.values() for store, _ in each}
     return Prompts(
         PromptStream(parts, seed, settings.shuffle) if parts else None,
         evaluated,
@@ -180,6 +190,7 @@ def load_prompts(
         too_long,
         longest_row=max(lengths, default=0),
         end_tokens=row_encoder.end_tokens if row_encoder else frozenset(),
+        images=[store.an_image for store in stores if store.an_image],
     )
 
 
@@ -264,12 +275,13 @@ def _store(
 ) -> tuple[PromptStore, np.ndarray]:
     """Tokenise and store the prompts that are short enough, with a mask of them over all rows."""
     store, too_long, unanswered = PromptStore(), Tally(), Tally()
-    fits, longest = bytearray(), (0, "")
+    fits, longest, of_images = bytearray(), (0, ""), ""
     for prompt, row, text, tokens, length in _tokenised(prompts, name, encoder, max_tokens):
         longest = max(longest, (length, "" if length == len(tokens) else "about "))
         fits.append(length <= max_tokens)
         if not fits[-1]:
             too_long.add(row.where)
+            of_images = ", or lower data.max_image_pixels" if row.images_by_mark else of_images
             continue
         if prompt.answer is None:
             unanswered.add(row.where)
@@ -284,7 +296,9 @@ def _store(
     if not total:
         raise InputError(f"The data source '{name}' has no rows.")
     if not len(store):
-        raise InputError(f"All {total:,} prompts of {name} are {limit}. Raise it. See {too_long}.")
+        raise InputError(
+            f"All {total:,} prompts of {name} are {limit}. Raise it{of_images}. See {too_long}."
+        )
     if too_long.count and evaluated:
         log.warning(
             f"{too_long.count:,} prompts of {name} count as wrong, being {limit}: {too_long}"
@@ -347,6 +361,9 @@ def _tokenised(
             for (prompt, row, text), tokens, estimate in zip(batch, encoded, huge, strict=True):
                 if not (length := estimate or len(tokens)):
                     raise InputError(f"{row.where}: the chat template gives no tokens for it.")
+                if row.images and length <= max_tokens:
+                    spans = encoder.spans(tokens, prompt.messages, row.images.known, row.where)
+                    prompt = replace(prompt, images=spans)
                 yield prompt, row, text, tokens, length
 
 
@@ -384,6 +401,7 @@ def _hashing(
     columns = settings.columns | source.columns
     for prompt, row in prompts:
         question = question_of(row, columns, settings.prompt_template, first_rules)
+        question += marks_in(prompt.messages)
         text = json.dumps([seed if first_rules else 0, question])
         hashes.append(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()))
         yield prompt, row

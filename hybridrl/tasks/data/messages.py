@@ -12,6 +12,8 @@ from hybridrl.tasks.data.row import column_name, is_blank, structure_in
 
 Message = dict[str, Any]
 
+PLAIN_MARK = "<image>"
+IMAGE_PARTS = ("image", "image_url", "input_image")
 _MOST_MESSAGES = 100_000
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _ROLES |= {"function_call": "assistant", "tool_call": "assistant"}
@@ -144,7 +146,7 @@ def _text_of_part(part: Any, where: str) -> str:
     if text is None and _parts([part], "text"):
         text = part.get("value")
     if not isinstance(text, str):
-        raise InputError(f"{where}: only text can be trained on, not {part!r:.60}.")
+        raise InputError(f"{where}: only text and images can be trained on, not {part!r:.60}.")
     return _text_of(text, where)
 
 

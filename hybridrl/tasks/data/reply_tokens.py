@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from hybridrl.core.episode import branches_of
+from hybridrl.core.images import keyed
 from hybridrl.core.prompt import EncodedReply, Prompt
 from hybridrl.tasks.data.loss_mask import ReplyEncoder
 from hybridrl.tasks.data.messages import Message, continued
@@ -63,11 +64,16 @@ class RowEncoder:
             for text in map(_all_text, parts):
                 if self._encoder.estimate_if_too_long(text, self.max_tokens, where):
                     return self.too_long
-            replies.append(self._encoded(prompt, messages, dialogue.whole_chat, where))
+            reply = self._encoded(prompt, messages, dialogue.whole_chat, where)
+            if known := row.images_by_mark:
+                chat = [*prompt.messages, *messages]
+                spans = self._encoder.spans(reply.tokens, chat, known, where, branches_in(reply))
+                reply = replace(reply, images=spans)
+            replies.append(reply)
             if flaw := self._flaw_of(replies[-1]):
                 return flaw
-        is_equal = len(replies) == 2 and np.array_equal(replies[0].tokens, replies[1].tokens)
-        return EQUAL if is_equal else replies
+        sides = [keyed(each.tokens, each.images) for each in replies]
+        return EQUAL if len(sides) == 2 and np.array_equal(sides[0], sides[1]) else replies
 
     def _encoded(
         self, prompt: Prompt, reply: list[Message], whole_chat: bool, where: str

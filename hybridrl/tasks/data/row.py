@@ -6,9 +6,10 @@ import logging
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from hybridrl.core.errors import InputError
+from hybridrl.core.images import ImageRef
 from hybridrl.core.prompt import EncodedReply
 from hybridrl.tasks.cells import parse_cell
 
@@ -46,6 +47,14 @@ class Dialogue:
     """Those tokens are trained, since the log's messages do not hold all that the model saw."""
 
 
+class RowImages(NamedTuple):
+    column: str | None
+    listed: Sequence[ImageRef]
+    """Those of the column, which fill the messages' plain marks."""
+    known: Mapping[str, ImageRef]
+    """Those, and the ones inside its messages, by their marks."""
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     values: dict[str, Any]
@@ -60,6 +69,11 @@ class Row:
     """Where it differs from `values`: the row with its float32 numbers as Arrow widens them."""
     dialogue: Dialogue | None = None
     """In a run that trains on replies, the row's messages once they have been found."""
+    images: RowImages | None = None
+
+    @property
+    def images_by_mark(self) -> Mapping[str, ImageRef]:
+        return self.images.known if self.images else {}
 
     @property
     def file(self) -> str:

@@ -14,9 +14,10 @@ import numpy as np
 
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.errors import InputError
+from hybridrl.core.images import ImageSpan
 from hybridrl.core.prompt import EncodedReply, Prompt
 from hybridrl.tasks.data.messages import Message, to_messages
-from hybridrl.tasks.data.row import Dialogue, Row, Survey, is_blank, structure_in
+from hybridrl.tasks.data.row import Dialogue, Row, RowImages, Survey, is_blank, structure_in
 from hybridrl.tasks.reasoning import split_turn
 
 _AS_ABOVE = {"$type": "as_above"}
@@ -48,11 +49,16 @@ def with_whole_episodes(rows: Iterable[Row]) -> Iterator[Row]:
             cells = (lines[0].get("columns") or {}) | {"answer": lines[0].get("answer")}
             above = {k: above.get(k) if x == _AS_ABOVE else x for k, x in cells.items()}
             dialogue = _dialogue_of(lines, row.where)
+            spans = dialogue.logged.images if dialogue.logged else ()
+            known = {image.mark: image for image, _, _ in spans if image.data()}
+        except InputError as error:
+            raise InputError(f"{row.where}: {error}") from None
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
             raise InputError(f"{row.where}: not a logged rollout ({error}). Remove it.") from None
         values = {k: x for k, x in lines[0].items() if k not in ("logprobs", "versions")}
         values |= {"answer": above["answer"], "columns": above}
-        yield replace(row, values=values, widened=None, dialogue=dialogue)
+        images = RowImages(None, (), known) if known else None
+        yield replace(row, values=values, widened=None, dialogue=dialogue, images=images)
 
 
 def has_failed(row: Row) -> bool:
@@ -119,22 +125,23 @@ def _response_of(line: dict[str, Any], prompt: list[Message]) -> Message:
     return {"role": "assistant", "content": content, "reasoning_content": reasoning or None}
 
 
-def _joined(lines: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Return the tokens, the loss mask and the parents of the tree whose branches these are."""
+def _joined(lines: list[dict[str, Any]]) -> tuple[Any, ...]:
+    """Return the tokens, loss mask, parents and images of the tree whose branches these are."""
     spans = [line.get("spans") or [(0, len(line["tokens"]))] for line in lines]
     length = max(end for own in spans for _, end in own)
     if length > sum(len(line["tokens"]) for line in lines):
         raise ValueError("a branch of its episode is missing")
     tokens, mask = np.zeros(length, np.int32), np.zeros(length, bool)
-    parents = np.full(length, -2, np.int32)
+    parents, images = np.full(length, -2, np.int32), list[ImageSpan]()
     for line, own in zip(lines, spans, strict=True):
         places = np.concatenate([np.arange(start, end) for start, end in own])
         if not len(places) == len(line["tokens"]) == len(line["loss_mask"]):
             raise ValueError("tokens and loss_mask differ in length")
         tokens[places], parents[places] = line["tokens"], np.append(-1, places[:-1])
         mask[places] |= np.array(line["loss_mask"], bool)
+        images += (ImageSpan.of_log(each).at(places) for each in line.get("images") or ())
     if (parents == -2).any():
         raise ValueError("a branch of its episode is missing")
     if mask[parents < 0].any() or tokens.min() < 0:
         raise ValueError("loss_mask must start with 0, and no token may be negative")
-    return tokens, mask, parents if len(lines) > 1 else None
+    return tokens, mask, parents if len(lines) > 1 else None, tuple(dict.fromkeys(images))

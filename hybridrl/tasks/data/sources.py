@@ -17,6 +17,7 @@ from typing import Any
 from hybridrl.backends.hf.hub_calls import cause_of, retried, suggestion_for
 from hybridrl.core.config.data import DataSettings, Source
 from hybridrl.core.errors import HubUnavailableError, InputError
+from hybridrl.core.images import as_png, data_url, is_pillow_image
 from hybridrl.core.prompt import Prompt
 from hybridrl.tasks.data.files import (
     DECODER,
@@ -27,6 +28,7 @@ from hybridrl.tasks.data.files import (
     read_rows,
     suffix_of,
 )
+from hybridrl.tasks.data.image_cells import ImageReader
 from hybridrl.tasks.data.layouts import data_set_of, understand_rows
 from hybridrl.tasks.data.replies import REPLY_COLUMNS
 from hybridrl.tasks.data.row import Row, checked_size, column_name, is_blank
@@ -108,12 +110,14 @@ def _prompts_of(
 ) -> Iterator[tuple[Prompt, Row]]:
     own = source.model_dump(include={"answer_format", "option_key", "encoding"}, exclude_none=True)
     settings = settings.model_copy(update={"columns": settings.columns | source.columns, **own})
-    rows = _open(source, role, settings, first_rules, REPLY_COLUMNS if replies else ())
+    read = _open(source, role, settings, first_rules, REPLY_COLUMNS if replies else ())
+    images = ImageReader(settings)
+    rows = read if first_rules else lambda: images.rows(read())
     if replies:
         understood = understand_dialogues(rows, settings, replies, name, evaluated=role == "eval")
     else:
         understood = understand_rows(rows, settings, first_rules=first_rules)
-    for prompt, row in understood:
+    for prompt, row in understood if first_rules else images.placed(understood):
         label = source.name or data_set_of(prompt.columns) or name
         reward = source.reward or (prompt.reward if guess else None)
         # Rows from Python have the ids that they will have in the run folder's copy.
@@ -160,10 +164,17 @@ def _open(
 
 def _numbered(records: Iterable[Any], origin: str) -> Iterator[Row]:
     narrow = narrowing(_schema_of(records))
-    for number, record in enumerate(records, 1):
+    for number, record in enumerate(_undecoded(records), 1):
         row = arrow_row(record, f"{origin}, row {number}", narrow)
         if not all(map(is_blank, row.values.values())):
             yield row
+
+
+def _undecoded(records: Any) -> Iterable[Any]:
+    """Have a data set give its images as files' bytes or paths, which say which way is up."""
+    if not re.search(r"\b(Image|Audio|Video)\(", str(getattr(records, "features", ""))):
+        return records
+    return (row for table in records.with_format("arrow").iter(16) for row in table.to_pylist())
 
 
 def _schema_of(records: Any) -> Any:
@@ -213,7 +224,7 @@ def json_lines(rows: Iterable[Any], role: str, first_rules: bool = False) -> Ite
     """Write float32 numbers in their shortest form, unless a run's fingerprint has them widened."""
     narrow = None if first_rules else narrowing(_schema_of(rows))
     as_json = _as_json if first_rules else lambda value: _as_json(_shortened(value))
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(_undecoded(rows), 1):
         checked_size(row, f"data.{role}, row {number}")
         try:
             yield json.dumps(narrow(row) if narrow else row, default=as_json)
@@ -229,6 +240,9 @@ def _shortened(value: Any) -> Any:
 
 
 def _as_json(value: Any) -> Any:
+    if is_pillow_image(value) or isinstance(value, bytes):
+        with contextlib.suppress(OSError):
+            return data_url(value if isinstance(value, bytes) else as_png(value))
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, datetime.date | datetime.time | decimal.Decimal | Path):

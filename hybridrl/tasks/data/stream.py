@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from hybridrl.core.images import ImageRef
 from hybridrl.core.prompt import EncodedReply, Prompt
 from hybridrl.tasks.data.reply_tokens import longest_branch
 from hybridrl.tasks.data.row import Row
@@ -31,6 +32,7 @@ class PromptStore:
         self._numbers = array("I")
         self._labels: dict[tuple[str, str | None], int] = {}
         self._content = hashlib.sha256()
+        self.an_image: ImageRef | None = None
         self.lengths = array("I")
         self.row_lengths = array("I")
         """For each prompt, the tokens of the longest branch of its replies, or 0."""
@@ -59,7 +61,9 @@ class PromptStore:
         )
         # One pickle, in which a value that `columns` and `cells` share is written once.
         replies = [_packed(reply) for reply in prompt.replies]
-        self._records += pickle.dumps(((*content, prompt.source, prompt.reward), rest, replies))
+        own = (*content, prompt.source, prompt.reward)
+        self._records += pickle.dumps((own, rest, replies, prompt.images))
+        self.an_image = next(iter(row.images_by_mark.values()), self.an_image)
         self.row_lengths.append(max(map(longest_branch, prompt.replies), default=0))
         self._record_ends.append(len(self._records))
         self.lengths.append(len(tokens))
@@ -75,9 +79,9 @@ class PromptStore:
 
     def __getitem__(self, index: int) -> Prompt:
         record = self._records[self._record_ends[index] : self._record_ends[index + 1]]
-        (messages, answer, columns, source, reward), rest, packed = pickle.loads(record)
+        (messages, answer, columns, source, reward), rest, packed, images = pickle.loads(record)
         tokens = self._tokens[self._token_ends[index] : self._token_ends[index + 1]].tolist()
-        rest = (*rest, tuple(_unpacked(*reply) for reply in packed))
+        rest = (*rest, tuple(_unpacked(*reply) for reply in packed), images)
         return Prompt(messages, answer, columns, source, reward, tokens, *rest)
 
     def where(self, index: int) -> str:
@@ -88,16 +92,18 @@ class PromptStore:
         return self._content.digest()
 
 
-def _packed(reply: EncodedReply) -> tuple[Any, bytes, bytes, bytes]:
+def _packed(reply: EncodedReply) -> tuple[Any, bytes, bytes, bytes, Any]:
     parents = b"" if reply.parents is None else reply.parents.astype(np.int32).tobytes()
     mask = np.packbits(reply.loss_mask).tobytes()
-    return reply.messages, reply.tokens.astype(np.int32).tobytes(), mask, parents
+    return reply.messages, reply.tokens.astype(np.int32).tobytes(), mask, parents, reply.images
 
 
-def _unpacked(messages: Any, tokens: bytes, mask: bytes, parents: bytes) -> EncodedReply:
+def _unpacked(
+    messages: Any, tokens: bytes, mask: bytes, parents: bytes, images: Any
+) -> EncodedReply:
     ids, tree = np.frombuffer(tokens, np.int32), np.frombuffer(parents, np.int32)
     loss_mask = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(ids)).view(bool)
-    return EncodedReply(messages, ids, loss_mask, tree if parents else None)
+    return EncodedReply(messages, ids, loss_mask, tree if parents else None, images)
 
 
 def permutation(size: int, *seed: object) -> np.ndarray:

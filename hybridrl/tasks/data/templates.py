@@ -10,11 +10,16 @@ import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hybridrl.core.errors import InputError
+from hybridrl.core.images import ImageSpan
+from hybridrl.tasks.data.image_parts import has_marks, images_in, render_with_images
 from hybridrl.tasks.data.messages import Message, described_in, without_tool_role
 from hybridrl.tasks.reasoning import COMMON, Marks, marks_between
+
+if TYPE_CHECKING:
+    from hybridrl.backends.hf.vision import Vision
 
 log = logging.getLogger("hybridrl")
 
@@ -66,6 +71,9 @@ def _is_jinja(text: str) -> bool:
 
 
 class ChatEncoder:
+    vision: "Vision | str" = "no model has been named."
+    """How the model sees an image, or why it does not."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -204,7 +212,7 @@ class ChatEncoder:
             own = self._apply([{"role": "user", "content": "."}], where, **more)
             if len(messages) == 1 and re.split(r"(?<=>)\s*(?=[<[])", mark[0].strip())[-1] in own:
                 self.say_once("Prompts that already have the chat template are used as they are.")
-                return asked
+                return self._with_images(messages, where, lambda x: _text_in(x[0]))
             self.say_once(
                 "Prompts that already have a chat template are put inside this model's. To use "
                 "them as they are, set data.chat_template=plain.",
@@ -275,14 +283,44 @@ class ChatEncoder:
     def _apply(self, messages: list[Message], where: str, /, **more: Any) -> str:
         arguments = self._arguments | more
         self._last_call = messages, arguments
-        try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
-        # A template is a program, and may raise anything.
-        except Exception as error:
-            raise InputError(
-                f"{where}: the chat template failed: {error}. "
-                "Mend the row, data.chat_template or data.chat_template_args."
-            ) from None
+
+        def template(chat: list[Message]) -> str:
+            try:
+                return self._tokenizer.apply_chat_template(chat, tokenize=False, **arguments)
+            # A template is a program, and may raise anything.
+            except Exception as error:
+                raise InputError(
+                    f"the chat template failed: {error}. "
+                    "Mend the row, data.chat_template or data.chat_template_args."
+                ) from None
+
+        return self._with_images(messages, where, template)
+
+    def _with_images(
+        self, messages: list[Message], where: str, template: Callable[[list[Message]], str]
+    ) -> str:
+        with _at(where):
+            if not has_marks(messages):
+                return template(messages)
+            return render_with_images(messages, template, self._seeing())
+
+    def spans(
+        self,
+        tokens: Any,
+        messages: Sequence[Message],
+        known: Mapping[str, Any],
+        where: str,
+        branches: Sequence[Any] = (),
+    ) -> tuple[ImageSpan, ...]:
+        """Find the messages' images among their tokens. `known` has the images by their marks."""
+        with _at(where):
+            images = images_in(messages, known)
+            return self._seeing().spans(tokens, images, branches) if images else ()
+
+    def _seeing(self) -> "Vision":
+        if isinstance(self.vision, str):
+            raise InputError(f"there is an image, and {self.vision}")
+        return self.vision
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self._tokenizer(
@@ -316,6 +354,20 @@ class ChatEncoder:
         while tokens[:2] == [self._bos, self._bos]:
             del tokens[0]
         return [self._bos, *tokens] if self._needs_bos and tokens[:1] != [self._bos] else tokens
+
+
+@contextlib.contextmanager
+def _at(where: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def _text_in(message: Message) -> str:
+    """Be the template of a prompt that already has one. Like some others, it takes no parts."""
+    content = message["content"]
+    return content if isinstance(content, str) else ""
 
 
 def _marked(messages: list[Message]) -> tuple[list[Message], list[str]]:

@@ -13,18 +13,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.environment import EnvironmentSettings
 from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
+from hybridrl.core.images import OpensOnArrival
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.redaction import redacted
 from hybridrl.core.sampling import Generate, seed_of
 from hybridrl.tasks.data.messages import Message, continued
 from hybridrl.tasks.environments import built_in
 from hybridrl.tasks.environments.chat import CHARACTERS_A_TOKEN, Chat, schema_of
-from hybridrl.tasks.environments.environment import Environment, Feedback
+from hybridrl.tasks.environments.environment import Environment
+from hybridrl.tasks.environments.observations import Observation
 from hybridrl.tasks.environments.pool import (
     EpisodePool,
     as_failure,
@@ -43,6 +46,7 @@ log = logging.getLogger(__name__)
 
 # A late call is cancelled inside its process. The process is ended only if it does not answer.
 GRACE_S = 2.0
+_WHERE = "environment"
 _TIMEOUT_HINT = "\nRaise environment.timeout_s, or give the call a time limit of its own."
 
 
@@ -116,6 +120,8 @@ class AgentLoop:
             with contextlib.suppress(EpisodeEnded):
                 if self._spec.class_name:
                     row = {**prompt.columns, "prompt": prompt.messages, "answer": prompt.answer}
+                    if prompt.images:
+                        row["images"] = [OpensOnArrival(span.image) for span in prompt.images]
                     # Not the sampler's, whose draws it would foretell. NumPy takes only 32 bits.
                     own_seed = seed_of(seed, "environment") % 2**32
                     if observation := await session.open(cloudpickle.dumps(row), own_seed):
@@ -149,21 +155,22 @@ class AgentLoop:
                 results = await session.use_tools(calls)
                 if self._observe(results, calls, episode, end):
                     continue
-            feedback = Feedback()
+            observation = None
             if self._spec.class_name:
-                feedback = await session.ask("step", text)
-                episode.turn_rewards[len(episode.tokens) - 1] = feedback.reward
-            done = feedback.observation is None
-            said = [{"role": "user", "content": feedback.observation}]
+                observation, reward = await session.ask("step", text)
+                episode.turn_rewards[len(episode.tokens) - 1] = reward
+            done, said = observation is None, [{"role": "user", "content": observation}]
             if done or calls or not (may_go_on and self._observe(said, [], episode, end)):
                 episode.finish_reason = "stop" if stopped and done and not calls else "length"
                 return
 
-    def _observe_first(self, observation: str, prompt: Prompt, episode: Episode, end: int) -> None:
+    def _observe_first(
+        self, observation: Observation, prompt: Prompt, episode: Episode, end: int
+    ) -> None:
         """Add it to the prompt's last message, since many templates refuse two of the user's."""
-        said = [{"role": "user", "content": self.chat.bounded(observation, self._most_tokens)}]
-        text = self.chat.render(continued(prompt.messages, said), prompt.id, prompt.template_args)
-        (tokens,) = self.chat.encode([text])
+        content, images = self.chat.observed(observation, self._most_tokens)
+        chat = continued(prompt.messages, said := [{"role": "user", "content": content}])
+        (tokens,) = self.chat.encode([self.chat.render(chat, prompt.id, prompt.template_args)])
         if len(tokens) >= end:
             said_too_much = (
                 f"The environment's first observation has {len(tokens) - episode.length} tokens, "
@@ -173,18 +180,22 @@ class AgentLoop:
             episode.failure = "error", said_too_much
             raise EpisodeEnded
         episode.restart(tokens)
+        episode.add_images(self.chat.spans(tokens, chat, prompt.images_by_mark | images, prompt.id))
         episode.turns += said
 
     def _observe(
         self, messages: list[Message], calls: Sequence[ToolCall], episode: Episode, end: int
     ) -> bool:
         """Append the messages, unless they would leave the model no room to answer."""
-        most = self._most_tokens
-        messages = [x | {"content": self.chat.bounded(x["content"], most)} for x in messages]
+        seen = [self.chat.observed(each["content"], self._most_tokens) for each in messages]
+        messages = [x | {"content": text} for x, (text, _) in zip(messages, seen, strict=True)]
         tokens = self.chat.between_turns(int(episode.tokens[-1]), messages, calls)
         if len(episode.tokens) + len(tokens) >= end:
             return False
+        images = {mark: image for _, own in seen for mark, image in own.items()}
+        places = np.arange(episode.length, episode.length + len(tokens))
         episode.add_observed(tokens)
+        episode.add_images(x.at(places) for x in self.chat.spans(tokens, messages, images, _WHERE))
         episode.turns += messages
         return True
 
@@ -226,7 +237,7 @@ class EnvironmentSession:
         self._healthy = True
         self._needs_closing = False
 
-    async def open(self, row: bytes, seed: int) -> str | None:
+    async def open(self, row: bytes, seed: int) -> Observation | None:
         await self._take_process()
         await self.ask("create")
         self._needs_closing = True
@@ -262,7 +273,7 @@ class EnvironmentSession:
                 f"no result within {self._spec.timeout_s:g} seconds."
             )
             name = each.name if each.name in tools else ""
-            text = redacted(result.text) if result.failed else result.text
+            text = redacted(str(result.text)) if result.failed else result.text
             message: Message = {"role": "tool", "name": name, "content": text}
             messages.append(message | {"error": True} if result.failed else message)
         return messages

@@ -17,6 +17,7 @@ from transformers.utils.chat_template_utils import get_json_schema, parse_google
 
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.errors import InputError
+from hybridrl.core.images import ImageRef, without_marks
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.sampling import decode_turn
 from hybridrl.tasks.data.messages import (
@@ -27,6 +28,7 @@ from hybridrl.tasks.data.messages import (
     without_tool_role,
 )
 from hybridrl.tasks.data.templates import ASKED, QUESTION, SAID, ChatEncoder
+from hybridrl.tasks.environments.observations import Observation
 from hybridrl.tasks.environments.tool_calls import (
     FORMATS,
     Format,
@@ -172,6 +174,16 @@ class Chat(ChatEncoder):
             half -= 1 + half // 16
             text = self._defused(decode(tokens[:half]) + _CUT + decode(tokens[-half:]))
         return text
+
+    def observed(self, said: Observation, max_tokens: int) -> tuple[str, dict[str, ImageRef]]:
+        """Return a message's content, with its texts `bounded` together, and its images by mark."""
+        parts: Sequence[str | ImageRef] = [said] if isinstance(said, str) else said
+        images = [each for each in parts if isinstance(each, ImageRef)]
+        most = max(4, max_tokens // max(1, len(parts) - len(images))) if images else max_tokens
+        texts = (
+            without_marks(self.bounded(x, most)) if isinstance(x, str) else x.mark for x in parts
+        )
+        return "".join(texts), {each.mark: each for each in images}
 
     def between_turns(
         self, last: int, messages: list[Message], calls: Sequence[ToolCall]

@@ -21,6 +21,7 @@ from hybridrl.core.config.secrets import remember_variables
 from hybridrl.core.errors import HybridRLError, InputError, RunError
 from hybridrl.core.plugins import SerializedCode
 from hybridrl.tasks.environments.environment import Environment, Feedback
+from hybridrl.tasks.environments.observations import Observation, with_images, with_texts_changed
 from hybridrl.tasks.environments.tools import Tool, ToolResult, call, tools_of
 from hybridrl.tasks.isolation.serving import shortened
 
@@ -103,30 +104,31 @@ class EnvironmentHost(EpisodeHost):
     async def create(self) -> None:
         self._environment = await self._ask(self._kind, **copy.deepcopy(self._args))
 
-    async def reset(self, row: bytes, seed: int) -> str | None:
+    async def reset(self, row: bytes, seed: int) -> Observation | None:
         observation = await self._ask(self._environment.reset, pickle.loads(row), seed)
-        if not isinstance(observation, str | None):
+        if not (isinstance(observation, str | None) or (shown := with_images(observation))):
             raise RunError(
                 f"{self._kind.__name__}.reset returned {observation!r:.200}. It must return None, "
-                "or the first observation as text."
+                "or the first observation as text or images."
             )
-        return observation and self._cut(observation)
+        said = observation if isinstance(observation, str | None) else shown
+        return said and self._cut(said)
 
-    async def step(self, text: str) -> Feedback:
+    async def step(self, text: str) -> tuple[Observation | None, float]:
         feedback = await self._ask(self._environment.step, text)
+        said = getattr(feedback, "observation", None)
         if not (
             isinstance(feedback, Feedback)
-            and isinstance(feedback.observation, str | None)
+            and (isinstance(said, str | None) or (said := with_images(said)))
             and isinstance(feedback.reward, numbers.Real)
             and math.isfinite(feedback.reward)
         ):
             raise EpisodeError(
                 f"returned {feedback!r:.200}. It must return a "
-                "hybridrl.Feedback, with text or None for its observation and a finite number for "
-                "its reward."
+                "hybridrl.Feedback, with text, images or None for its observation and a finite "
+                "number for its reward."
             )
-        said = feedback.observation
-        return Feedback(None if said is None else self._cut(said), float(feedback.reward))
+        return None if said is None else self._cut(said), float(feedback.reward)
 
     async def use(self, name: str, arguments: Mapping[str, Any]) -> ToolResult:
         result = await self._tools[name].result(self._environment, arguments)
@@ -139,10 +141,12 @@ class EnvironmentHost(EpisodeHost):
         self._environment = Environment()
         return await super().end()
 
-    def _cut(self, text: str) -> str:
+    def _cut(self, observation: Observation) -> Observation:
         """Keep a huge text out of the generator. What is left still counts as too long there."""
         most = self._most
-        return "".join([text[: most + 1], text[max(most + 1, len(text) - most) :]])
+        return with_texts_changed(
+            observation, lambda x: "".join([x[: most + 1], x[max(most + 1, len(x) - most) :]])
+        )
 
 
 def _random_generators() -> dict[Any, int]:

@@ -19,13 +19,14 @@ from hybridrl.core.errors import HybridRLError, InputError, first_line
 from hybridrl.core.redaction import redacted
 from hybridrl.tasks.environments.built_in import TOOLS, ToolError
 from hybridrl.tasks.environments.environment import Environment
+from hybridrl.tasks.environments.observations import Observation, as_text, with_images
 from hybridrl.tasks.isolation.serving import ending_forks
 
 _KEY = "environment.tools"
 
 
 class ToolResult(NamedTuple):
-    text: str
+    text: Observation
     failed: bool = False
 
     @staticmethod
@@ -54,7 +55,7 @@ class Tool:
         except Exception as error:
             return ToolResult.error(f"{type(error).__name__}: {error}")
 
-    async def _call(self, environment: Environment, arguments: Mapping[str, Any]) -> str:
+    async def _call(self, environment: Environment, arguments: Mapping[str, Any]) -> Observation:
         function = self.function
         if self.is_method:
             function = getattr(environment, function.__name__)
@@ -67,9 +68,9 @@ class Tool:
         except TypeError as error:
             raise ToolError(f"{error}. The arguments are: {', '.join(self.types)}.") from None
         value = await call(function, **typed)
-        return (
-            value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
-        )
+        if isinstance(value, str):
+            return value
+        return with_images(value) or json.dumps(value, default=as_text, ensure_ascii=False)
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from hybridrl.core.errors import InputError
 from hybridrl.core.failures import Status, failed
+from hybridrl.core.images import OpensOnArrival
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.redaction import redacted
 from hybridrl.tasks.cells import ENOUGH_TO_SEE_A_ZERO
@@ -271,6 +272,9 @@ class Binding:
         if not self.has_own_form:  # `**kwargs` gets only what verl or TRL would pass.
             ours = {k: v for k, v in ours.items() if k in self._names}
         given |= ours
+        for name, images in self._images().items():
+            if name in given or name in self._names:
+                given[name] = [images] * len(group) if self.form == "trl" else images
         if not part.takes_everything:
             given = {k: v for k, v in given.items() if k in self._names}
         return given | dict(part.args)
@@ -283,7 +287,7 @@ class Binding:
         self._cells()
         row = {**prompt.columns, "prompt": prompt.messages or None, "answer": prompt.answer}
         row = row if self.has_own_form else {**prompt.cells, **row}
-        given = {*_ALWAYS_GIVEN, *(x for x in _OF_THE_RUN if not self._shadows(x))}
+        given = {*_ALWAYS_GIVEN, *self._images(), *(x for x in _OF_THE_RUN if not self._shadows(x))}
         if not self.has_own_form:
             given |= {x + "s" * (self.form == "verl_batch") for x in _VERL}
         for name in self.part.required:
@@ -298,6 +302,7 @@ class Binding:
     def check_known(self) -> None:
         """Raise InputError if a function in TRL's form needs a column that no row has."""
         given = {*_TRL, *_ALWAYS_GIVEN, *_OF_THE_RUN, *self._known, *self.part.args, "prompt"}
+        given |= self._images().keys()
         given |= set() if self._prompt.answer is None else {"answer"}
         missing = [x for x in self.part.required if x not in given]
         if missing and self.form == "trl":
@@ -306,6 +311,13 @@ class Binding:
                 f"{', '.join(sorted(self._known)):.300}). Set data.columns.{missing[0]}=NAME, or "
                 "give it a value in the reward's args."
             )
+
+    def _images(self) -> dict[str, Any]:
+        """Return the prompt's images, and the first alone, as TRL's data may have it."""
+        if images := [OpensOnArrival(span.image) for span in self._prompt.images]:
+            return {"images": images, "image": images[0]}
+        is_blank = not self._prompt.columns.get("images")
+        return {"images": []} if is_blank and "images" in self.part.required else {}
 
     def _cells(self) -> dict[str, Any]:
         row, cells = {**self._prompt.columns, "answer": self._prompt.answer}, {}

@@ -8,6 +8,8 @@ import pytest
 
 import hybridrl
 from hybridrl.cli import main
+from hybridrl.core.episode import Episode
+from hybridrl.core.images import ImageRef, ImageSpan
 from hybridrl.driver.loop import loop as built_in_loop
 from hybridrl.outputs import report
 from hybridrl.outputs.monitoring.rollout_log import lines_of
@@ -22,6 +24,7 @@ from tests.outputs.monitoring.folders import (
     write,
 )
 from tests.runs import IN_PROCESS, ROOT, toy_recipe, wait_until
+from tests.seeing import noise
 from tests.tasks.agents.scripted import Scripted, assistant, user
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
@@ -124,6 +127,22 @@ def test_an_agents_episode_is_drawn_as_its_tree_with_the_diagnosis(tmp_path, ope
     assert "</script>" in article.locator(".root > .call").last.inner_text()
     finding = page.inner_text(".finding")
     assert "do not share their prefixes" in finding and parted["calls/parting"] in finding
+
+
+def test_an_image_stands_in_its_prompt_unless_its_file_is_gone(tmp_path, opened):
+    spans = []
+    for name in ("here.png", "gone.png"):
+        noise(len(spans), (400, 200)).save(file := tmp_path / name)
+        spans.append(ImageSpan(ImageRef.of(file.read_bytes(), str(file)), 0, 1))
+    file.unlink()
+    prompt = [user(f"Compare {spans[0].image.mark} with {spans[1].image.mark}")]
+    episode = Episode.of([5, 6], [0, 1], prompt=prompt, model_inputs={"images": spans})
+    run = run_folder(tmp_path / "run", healthy_steps(3))
+    (run / "rollouts").mkdir(exist_ok=True)
+    (run / "rollouts/000003.jsonl").write_text("".join(lines_of(hybridrl.Batch.of([episode]))))
+    page = opened(report.write_report([run], None))
+    page.wait_for_function("document.querySelector('.prompt img').naturalWidth == 192")
+    assert page.locator("img").count() == 1 and spans[1].image.mark in page.inner_text(".prompt")
 
 
 def test_a_long_run_in_the_browser(long_run, opened):

@@ -156,9 +156,9 @@ def test_an_opening_is_no_answer_and_the_response_goes_on_from_it(rendered, load
     assert rendered(rows, chat_template_args=keys) == ["user:q;assistant:<think>First,", "user:q;"]
 
 
-@pytest.mark.parametrize("cells", [{"images": ["one.png"]}, {"image_1": {"path": "a.jpg"}}])
-def test_a_picture_is_refused_unless_it_is_hidden(rendered, cells):
-    with pytest.raises(InputError, match=r"row 1, column 'image.*data\.hide=image"):
+@pytest.mark.parametrize("cells", [{"img": ["one.png"]}, {"image_1": {"path": "a.jpg"}}])
+def test_a_picture_in_another_column_is_refused_unless_it_is_hidden(rendered, cells):
+    with pytest.raises(InputError, match=r"row 1, column 'im.*data\.hide=im"):
         rendered([{"prompt": "q", **cells}])
     assert rendered([{"prompt": "q", **cells}], hide=list(cells)) == ["user:q;"]
 
