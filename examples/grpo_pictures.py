@@ -16,7 +16,7 @@ SETTINGS = {
     "model.path": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "data.max_image_pixels": 512 * 512,  # One tile, where the model's default is 17.
     "rollout": {"prompts_per_step": 6, "group_size": 16, "max_new_tokens": 8},
-    "train": {"steps": 20, "lr": 1e-5},
+    "train": {"steps": 10, "lr": 1e-5},
     "run.dir": "runs/pictures",
 }
 COLOURS = ["red", "green", "blue", "yellow", "purple", "black"]

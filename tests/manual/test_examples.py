@@ -2,10 +2,12 @@
 
 import json
 import re
+import runpy
 import shutil
 from pathlib import Path
 
 import pytest
+from PIL import ImageColor
 
 import hybridrl
 from tests.manual.shell import SMALL, output_of, run_script
@@ -84,3 +86,12 @@ def test_grpo_goes_on_from_the_export_of_sft(folder):
         sums = re.findall(r"(\d+) ([+-]) (\d+) = (\d+)", row["completion"])
         assert [int(a) + int(sign + b) for a, sign, b, _ in sums] == [int(x[3]) for x in sums]
         assert len(sums) == 3 and row["completion"].endswith(f"The answer is {row['answer']}.")
+
+
+def test_the_pictures_answer_is_the_colour_that_covers_least(folder):
+    example = runpy.run_path("examples/grpo_pictures.py")
+    for row in example["pictures"](30, seed=1):
+        (_, least), *others = sorted(row["images"][0].getcolors())
+        assert least == ImageColor.getrgb(row["answer"]) and len(others) == 3
+    reward = example["names_the_colour"]
+    assert [reward(x, "red") for x in (" Red.", "It is red", "red or blue", "")] == [1, 1, 0, 0]

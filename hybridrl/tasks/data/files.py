@@ -245,7 +245,8 @@ def _read_parquet(file: IO[bytes], path: Path) -> Iterator[Row]:
 
     number = 1
     try:
-        parquet = pyarrow.parquet.ParquetFile(file)
+        # Without a buffer, Arrow reads all of a row group at once, and that may be the whole file.
+        parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         narrow = narrowing(parquet.schema_arrow)
         for batch in _batches(parquet):
             # No row within the limits takes this much, so it need not be copied to be measured.
