@@ -1,4 +1,4 @@
-"""GRPO on generated pictures, with SmolVLM and a test set. About 15 minutes on two CPU cores.
+"""GRPO on generated pictures, with SmolVLM and a test set. About 6 minutes on two CPU cores.
 
 python examples/grpo_pictures.py [key=value ...]
 """
