@@ -61,7 +61,7 @@ class ImageRef:
         except OSError as error:
             raise InputError(
                 f"Cannot read the image {self.source}: {error.strerror}. It must stay at that "
-                "path, on every node."
+                "path, on every node. `hybridrl data` copies one out of its data file again."
             ) from None
         if digest_of(data) != self.digest:
             raise InputError(f"The image {self.source} has changed since it was read. Put it back.")

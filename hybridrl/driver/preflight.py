@@ -261,7 +261,12 @@ def plan_without_data(recipe: Recipe) -> Plan:
     check_names(recipe)
     allowed_engines(recipe.rollout)
     sources = models.sources_of(recipe, weights=False)
-    return _plan(recipe, seeing(sources, chosen_vision(recipe, sources, False)), None)
+    vision = chosen_vision(recipe, sources, False)
+    plan = _plan(recipe, seeing(sources, vision), None)
+    if isinstance(vision, str) and not isinstance(possible_vision(recipe, sources["policy"]), str):
+        note = "The vision tower is not counted. If the data has images, set model.tower=frozen."
+        return replace(plan, notes=(*plan.notes, note))
+    return plan
 
 
 def _plan(

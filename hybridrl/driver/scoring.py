@@ -30,6 +30,7 @@ from hybridrl.core.terminal import printable
 from hybridrl.outputs.monitoring.logged_rows import parsed, whole_episodes
 from hybridrl.tasks.data import understand_sources
 from hybridrl.tasks.data.files import read_rows
+from hybridrl.tasks.data.image_cells import ImageReader
 from hybridrl.tasks.data.layouts import understand_rows
 from hybridrl.tasks.data.messages import to_messages
 from hybridrl.tasks.data.row import Row, checked_size, column_name
@@ -95,11 +96,11 @@ def score_file(path: Path, given: dict[str, Any]) -> Generator[Score, None, None
     follows_rows = "reward" not in given or any(x.name == "auto" for x in settings.reward)
     if file and "reward" not in given:
         print(printable(f"The reward is the one in {file}."), file=sys.stderr)
+    scorer = Scorer(settings.reward)
     if is_log:
         entries = _read_log(path, settings.data, _own_rewards_in(stored) if follows_rows else None)
     else:
-        entries = _read_file(path, settings.data, follows_rows)
-    scorer = Scorer(settings.reward)
+        entries = _read_file(path, settings.data, follows_rows, scorer.asks_for_images)
     with RewardPool(scorer, settings.scoring) as pool:
         groups = _groups(entries, scorer, pool, settings.data, is_log)
         submitted = ((pool.submit_group([x.response for x in group]), group) for group in groups)
@@ -301,9 +302,16 @@ def _logged_response(values: dict[str, Any], prompt: Prompt) -> Response:
     )
 
 
-def _read_file(path: Path, data: DataSettings, follows_rows: bool) -> Iterator[Entry]:
+def _read_file(
+    path: Path, data: DataSettings, follows_rows: bool, with_images: bool
+) -> Iterator[Entry]:
     rows = functools.partial(read_rows, path, ["response", *data.columns.values()], data.encoding)
-    for prompt, row in understand_rows(rows, data, require_prompt=False):
+    reader = ImageReader(data)
+    read = (lambda: reader.rows(rows())) if with_images else rows
+    for prompt, row in understand_rows(read, data, require_prompt=False):
+        if row.images:  # There are no tokens for them to lie among.
+            images = row.images.listed or row.images.known.values()
+            prompt = replace(prompt, images=[ImageSpan(each, 0, 0) for each in images])
         if not follows_rows:
             # A data set's name only suggests a reward, and the command line has named one.
             prompt = replace(prompt, reward=None)

@@ -12,8 +12,8 @@ from hybridrl.core.errors import InputError
 def possible_vision(recipe: Recipe, policy: ModelSource) -> Vision | str:
     """Return how the policy would see an image, or why it cannot."""
     tower = recipe.model.tower
-    if tower == "off":
-        return "model.tower=off leaves the vision tower out. Remove that key, or hide the images."
+    if tower == "none":
+        return "model.tower=none leaves the vision tower out. Remove that key, or set data.hide."
     try:
         bound = recipe.data.max_image_pixels
         return vision_of(policy.config(), policy.folder, bound, tower == "trained")

@@ -287,6 +287,13 @@ def test_rewards_get_the_images_in_a_run_and_from_its_log(vision_model, tmp_path
     assert [json.loads(x)["reward"] for x in capsys.readouterr().out.splitlines()] == expected
 
 
+def test_they_get_those_of_a_file_of_responses(tmp_path, capsys):
+    file = seeing.save_rows(tmp_path, [row | {"response": "a"} for row in ROWS])
+    assert main(["score", file, f"--reward={runs.REWARDS}:total_width"]) == 0
+    found = [json.loads(x)["reward"] for x in capsys.readouterr().out.splitlines()]
+    assert found == [sum(x.width for x in row["images"]) for row in ROWS]
+
+
 def test_a_runs_log_is_data_for_sft(vision_model, tmp_path):
     settings = {"rollout.max_new_tokens": 60, "train.steps": 1}
     logs = train(vision_model(), tmp_path, settings) / "rollouts"
@@ -326,7 +333,7 @@ def test_a_tiny_model_learns_colours_unless_the_pictures_are_shuffled(
     ("settings", "words"),
     [
         ({"model.path": "text"}, "row 1: there is an image, and the model has no vision tower"),
-        ({"model.tower": "off"}, "row 1: there is an image, and model.tower=off"),
+        ({"model.tower": "none"}, "row 1: there is an image, and model.tower=none"),
         ({"data.max_prompt_tokens": 3}, "Raise it, or lower data.max_image_pixels"),
         ({"model": {"tower": "trained", "lora_rank": 2}}, "trains only adapters"),
         ({"cluster.devices": 2, "train.pipeline_parallel": 2}, "images reach only a model"),
@@ -344,14 +351,19 @@ def test_what_cannot_see_is_refused_before_launch(settings, words, vision_model,
 
 def test_the_plan_counts_the_tower_only_if_it_is_loaded(vision_model):
     def planned(tower):
-        settings = {"model": {"path": vision_model(), "tower": tower}, "data.max_prompt_tokens": 64}
-        plan = plan_without_data(hybridrl.Recipe.load(settings, {"rollout.engine": "transformers"}))
+        settings = [
+            f"model.path={vision_model()}",
+            f"model.tower={tower}",
+            "data.max_prompt_tokens=64",
+        ]
+        plan = plan_without_data(hybridrl.Recipe.load(settings, ["rollout.engine=transformers"]))
+        assert ("tower is not counted" in plan.render()) == (tower == "auto")
         return plan.placements[0].phases["policy step"].total
 
     tensors = weights(vision_model())
     tower = sum(each.nbytes for name, each in tensors.items() if IN_A_TOWER.search(name))
-    assert planned("auto") == planned("off")
-    assert planned("frozen") - planned("off") >= tower
+    assert planned("auto") == planned("none")
+    assert planned("frozen") - planned("none") >= tower
     assert planned("trained") - planned("frozen") >= 3 * tower  # A gradient and two moments.
 
 
@@ -368,3 +380,13 @@ def test_smolvlms_patches_keep_their_positions_in_bfloat16(vision_model):
     tower(pixels.bfloat16())
     tower.float()(pixels)
     assert looked_up[0].equal(looked_up[1]) and len(looked_up[0].unique()) > 600
+
+
+@needs_vllm
+def test_an_engines_ranks_must_share_the_towers_heads(vision_model):
+    model = vision_model("LLaVA", num_attention_heads=4, num_key_value_heads=4)
+    settings = {"model.path": model, "data.max_prompt_tokens": 64, "cluster.devices": 4}
+    settings |= {"rollout.tensor_parallel": 4}
+    plan_without_data(hybridrl.Recipe.load(settings))
+    with pytest.raises(InputError, match=r"2 heads of the vision tower\. Use 1 or 2"):
+        plan_without_data(hybridrl.Recipe.load(settings, {"model.tower": "frozen"}))

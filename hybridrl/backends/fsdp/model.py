@@ -321,7 +321,7 @@ class ShardedModel:
         if self.images:
             raise InputError(
                 f"{self.source.folder} cannot be trained on images: {reason}. For text alone, set "
-                "model.tower=off."
+                "model.tower=none."
             )
         if self.config.layout.sequence > 1:
             raise InputError(

@@ -52,6 +52,7 @@ class Tower(NamedTuple):
     """What the backward pass needs of the largest image."""
     saved_by_token: int = 0
     """The same for each placeholder."""
+    heads: int = 0
 
     @property
     def frozen(self) -> int:
@@ -223,7 +224,8 @@ def _tower(model: Any) -> Tower:
     saved = layers * (8 * width + 2 * mlp)
     parameters = sum(_count(model.get_submodule(path)) for path in model.seeing_parts)
     sizes = [n * each for each in (4 * width + 2 * mlp, saved) for n in (patches, per_token)]
-    return Tower(parameters, vision.is_trained, *sizes)
+    heads = getattr(own, "num_heads", None) or own.num_attention_heads
+    return Tower(parameters, vision.is_trained, *sizes)._replace(heads=heads)
 
 
 def _count(module: nn.Module) -> int:

@@ -263,7 +263,9 @@ VISIONS: dict[str, type[Vision]] = {
 def vision_of(config: Any, folder: str, max_pixels: int | None, is_trained: bool) -> Vision:
     """Describe how a model sees, without loading its processor. Raise InputError if it cannot."""
     if getattr(config, "vision_config", None) is None:
-        raise InputError("the model has no vision tower. Use one that has, or hide the images.")
+        raise InputError(
+            "the model has no vision tower. Use one that has, or name the column in data.hide."
+        )
     if config.model_type not in VISIONS or config.vision_config.model_type == "pixtral":
         raise InputError(
             f"hybridrl shows no images to a {config.model_type} model with a "

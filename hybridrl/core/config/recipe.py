@@ -67,7 +67,7 @@ class ModelSettings(Section):
     """By default twice the rank."""
     lora_targets: Annotated[tuple[str, ...], OneOrMany] = ()
     """Names of the linear layers to adapt, such as `q_proj`. By default all but the head."""
-    tower: Literal["auto", "frozen", "trained", "off"] = "auto"
+    tower: Literal["auto", "frozen", "trained", "none"] = "auto"
     """The vision tower and its projector. `auto` is `frozen` if the data has images, or a tool or
     an agent could bring some."""
 

@@ -43,6 +43,7 @@ def _tensor_parallel_fault(size: int, shape: Shape) -> str | None:
             return f"neither divides nor is a multiple of the model's {heads} key heads"
     parts = [part for layer in served.recurrent for part in layer.parts]
     parts += [("features in an MLP", width) for width in served.mlp_widths]
+    parts += [("heads of the vision tower", shape.tower.heads)]
     padded = shape.vocabulary + -shape.vocabulary % VOCABULARY_MULTIPLE
     for what, count in (*parts, ("rows of the embedding, with padding", padded)):
         if count % size:

@@ -28,6 +28,10 @@ from hybridrl.tasks.data.run_logs import is_logged
 
 _HOLDERS = ("bytes", "image", "image_url", "url", "path", "value", "base64")
 """The keys under which a mapping may hold an image, the likeliest to be whole first."""
+_FILE_NAMES = ("file_name", "file_names")
+"""As in the metadata of an image folder for `datasets`."""
+_OWN_MARKS = re.compile(r"<\|vision_start\|><\|image_pad\|><\|vision_end\|>|<start_of_image>")
+"""Qwen's and Gemma's, which some data has in the place of `<image>`."""
 _INLINE = re.compile(r"data:|(iVBORw0|/9j/|UklGR|R0lGOD)[\w+/=\s]+\Z")
 
 
@@ -38,8 +42,12 @@ class ImageReader:
         mapped = {column_name(ours): column_name(x) for ours, x in settings.columns.items()}
         self._mapped = mapped.get("images") or mapped.get("image")
         self._hidden = set(map(column_name, settings.hide))
+        self._hides_images = any("image" in each for each in self._hidden)
         self._checked: dict[str, ImageRef] = {}
         """By path or digest, since a source may be read several times."""
+        self._holding: set[str] = set()
+        """The columns in which some row has an image, so that all of their cells must be such."""
+        self._passed_over: dict[str, Row] = {}
 
     def rows(self, rows: Iterable[Row]) -> Iterator[Row]:
         return (row if is_logged(row) else self._read(row) for row in rows)
@@ -55,7 +63,7 @@ class ImageReader:
                 unfilled.add(row.where)
             yield _with_images_placed(prompt, row)
         is_meant = self._checked or unfilled.count > total / 2
-        if unfilled.count and is_meant and not any("image" in each for each in self._hidden):
+        if unfilled.count and is_meant and not self._hides_images:
             raise InputError(
                 f"{unfilled}: the prompt has {PLAIN_MARK}, and the row has no images. If a column "
                 "holds them, set data.columns.images=NAME. If it is text, set data.hide=images."
@@ -84,15 +92,20 @@ class ImageReader:
     def _column_of(self, row: Row) -> tuple[str | None, list[tuple[int, Any]]]:
         """Name the column of images, and number its items. `image` may also name a container."""
         empty = None
-        for name in [self._mapped] if self._mapped else ("images", "image"):
+        for name in [self._mapped] if self._mapped else ("images", "image", *_FILE_NAMES):
             if name in self._hidden or (name not in row.values and not self._mapped):
                 continue
             cell = structure_in(look_up(row.values, name))
             items = [x for x in (cell if isinstance(cell, list) else [cell]) if not is_blank(x)]
             if not items:
-                empty = empty or name
-            elif self._mapped or is_media(items[0]) or os.path.isfile(_file_of(str(items[0]), row)):
+                empty = empty or (None if name in _FILE_NAMES else name)
+            elif self._mapped or name in self._holding or _is_image(items[0], name, row):
+                self._holding.add(name)
+                if earlier := self._passed_over.pop(name, None):
+                    self._read(earlier)  # This refuses it.
                 return name, list(enumerate(items, 1))
+            else:
+                self._passed_over.setdefault(name, row)
         return empty, []
 
     def _with_marks(self, chat: Any, row: Row, column: str, known: dict[str, ImageRef]) -> Any:
@@ -102,7 +115,7 @@ class ImageReader:
             if not _is_image_part(part):
                 return part
             if _held_by(part) is None:
-                return {"type": "text", "text": PLAIN_MARK}
+                return {"type": "text", "text": "" if self._hides_images else PLAIN_MARK}
             image = self._image(part, row, f"column '{column}'")
             known[image.mark] = image
             return {"type": "text", "text": image.mark}
@@ -157,7 +170,11 @@ def _with_images_placed(prompt: Prompt, row: Row) -> tuple[Prompt, Row]:
     column, listed, known = row.images
     messages, replies = prompt.messages, row.dialogue.replies if row.dialogue else ()
     chats = [[*messages, *reply] for reply in replies or [[]]]
-    marks = [each.mark for each in listed]
+    if marks := [each.mark for each in listed]:
+        chats = [
+            [x | {"content": _OWN_MARKS.sub(PLAIN_MARK, x["content"])} for x in chat]
+            for chat in chats
+        ]
     if marks and not any(PLAIN_MARK in x["content"] for chat in chats for x in chat):
         first = next(n for n, x in enumerate(messages) if x["role"] == "user")
         # A layout may hold its images both in the column and in the messages.
@@ -183,8 +200,8 @@ def _with_images_placed(prompt: Prompt, row: Row) -> tuple[Prompt, Row]:
 def _filled(chat: list[Message], marks: list[str], row: Row) -> list[Message]:
     if (count := sum(x["content"].count(PLAIN_MARK) for x in chat)) != len(marks):
         raise InputError(
-            f"{row.where}: the messages have a place for {count} images, and the row has "
-            f"{len(marks)}. Give each image one {PLAIN_MARK} mark or one part of type image."
+            f"{row.where}: the images number {len(marks)}, and their places in the messages "
+            f"{count}. Give each image one {PLAIN_MARK} mark or one part of type image."
         )
     left = iter(marks)
     return [x | {"content": re.sub(PLAIN_MARK, lambda _: next(left), x["content"])} for x in chat]
@@ -194,6 +211,12 @@ def _image_parts(chat: Any) -> Iterator[Any]:
     for message in chat if isinstance(chat, list) else [chat]:
         content = message.get("content") if isinstance(message, dict) else None
         yield from filter(_is_image_part, content if isinstance(content, list) else ())
+
+
+def _is_image(item: Any, column: str, row: Row) -> bool:
+    if column in _FILE_NAMES:
+        return is_media(item) and os.path.isfile(_file_of(str(item), row))
+    return is_media(item) or os.path.isfile(_file_of(str(item), row))
 
 
 def _is_image_part(part: Any) -> bool:

@@ -19,7 +19,7 @@ from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.environment import EnvironmentSettings
 from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
-from hybridrl.core.images import OpensOnArrival
+from hybridrl.core.images import ImageRef, OpensOnArrival
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.redaction import redacted
 from hybridrl.core.sampling import Generate, seed_of
@@ -168,7 +168,7 @@ class AgentLoop:
         self, observation: Observation, prompt: Prompt, episode: Episode, end: int
     ) -> None:
         """Add it to the prompt's last message, since many templates refuse two of the user's."""
-        content, images = self.chat.observed(observation, self._most_tokens)
+        content, images = self._seen({"role": "user", "content": observation}, episode)
         chat = continued(prompt.messages, said := [{"role": "user", "content": content}])
         (tokens,) = self.chat.encode([self.chat.render(chat, prompt.id, prompt.template_args)])
         if len(tokens) >= end:
@@ -183,11 +183,20 @@ class AgentLoop:
         episode.add_images(self.chat.spans(tokens, chat, prompt.images_by_mark | images, prompt.id))
         episode.turns += said
 
+    def _seen(self, message: Message, episode: Episode) -> tuple[str, dict[str, ImageRef]]:
+        """An image that the model cannot take is an error of the tool, or fails the episode."""
+        if refusal := self.chat.refusal_of(message["content"]):
+            if message["role"] != "tool":
+                episode.failure = "error", f"The environment gave an image, and {refusal}"
+                raise EpisodeEnded
+            message |= {"content": ToolResult.error(refusal).text, "error": True}
+        return self.chat.observed(message["content"], self._most_tokens)
+
     def _observe(
         self, messages: list[Message], calls: Sequence[ToolCall], episode: Episode, end: int
     ) -> bool:
         """Append the messages, unless they would leave the model no room to answer."""
-        seen = [self.chat.observed(each["content"], self._most_tokens) for each in messages]
+        seen = [self._seen(each, episode) for each in messages]
         messages = [x | {"content": text} for x, (text, _) in zip(messages, seen, strict=True)]
         tokens = self.chat.between_turns(int(episode.tokens[-1]), messages, calls)
         if len(episode.tokens) + len(tokens) >= end:

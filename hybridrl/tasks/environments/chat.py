@@ -185,6 +185,18 @@ class Chat(ChatEncoder):
         )
         return "".join(texts), {each.mark: each for each in images}
 
+    def refusal_of(self, said: Observation) -> str | None:
+        """Say why the model cannot take one of its images. Raise InputError if it takes none."""
+        parts = () if isinstance(said, str) else said
+        for image in (each for each in parts if isinstance(each, ImageRef)):
+            if isinstance(self.vision, str):
+                raise InputError(f"An environment or a tool gave an image, and {self.vision}")
+            try:
+                self.vision.expansion(image.width, image.height)
+            except InputError as error:
+                return str(error)
+        return None
+
     def between_turns(
         self, last: int, messages: list[Message], calls: Sequence[ToolCall]
     ) -> list[int]:

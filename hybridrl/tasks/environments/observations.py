@@ -18,7 +18,7 @@ def with_images(value: object) -> Observation | None:
     try:
         return [each if isinstance(each, str) else ImageRef.of(as_png(each)) for each in parts]
     except InputError as error:
-        raise InputError(f"An environment or a tool gave an image, and {error}") from None
+        raise ValueError(str(error)) from None
 
 
 def as_text(value: object) -> str:

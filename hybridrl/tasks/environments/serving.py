@@ -106,7 +106,7 @@ class EnvironmentHost(EpisodeHost):
 
     async def reset(self, row: bytes, seed: int) -> Observation | None:
         observation = await self._ask(self._environment.reset, pickle.loads(row), seed)
-        if not (isinstance(observation, str | None) or (shown := with_images(observation))):
+        if not (isinstance(observation, str | None) or (shown := _shown(observation))):
             raise RunError(
                 f"{self._kind.__name__}.reset returned {observation!r:.200}. It must return None, "
                 "or the first observation as text or images."
@@ -119,7 +119,7 @@ class EnvironmentHost(EpisodeHost):
         said = getattr(feedback, "observation", None)
         if not (
             isinstance(feedback, Feedback)
-            and (isinstance(said, str | None) or (said := with_images(said)))
+            and (isinstance(said, str | None) or (said := _shown(said)))
             and isinstance(feedback.reward, numbers.Real)
             and math.isfinite(feedback.reward)
         ):
@@ -147,6 +147,13 @@ class EnvironmentHost(EpisodeHost):
         return with_texts_changed(
             observation, lambda x: "".join([x[: most + 1], x[max(most + 1, len(x) - most) :]])
         )
+
+
+def _shown(observation: object) -> Observation | None:
+    try:
+        return with_images(observation)
+    except ValueError as error:  # Such as an empty crop, which may be the model's doing.
+        raise EpisodeError(f"returned an image that cannot be used: {error}") from None
 
 
 def _random_generators() -> dict[Any, int]:

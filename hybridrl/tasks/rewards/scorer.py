@@ -69,6 +69,10 @@ class Scorer:
         for name in reward_names:
             self._parts_with(name)
 
+    @property
+    def asks_for_images(self) -> bool:
+        return any({"images", "image"} & {*x.required, *x.optional} for x in self._listed)
+
     def parts(self, prompt: Prompt) -> tuple[RewardPart, ...]:
         """Return the parts that score this row, the main one first."""
         if prompt.reward or not self._auto or any(x.verifies for x in self._listed):

@@ -75,3 +75,16 @@ class Gallery(hybridrl.Environment):
 def look() -> PIL.Image.Image:
     """Take a photo."""
     return plain("green")
+
+
+def crop(height: int) -> PIL.Image.Image:
+    """Cut out the top of a wide photo."""
+    return PIL.Image.new("RGB", (900, height))
+
+
+class Cropping(hybridrl.Environment):
+    async def reset(self, row, seed):
+        return crop(row["height"])
+
+    async def step(self, text):
+        return hybridrl.Feedback()

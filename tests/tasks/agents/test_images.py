@@ -33,7 +33,7 @@ def checked_corners(folder, run):
         found = seeing.logprobs(model, line["tokens"], line["loss_mask"], images)
         torch.testing.assert_close(found, reference.sampled(line, "logprobs"), atol=1e-4, rtol=0)
         corners.append([each.getpixel((0, 0)) for each in images])
-    assert largest_gap(run) < 1e-4
+    assert largest_gap(run) < 1e-5
     return corners
 
 
@@ -69,8 +69,8 @@ def test_an_environment_shows_images_in_a_run_whose_data_has_none(vision_model, 
     run = train(vision_model(), tmp_path, SMALL, settings)
     assert checked_corners(vision_model(), run) == [[RED, BLUE]] * 2
 
-    with pytest.raises(InputError, match=r"there is an image, and model\.tower=off"):
-        train(vision_model(), tmp_path / "blind", SMALL, settings, {"model.tower": "off"})
+    with pytest.raises(InputError, match=r"or a tool gave an image, and model\.tower=none"):
+        train(vision_model(), tmp_path / "blind", SMALL, settings, {"model.tower": "none"})
 
 
 def test_a_tool_returns_an_image(vision_model, tmp_path, monkeypatch):
@@ -79,3 +79,22 @@ def test_a_tool_returns_an_image(vision_model, tmp_path, monkeypatch):
     settings |= {"rollout": {"max_new_tokens": 200, "stop_strings": [*"abcdef"]}}
     run = train(vision_model(), tmp_path, SMALL, settings)
     assert checked_corners(vision_model(), run) == [[GREEN]] * 2
+
+
+@pytest.mark.parametrize("height", [0, 2])
+def test_an_image_that_the_model_cannot_take_stops_no_run(
+    height, vision_model, tmp_path, monkeypatch
+):
+    """A tool that crops where the model says can return any size."""
+    monkeypatch.setattr(Chat, "calls_in", lambda *_: [ToolCall("crop", {"height": height})])
+    settings = {"environment": {"tools": f"{TOYS}:crop", "max_turns": 2}}
+    settings |= {"rollout": {"max_new_tokens": 200, "stop_strings": [*"abcdef"]}}
+    line = rollouts(train(vision_model(), tmp_path, SMALL, settings), 1)[0]
+    assert line["turns"][1]["content"].startswith("Error: ") and not line.get("images")
+
+    monkeypatch.undo()
+    settings["environment"] = {"name": f"{TOYS}:Cropping"}
+    rows = [{"prompt": "a", "answer": "a", "height": each} for each in (height, *[64] * 7)]
+    settings |= {"data": {"train": rows, "shuffle": False}, "rollout.prompts_per_step": 8}
+    lines = rollouts(train(vision_model(), tmp_path / "failing", SMALL, settings), 1)
+    assert ["an image" in (line["error"] or "") for line in lines] == [True] * 2 + [False] * 14

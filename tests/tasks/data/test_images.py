@@ -84,6 +84,11 @@ LAYOUTS = {
     "LlamaFactory": {"instruction": "a<image>b", "input": "", "images": ["first.png"]},
     "OpenAI": {"messages": user(A, {"type": "image_url", "image_url": {"url": URL}}, B)},
     "transformers": {"messages": user(A, {"type": "image", "path": "first.png"}, B)},
+    "image folder": {"prompt": "a<image>b", "file_name": "first.png"},
+    "Qwen's mark": {
+        "prompt": "a<|vision_start|><|image_pad|><|vision_end|>b",
+        "image": "first.png",
+    },
     "base64": {"prompt": "a<image>b", "image": URL.partition(",")[2], "image_id": 7},
 }
 
@@ -189,10 +194,16 @@ def test_an_image_is_decoded_as_a_viewer_shows_it(kind):
         ({"images": ["thin.png"]}, "takes no image of 900x2"),
         ({"images": ["http://127.0.0.1/a.png"]}, "no URL is fetched"),
         ({"images": ["data:image/png;base64,A"]}, "not valid base64"),
-        ({"prompt": "<image><image>", "images": ["first.png"]}, "2 images, and the row has 1"),
-        ({"prompt": "<image>", "images": ["first.png"] * 2}, "1 images, and the row has 2"),
-        ({"prompt": "<image>", "images": []}, "1 images, and the row has 0"),
-        ({"prompt": user({"type": "image"}, A)}, "1 images, and the row has 0"),
+        (
+            {"prompt": "<image><image>", "images": ["first.png"]},
+            "1, and their places in the messages 2",
+        ),
+        (
+            {"prompt": "<image>", "images": ["first.png"] * 2},
+            "2, and their places in the messages 1",
+        ),
+        ({"prompt": "<image>", "images": []}, "0, and their places in the messages 1"),
+        ({"prompt": user({"type": "image"}, A)}, "0, and their places in the messages 1"),
         ({"prompt": f"<image 9x9 {'0' * 24}>", "images": []}, "no such image"),
         ({"prompt": user({"type": "video", "video": "a.mp4"})}, "only text and images"),
         ({"images": ["first.png"], "videos": ["a.mp4"]}, "video or sound"),
@@ -209,6 +220,18 @@ def test_a_faulty_row_is_refused_by_its_number(cells, words, loaded, tmp_path):
         PIL.Image.new("1", (8000, 8000)).save(tmp_path / "huge.png")
     with pytest.raises(InputError, match=rf"rows.jsonl, row 2\b.*{re.escape(words)}"):
         loaded([{"prompt": "a"}, {"prompt": "a", **cells}, LAYOUTS["TRL"]])
+
+
+def test_a_cell_that_is_no_image_is_refused_if_another_rows_is_one(loaded):
+    rows = [{"prompt": "a", "image": name} for name in ("gone", "first.png")]
+    for ordered, number in ((rows, 1), (rows[::-1], 2)):
+        with pytest.raises(InputError, match=rf"row {number}\b.*\(gone\): No such file"):
+            loaded(ordered)
+
+
+def test_hidden_images_leave_the_text(loaded):
+    ((prompt, _),) = loaded([LAYOUTS["TRL"]], hide=["images"]).rows_in_use()
+    assert prompt.messages[0]["content"] == "ab" and not prompt.images
 
 
 def test_in_a_source_of_text_a_rare_mark_and_a_description_are_text(loaded):
