@@ -83,6 +83,8 @@ def export_checkpoint(
         )
     if recipe.algorithm.name == "reward_model":
         source = replace(source, head="score")
+    if not isinstance(vision := possible_vision(recipe, source), str):
+        source = replace(source, vision=vision)
     folder = models.tokenizer_folder(recipe.model, source)
     tokenizer = load_tokenizer(folder, recipe.model.trust_remote_code)
     _write(checkpoint, manifest, recipe, source, tokenizer, target, adapter, dtype)
@@ -105,8 +107,7 @@ def _write(
     template = read_chat_template(data.chat_template) or tokenizer.chat_template
     tokenizer.chat_template = export_defaults.with_defaults(template, defaults)
     # A frozen tower is copied from the initial model, as are all tensors that were not trained.
-    possible = possible_vision(recipe, source)
-    vision = None if isinstance(possible, str) else possible
+    vision = source.vision
     trained = vision if vision and vision.is_trained else None
     source = replace(source, long_rope=manifest.long_rope, vision=trained)
     adapter_of = recipe.model.path if adapter else None
