@@ -110,6 +110,16 @@ def test_they_match_on_two_devices_through_vllm(family, tower, vision_model, tmp
     assert_like_float64(vision_model(family), run, tower)
 
 
+@needs_vllm
+@pytest.mark.slow
+def test_vllm_takes_llavas_tower_under_its_published_names_too(vision_model, tmp_path):
+    folder = shutil.copytree(vision_model("LLaVA"), tmp_path / "model")
+    tensors = {k.replace("tower.", "tower.vision_model."): x for k, x in weights(folder).items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    settings = {"model.tower": "trained", "cluster.devices": 1, "rollout.engine": "vllm"}
+    assert_like_float64(str(folder), train(str(folder), tmp_path, settings), "trained")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "kind"), [("Gemma 3", "sequence"), ("Qwen3-VL", "sequence"), ("Qwen3.5", "tensor")]

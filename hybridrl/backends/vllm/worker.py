@@ -52,7 +52,7 @@ if multiprocessing.parent_process() is not None:
 # where the layerwise reload keeps a layer until all of it has come.
 _LOADED_IN_PLACE = ("gpt_oss",)
 
-_TOWER = "vision_tower."
+_TOWER, _INSIDE = "vision_tower.", "vision_model"
 
 _Tensors = Iterable[tuple[str, Tensor]]
 _Shapes = Mapping[str, tuple[int, ...]]
@@ -110,7 +110,7 @@ def reload(model: Any, model_config: Any, tensors: _Tensors, shapes: _Shapes) ->
     in_place = model_config.hf_config.model_type in _LOADED_IN_PLACE
     load = _load_in_place if in_place else _load_layerwise
     try:
-        unwritten = load(model, model_config, _checked(tensors, shapes))
+        unwritten = load(model, model_config, _with_towers_names(model, _checked(tensors, shapes)))
     except (ValueError, KeyError, AssertionError, RuntimeError) as error:
         if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
             raise
@@ -144,6 +144,16 @@ def _checked(tensors: _Tensors, shapes: _Shapes) -> Iterator[tuple[str, Tensor]]
         yield name, tensor
     if awaited:
         raise WeightUpdateError(f"The update left out {_some(list(awaited))}.")
+
+
+def _with_towers_names(model: Any, tensors: _Tensors) -> _Tensors:
+    """transformers 5 saves CLIP and SigLIP without a level that vLLM and published files have."""
+    if not hasattr(getattr(model, "vision_tower", None), _INSIDE):
+        return tensors
+    return (
+        (name if _INSIDE in name else name.replace(_TOWER, f"{_TOWER}{_INSIDE}."), tensor)
+        for name, tensor in tensors
+    )
 
 
 def _load_layerwise(model: Any, model_config: Any, tensors: _Tensors) -> list[str]:
