@@ -102,12 +102,19 @@ def through_vllm(family):
     ],
 )
 def test_they_match_on_two_devices_through_vllm(family, tower, vision_model, tmp_path):
-    """The second step has the first one's images, whose features and prefixes vLLM has cached."""
     settings = {"model.tower": tower, "cluster.devices": 2, "rollout.engine": "auto"}
     run = train(vision_model(family), tmp_path, settings)
     assert json.loads((run / "plan.json").read_text())["choices"]["engine"] == through_vllm(family)
     assert largest_gap(run) < 1e-5
     assert_like_float64(vision_model(family), run, tower)
+
+
+@needs_vllm
+def test_vllm_forgets_the_features_that_older_weights_made(vision_model, tmp_path):
+    """There is one image, since others would push it out of vLLM's small cache."""
+    settings = {"model.tower": "trained", "cluster.devices": 1, "rollout.engine": "vllm"}
+    run = train(vision_model(), tmp_path, settings, rows=ROWS[:1] * 4)
+    assert_like_float64(vision_model(), run, "trained", rows=ROWS[:1] * 4)
 
 
 @needs_vllm
