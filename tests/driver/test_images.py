@@ -111,10 +111,10 @@ def test_they_match_on_two_devices_through_vllm(family, tower, vision_model, tmp
 
 @needs_vllm
 def test_vllm_forgets_the_features_that_older_weights_made(vision_model, tmp_path):
-    """There is one image, since others would push it out of vLLM's small cache."""
-    settings = {"model.tower": "trained", "cluster.devices": 1, "rollout.engine": "vllm"}
-    run = train(vision_model(), tmp_path, settings, rows=ROWS[:1] * 4)
-    assert_like_float64(vision_model(), run, "trained", rows=ROWS[:1] * 4)
+    """The generator is dedicated, since a colocated one's sleep empties vLLM's caches anyway."""
+    dedicated = {"cluster.devices": 2, "rollout": {"engine": "vllm", "devices": 1}}
+    run = train(vision_model(), tmp_path, dedicated, {"model.tower": "trained"})
+    assert_like_float64(vision_model(), run, "trained")
 
 
 @needs_vllm

@@ -224,7 +224,6 @@ class VllmEngine:
 
     @_noticing_deaths
     def sleep(self) -> None:
-        self._engine.reset_encoder_cache()  # Images' features are outside the memory that sleeps.
         self._engine.sleep(level=2)
 
     @_noticing_deaths

@@ -65,7 +65,6 @@ def test_sleep_wake_and_update_follow_vllms_interface(tiny_model):
     made = ranks.start(calls_of_a_gpu_step, tiny_model())()
     calls = [call for call in made if call[0] != "is_sleeping"]
     assert calls == [
-        ("reset_encoder_cache", {}),
         ("sleep", {"level": 2}),
         ("wake_up", {"tags": ["weights"]}),
         ("collective_rpc", {"args": ("stream", {"norm": (4,)})}),
