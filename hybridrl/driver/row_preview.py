@@ -85,9 +85,8 @@ def _loaded(recipe: Recipe) -> tuple[Prompts, Any]:
             recipe.generates,
         )
     seed, vision = recipe.run.seed, possible_vision(recipe, policy)
-    return load_prompts(
-        data, tokenizer, seed, True, encoder, replies=rules, vision=vision
-    ), tokenizer
+    prompts = load_prompts(data, tokenizer, seed, True, encoder, replies=rules, vision=vision)
+    return prompts, tokenizer
 
 
 def _named(replies: Sequence[Shown]) -> Shown:

@@ -266,12 +266,12 @@ function memory(run) {
   ];
 }
 
-/** In the log of a supervised run, a chosen reply has reward 1, a rejected one 0, and any other none. */
 function withImages(text, images = {}) {
   const shown = (part) => Object.assign(el("img"), { src: images[part], alt: part, title: part });
   return text.split(/(<image \d+x\d+ [0-9a-f]{24}>)/).map((part, i) => (i % 2 && images[part] ? shown(part) : part));
 }
 
+/** In the log of a supervised run, a chosen reply has reward 1, a rejected one 0, and any other none. */
 function response(run, each, images) {
   const side = run.supervised && each.reward != null && (each.reward ? "chosen" : "rejected");
   const lean = side ? each.reward - 0.5 : each.advantage;
