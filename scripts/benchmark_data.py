@@ -44,9 +44,8 @@ def main() -> None:
     default = "SmolVLM-256M" if options.images else "SmolLM2-135M"
     model = options.model or f"HuggingFaceTB/{default}-Instruct"
     source = find_source(model, "--model", False, weights=False)
-    tokenizer, vision = transformers.AutoTokenizer.from_pretrained(source.folder), None
-    if options.images:
-        vision = vision_of(source.config(), source.folder, 512**2, False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder)
+    vision = vision_of(source.config(), source.folder, 512**2, False) if options.images else ""
     cache = "huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE"
     with tempfile.TemporaryDirectory() as folder, mock.patch(cache, folder):
         with ProcessPoolExecutor(1) as writer:  # Its memory does not count.

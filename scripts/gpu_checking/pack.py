@@ -20,8 +20,8 @@ CONSTRAINTS = ROOT / "docker/constraints.txt"
 _ARCHIVE, _CONTENTS = "packages.tar.xz", "contents.json"
 # The host has the last three too, in releases that are too old or not known.
 _PACKED = ("ray", "pydantic", "transformers", "peft", "typing-extensions")
-_UNUSED = ("bin", "ray/jars", "ray/dashboard/client", "ray/rllib", "ray/serve", "ray/llm")
-_UNUSED += hopper.UNUSED
+_UNUSED_OF_RAY = ("bin", "ray/jars", "ray/dashboard/client", "ray/rllib", "ray/serve", "ray/llm")
+_UNUSED = (*_UNUSED_OF_RAY, *hopper.UNUSED)
 # pip takes a platform's tag literally, so each glibc up to the host's must be named.
 _PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{n}_x86_64" for n in range(17, 32)))
 
