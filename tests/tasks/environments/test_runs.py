@@ -19,7 +19,8 @@ from tests.runs import ROOT, assert_identical, lines, metrics, needs_vllm, rollo
 from tests.tasks.environments.scripts import TOY, WAGES
 
 LOOK = '<tool_call>{"name":"look"}</tool_call>'
-ENGINES = ["transformers", pytest.param("vllm", marks=[needs_vllm, pytest.mark.slow])]
+VLLM = {"rollout.engine": "vllm", "cluster.devices": 1}
+ENGINES = [{}, pytest.param(VLLM, marks=[needs_vllm, pytest.mark.slow], id="vllm")]
 TEMPLATE = tiny.TEMPLATE.replace("<s> ", "<s> {{ 'tools' if tools }} ").replace(
     "</s>", "{% for c in m.tool_calls %}<tool_call>{{ c | tojson }}</tool_call>{% endfor %} </s>"
 )
@@ -73,8 +74,8 @@ def test_without_the_reply_it_stays_at_one_in_four(tiny_model, tmp_path):
 def test_ids_that_the_tokenizer_lacks_go_through_two_turns(engine, tiny_model, tmp_path):
     model = tiny_model(vocab_size=len(tiny.WORDS) + 64)
     # A stop string makes the engine decode them.
-    settings = {"rollout": {"engine": engine, "stop_strings": [*"bcdf"]}, "train.steps": 1}
-    run = train(model, tmp_path, WAGES, settings)
+    settings = {"rollout": {"stop_strings": [*"bcdf"]}, "train.steps": 1}
+    run = train(model, tmp_path, WAGES, settings, engine)
     plain = transformers.AutoModelForCausalLM.from_pretrained(model).double()
     read_again = 0
     for row in rollouts(run, 1):
@@ -130,12 +131,12 @@ def test_a_slow_tool_delays_only_its_own_trajectory(engine, tiny_model, tmp_path
     settings = {
         "environment": {"name": f"{TOY}:Straggler", "args": args, "tools": "look"},
         "data.chat_template": TEMPLATE,
-        "rollout": {"engine": engine, "max_new_tokens": 32, "stop_strings": "</tool_call>"},
+        "rollout": {"max_new_tokens": 32, "stop_strings": "</tool_call>"},
         "train.steps": 1,
     }
     # Three spellings, so that most trajectories make a call.
     model = tiny_model(words=words(LOOK, call("look"), f"a{LOOK}", "W", "X"))
-    rows = rollouts(train(model, tmp_path, settings), 1)
+    rows = rollouts(train(model, tmp_path, settings, engine), 1)
     results = [each["content"] for row in rows for each in row["turns"] if each["role"] == "tool"]
     (slow,) = (each for each in results if each != "X")
     assert len(results) > 3 and slow.startswith("W ")
@@ -251,9 +252,7 @@ def test_an_environment_that_always_raises_stops_the_run(tiny_model, tmp_path):
     "layout",
     [
         {},
-        pytest.param(
-            {"rollout.engine": "vllm", "cluster.devices": 1}, marks=[needs_vllm, pytest.mark.slow]
-        ),
+        pytest.param(VLLM, marks=[needs_vllm, pytest.mark.slow]),
         pytest.param({"cluster.devices": 2, "rollout.devices": 1}, marks=pytest.mark.slow),
     ],
     ids=["colocated", "colocated vllm", "dedicated"],
