@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 IMAGES = "images"
 MARK = re.compile(r"<image (\d{1,8})x(\d{1,8}) [0-9a-f]{24}>")
+BASE64_STARTS = "iVBORw0|/9j/|UklGR|R0lGOD"
+"""A pattern for how PNG, JPEG, WebP and GIF begin in base64."""
 MOST_PIXELS = 50_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 """Pillow reads more, some of them by running another program."""
@@ -91,19 +93,23 @@ class ImageSpan(NamedTuple):
         image = ImageRef(entry["digest"], entry["width"], entry["height"], source)
         return cls(image, entry["start"], entry["end"])
 
-    def within(self, branch: "np.ndarray") -> Self:
-        """Move it from the tree into a branch that has it, and whose places those are."""
-        start = int(branch.searchsorted(self.start))
-        return self._replace(start=start, end=start + self.end - self.start)
-
     def at(self, places: "np.ndarray") -> Self:
         """Move it from a branch into the tree, in which the branch's tokens lie at `places`."""
         return self._replace(start=int(places[self.start]), end=int(places[self.end - 1]) + 1)
 
 
-class OpensOnArrival:
-    """Pickles as a reference and unpickles as Pillow's image, in the process of a user's code."""
+def in_branch(spans: Iterable[ImageSpan], places: "np.ndarray") -> list[ImageSpan]:
+    """Move a tree's images into the branch whose tokens lie at `places`, if it has them."""
+    own = ((each, int(places.searchsorted(each.start))) for each in spans if each.start in places)
+    return [ImageSpan(x.image, start, start + x.end - x.start) for x, start in own]
 
+
+def opened_on_arrival(spans: Iterable[ImageSpan]) -> list[Any]:
+    """Return what pickles as references and unpickles as Pillow's images, for a user's code."""
+    return [_OpensOnArrival(span.image) for span in spans]
+
+
+class _OpensOnArrival:
     def __init__(self, image: ImageRef) -> None:
         self._image = image
 

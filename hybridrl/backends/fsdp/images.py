@@ -17,7 +17,7 @@ from hybridrl.backends.trainer import RuntimeConfig
 from hybridrl.core.batch import Batch, images_of
 from hybridrl.core.devices import to_device
 from hybridrl.core.errors import RunError
-from hybridrl.core.images import ImageRef
+from hybridrl.core.images import ImageRef, in_branch
 
 IMAGE_KEY, _FEATURE, _SHIFT = "image_key", "image_feature", "position_shift"
 _NEVER = -3e4
@@ -58,7 +58,7 @@ class ImageEncoder:
                 places = places[tokens[places] == self._vision.placeholder]
                 keys[places], features[places] = image.key, torch.arange(len(places))
             for branch in branches if spans else ():
-                own = [x.within(branch) for x in spans if x.start in branch]
+                own = in_branch(spans, branch)
                 places = first + torch.from_numpy(branch)
                 found = self._vision.positions(self._model, tokens[places], own) if own else None
                 if found is not None:

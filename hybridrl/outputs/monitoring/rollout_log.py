@@ -18,7 +18,7 @@ from hybridrl.core import run_files
 from hybridrl.core.batch import Batch, has_input, images_of
 from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
-from hybridrl.core.images import IMAGES, ImageSpan
+from hybridrl.core.images import IMAGES, ImageSpan, in_branch
 from hybridrl.core.run_files import json_line
 from hybridrl.outputs.monitoring.logged_rows import by_episode, parsed, row_fields
 
@@ -102,7 +102,7 @@ def _split(
             for at, place in enumerate(held)
             if place in turn_rewards and line["loss_mask"][at]
         ]
-        if own := [each.within(places).logged() for each in images if each.start in places]:
+        if own := [each.logged() for each in in_branch(images, places)]:
             line["images"] = own
         if len(branches) > 1:
             runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)

@@ -21,7 +21,7 @@ from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.config.reward import AUTO
 from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
-from hybridrl.core.images import OpensOnArrival
+from hybridrl.core.images import opened_on_arrival
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.sampling import Generate, seed_of
 from hybridrl.tasks.agents.encoding import AgentChat
@@ -96,7 +96,9 @@ class AgentRunner:
         """Return the row's columns that the agent gets. Raise InputError if it needs another."""
         row, wanted = {**prompt.cells, **prompt.columns}, self._wanted
         given = {*row, *_ENDPOINT, "prompt", "answer", "seed"}
-        if missing := sorted(self._required - given - {"images" * self._gets_images(prompt)}):
+        if self._gets_images(prompt):
+            given.add("images")
+        if missing := sorted(self._required - given):
             raise InputError(
                 f"{_KEY}: the row has no column '{missing[0]}', which the function takes. It can "
                 f"take {', '.join(['base_url', 'api_key', 'prompt', 'answer', 'seed', *row]):.300}."
@@ -201,7 +203,7 @@ class AgentRunner:
         messages = for_a_client(prompt.messages, prompt.images_by_mark)
         row: dict[str, Any] = {"prompt": messages, "answer": prompt.answer}
         if self._gets_images(prompt):
-            row["images"] = [OpensOnArrival(span.image) for span in prompt.images]
+            row["images"] = opened_on_arrival(prompt.images)
         row |= {"seed": seed_of(seed, "environment") % 2**32}
         row = (
             self.columns_of(prompt) | row | {"base_url": f"{access.url}/v1", "api_key": access.key}

@@ -8,6 +8,7 @@ from typing import Any
 
 from hybridrl.core.config.data import PROMPT_COLUMNS, DataSettings
 from hybridrl.core.errors import InputError
+from hybridrl.core.images import BASE64_STARTS
 from hybridrl.tasks.cells import answer_in, plain_answer
 from hybridrl.tasks.data.answers import ANSWER_COLUMNS, FIRST_ANSWER_COLUMNS, answer_cell
 from hybridrl.tasks.data.messages import Message, canonical, holds_messages, schemas_in, to_messages
@@ -31,7 +32,8 @@ _SYSTEM_COLUMNS = ("system", "system_prompt", f"{_REQUEST}.instructions")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _MEDIA_COLUMN = re.compile(r"(?:\w+_)?(?:image|img|picture|video|audio)(s)?(?:_?\d+|_[a-z]+\d*)?")
 _MEDIA_FILE = re.compile(
-    r"\Adata:|\A(?:iVBORw0|/9j/|UklGR|R0lGOD)|\.(?:png|jpe?g|gif|webp|bmp|tiff?|svg|mp[34]|avi|mov|wav|flac)\b",
+    rf"\Adata:|\A(?:{BASE64_STARTS})|"
+    r"\.(?:png|jpe?g|gif|webp|bmp|tiff?|svg|mp[34]|avi|mov|wav|flac)\b",
     re.IGNORECASE,
 )
 _TWO_LABELS = re.compile(r"\A\W*a ?[.):].*?\bb ?[.):]", re.IGNORECASE | re.DOTALL)

@@ -10,7 +10,7 @@ from typing import Any
 
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.errors import InputError
-from hybridrl.core.images import MARK, ImageRef, digest_of, inline_bytes, marks_in
+from hybridrl.core.images import BASE64_STARTS, MARK, ImageRef, digest_of, inline_bytes, marks_in
 from hybridrl.core.prompt import Prompt
 from hybridrl.tasks.data.conversation import is_media
 from hybridrl.tasks.data.image_parts import images_in
@@ -20,6 +20,7 @@ from hybridrl.tasks.data.row import (
     RowImages,
     Tally,
     column_name,
+    errors_at,
     is_blank,
     look_up,
     structure_in,
@@ -32,7 +33,7 @@ _FILE_NAMES = ("file_name", "file_names")
 """As in the metadata of an image folder for `datasets`."""
 _OWN_MARKS = re.compile(r"<\|vision_start\|><\|image_pad\|><\|vision_end\|>|<start_of_image>")
 """Qwen's and Gemma's, which some data has in the place of `<image>`."""
-_INLINE = re.compile(r"data:|(iVBORw0|/9j/|UklGR|R0lGOD)[\w+/=\s]+\Z")
+_INLINE = re.compile(rf"data:|({BASE64_STARTS})[\w+/=\s]+\Z")
 
 
 class ImageReader:
@@ -186,10 +187,8 @@ def _with_images_placed(prompt: Prompt, row: Row) -> tuple[Prompt, Row]:
     for chat in chats:
         if any(x["role"] == "assistant" and MARK.search(x["content"]) for x in chat):
             raise InputError(f"{row.where}: the assistant's message has an image. Remove it.")
-        try:
+        with errors_at(row.where):
             images_in(chat, known)
-        except InputError as error:
-            raise InputError(f"{row.where}: {error}") from None
     if row.dialogue and replies:
         dialogue = replace(row.dialogue, replies=[chat[len(messages) :] for chat in chats])
         row = replace(row, dialogue=dialogue)

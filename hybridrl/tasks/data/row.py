@@ -1,10 +1,11 @@
 """A source's rows before their layout is understood: their limits, and counts over all of them."""
 
+import contextlib
 import functools
 import itertools
 import logging
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -209,3 +210,12 @@ class Tally:
         file = self.places[0].rpartition("row ")[0]
         others = (place.removeprefix(file) for place in self.places[1:])
         return ", ".join([self.places[0], *others]) + ", ..." * (self.count > len(self.places))
+
+
+@contextlib.contextmanager
+def errors_at(where: str) -> Iterator[None]:
+    """Put the place in front of an InputError from code that does not know it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None

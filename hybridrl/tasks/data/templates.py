@@ -16,6 +16,7 @@ from hybridrl.core.errors import InputError
 from hybridrl.core.images import ImageSpan
 from hybridrl.tasks.data.image_parts import has_marks, images_in, render_with_images
 from hybridrl.tasks.data.messages import Message, described_in, without_tool_role
+from hybridrl.tasks.data.row import errors_at
 from hybridrl.tasks.reasoning import COMMON, Marks, marks_between
 
 if TYPE_CHECKING:
@@ -299,7 +300,7 @@ class ChatEncoder:
     def _with_images(
         self, messages: list[Message], where: str, template: Callable[[list[Message]], str]
     ) -> str:
-        with _at(where):
+        with errors_at(where):
             if not has_marks(messages):
                 return template(messages)
             return render_with_images(messages, template, self._seeing())
@@ -313,7 +314,7 @@ class ChatEncoder:
         branches: Sequence[Any] = (),
     ) -> tuple[ImageSpan, ...]:
         """Find the messages' images among their tokens. `known` has the images by their marks."""
-        with _at(where):
+        with errors_at(where):
             images = images_in(messages, known)
             return self._seeing().spans(tokens, images, branches) if images else ()
 
@@ -354,14 +355,6 @@ class ChatEncoder:
         while tokens[:2] == [self._bos, self._bos]:
             del tokens[0]
         return [self._bos, *tokens] if self._needs_bos and tokens[:1] != [self._bos] else tokens
-
-
-@contextlib.contextmanager
-def _at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
 
 
 def _text_in(message: Message) -> str:

@@ -19,7 +19,7 @@ from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.environment import EnvironmentSettings
 from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError
-from hybridrl.core.images import ImageRef, OpensOnArrival
+from hybridrl.core.images import ImageRef, opened_on_arrival
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.redaction import redacted
 from hybridrl.core.sampling import Generate, seed_of
@@ -121,7 +121,7 @@ class AgentLoop:
                 if self._spec.class_name:
                     row = {**prompt.columns, "prompt": prompt.messages, "answer": prompt.answer}
                     if prompt.images:
-                        row["images"] = [OpensOnArrival(span.image) for span in prompt.images]
+                        row["images"] = opened_on_arrival(prompt.images)
                     # Not the sampler's, whose draws it would foretell. NumPy takes only 32 bits.
                     own_seed = seed_of(seed, "environment") % 2**32
                     if observation := await session.open(cloudpickle.dumps(row), own_seed):

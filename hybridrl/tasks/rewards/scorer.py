@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from hybridrl.core.errors import InputError
 from hybridrl.core.failures import Status, failed
-from hybridrl.core.images import OpensOnArrival
+from hybridrl.core.images import opened_on_arrival
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.redaction import redacted
 from hybridrl.tasks.cells import ENOUGH_TO_SEE_A_ZERO
@@ -318,7 +318,7 @@ class Binding:
 
     def _images(self) -> dict[str, Any]:
         """Return the prompt's images, and the first alone, as TRL's data may have it."""
-        if images := [OpensOnArrival(span.image) for span in self._prompt.images]:
+        if images := opened_on_arrival(self._prompt.images):
             return {"images": images, "image": images[0]}
         is_blank = not self._prompt.columns.get("images")
         return {"images": []} if is_blank and "images" in self.part.required else {}
