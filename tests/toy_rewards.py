@@ -30,5 +30,9 @@ def total_width(images):
     return sum(image.width for image in images)
 
 
+def widths_among_keywords(completions, **kwargs):
+    return [total_width(each or []) for each in kwargs["images"]]
+
+
 def widths_as_in_trl(completions, images, **kwargs):
     return [total_width(each) for each in images]

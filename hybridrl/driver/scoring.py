@@ -100,7 +100,7 @@ def score_file(path: Path, given: dict[str, Any]) -> Generator[Score, None, None
     if is_log:
         entries = _read_log(path, settings.data, _own_rewards_in(stored) if follows_rows else None)
     else:
-        entries = _read_file(path, settings.data, follows_rows, scorer.asks_for_images)
+        entries = _read_file(path, settings.data, follows_rows, scorer.takes_images)
     with RewardPool(scorer, settings.scoring) as pool:
         groups = _groups(entries, scorer, pool, settings.data, is_log)
         submitted = ((pool.submit_group([x.response for x in group]), group) for group in groups)

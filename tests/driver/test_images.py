@@ -304,9 +304,10 @@ def test_rewards_get_the_images_in_a_run_and_from_its_log(vision_model, tmp_path
     assert [json.loads(x)["reward"] for x in capsys.readouterr().out.splitlines()] == expected
 
 
-def test_they_get_those_of_a_file_of_responses(tmp_path, capsys):
+@pytest.mark.parametrize("name", ["total_width", "widths_among_keywords"])
+def test_they_get_those_of_a_file_of_responses(name, tmp_path, capsys):
     file = seeing.save_rows(tmp_path, [row | {"response": "a"} for row in ROWS])
-    assert main(["score", file, f"--reward={runs.REWARDS}:total_width"]) == 0
+    assert main(["score", file, f"--reward={runs.REWARDS}:{name}"]) == 0
     found = [json.loads(x)["reward"] for x in capsys.readouterr().out.splitlines()]
     assert found == [sum(x.width for x in row["images"]) for row in ROWS]
 

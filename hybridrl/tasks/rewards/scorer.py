@@ -70,8 +70,12 @@ class Scorer:
             self._parts_with(name)
 
     @property
-    def asks_for_images(self) -> bool:
-        return any({"images", "image"} & {*x.required, *x.optional} for x in self._listed)
+    def takes_images(self) -> bool:
+        return any(
+            x.takes_everything or {"images", "image"} & {*x.required, *x.optional}
+            for x in self._listed
+            if not x.built_in
+        )
 
     def parts(self, prompt: Prompt) -> tuple[RewardPart, ...]:
         """Return the parts that score this row, the main one first."""
