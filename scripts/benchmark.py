@@ -33,9 +33,9 @@ import torch
 import transformers
 from benchmark_startup import install
 
-from hybridrl.backends.fsdp.matmul import matmul
 from hybridrl.backends.hf.meta_model import find_source
 from hybridrl.backends.hf.vision import vision_of
+from hybridrl.backends.training.matmul import matmul
 
 HERE = Path(__file__).resolve().parent
 GPU = torch.cuda.is_available()

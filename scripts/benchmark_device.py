@@ -31,12 +31,12 @@ import transformers
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from hybridrl.backends import selection
-from hybridrl.backends.fsdp import head
-from hybridrl.backends.fsdp.matmul import matmul
 from hybridrl.backends.fsdp.model import ShardedModel
 from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig
+from hybridrl.backends.training import head
+from hybridrl.backends.training.matmul import matmul
 from hybridrl.backends.weight_sync.protocol import WeightSender, receiving
 from hybridrl.core.allocator import allocator_variables
 from hybridrl.core.batch import Batch

@@ -4,9 +4,9 @@ import torch
 
 from hybridrl.backends.description import EngineDescription
 from hybridrl.backends.engine import Engine, EngineSettings
-from hybridrl.backends.fsdp import attention, head
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig, Trainer
+from hybridrl.backends.training import attention, head
 from hybridrl.backends.transformers.description import TransformersDescription
 from hybridrl.backends.vllm.description import VllmDescription
 from hybridrl.backends.weight_sync.transports import CudaIpc, SharedMemory, Transport

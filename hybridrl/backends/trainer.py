@@ -53,6 +53,8 @@ class OptimizerConfig:
     kind: Literal["adamw", "sgd"] = "adamw"
     max_grad_norm: float = 1.0
     weight_decay: float = 0.0
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
 
 
 class Trainer(Protocol):

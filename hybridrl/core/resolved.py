@@ -44,6 +44,8 @@ class ResolvedConfig:
     """The most tokens in an engine's forward pass, if there is memory for more than its least."""
     least_microbatch_tokens: int = 0
     """A data set's longest row or pair, which is never cut. With 0 that is `max_tokens`."""
+    backend: str = "fsdp"
+    """What trains the policy."""
 
     @property
     def generates(self) -> bool:

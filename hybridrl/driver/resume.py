@@ -39,7 +39,8 @@ MAY_CHANGE = (
     "teacher.devices",
     *("rollout.tensor_parallel", "rollout.max_concurrent"),
     *("train.tokens_per_microbatch", "train.recomputed_layers", "train.offload", "train.compile"),
-    *("rollout.engine", "rollout.kv_cache", "rollout.bucket_size", "rollout.vllm_args*"),
+    *("rollout.engine", "rollout.kv_cache", "rollout.bucket_size", "rollout.*_args*"),
+    "train.backend",
     *("checkpoint.*", "eval.*", "data.eval", "data.eval.*", "scoring.*", "tracking.*"),
     *("run.dir", "run.log_*", "run.profile", "run.savings_off"),
 )

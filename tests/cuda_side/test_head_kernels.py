@@ -28,7 +28,7 @@ def compiler(tmp_path_factory):
 
 
 def both_passes(logits, targets, temperature, terms, cap):
-    from hybridrl.backends.fsdp import head_kernels
+    from hybridrl.backends.training import head_kernels
 
     found = torch.cat(head_kernels.summarise(logits, targets, temperature, cap), 1)
     return found, head_kernels.differentiate(logits.clone(), targets, temperature, terms, cap)
@@ -68,8 +68,8 @@ def test_a_slice_of_the_vocabulary_matches_float64_autograd(
 
 
 def gradient_at_candidates(hidden, weight, candidates, slopes):
-    from hybridrl.backends.fsdp import head_kernels
-    from hybridrl.backends.fsdp.head import OutputHead
+    from hybridrl.backends.training import head_kernels
+    from hybridrl.backends.training.head import OutputHead
 
     head = OutputHead(tokens_per_chunk=2, kernels=head_kernels, soft_cap=9.0)
     output = head(hidden, weight.requires_grad_(), None, candidates[:, 0], candidates[:, 1:])
@@ -90,7 +90,7 @@ def test_further_ids_are_differentiated_around_the_kernels(interpreter):
 def check_with_gradients_scaled_by(factor):
     from unittest import mock
 
-    from hybridrl.backends.fsdp import head_kernels
+    from hybridrl.backends.training import head_kernels
 
     sound = head_kernels.differentiate
     with mock.patch.object(head_kernels, "differentiate", lambda *call: sound(*call) * factor):
@@ -107,7 +107,7 @@ def compiled(name, logits_type, capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from hybridrl.backends.fsdp import head_kernels
+    from hybridrl.backends.training import head_kernels
 
     kernel = getattr(head_kernels, name)
     types = [f"*{logits_type}", "*i64", "*fp32", "fp32", "i32", "constexpr", "constexpr"]

@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 from hybridrl.backends import selection
 from hybridrl.backends.engine import Request
-from hybridrl.backends.fsdp import attention, head
 from hybridrl.backends.trainer import OptimizerConfig
+from hybridrl.backends.training import attention, head
 from hybridrl.backends.weight_sync.collective import Broadcast
 from hybridrl.backends.weight_sync.protocol import WeightSender, receiving
 from hybridrl.core.sampling import SamplingParams

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hybridrl.backends.fsdp.matmul import speed_up_linears
 from hybridrl.backends.hf.vision import RecentImages, Vision
 from hybridrl.backends.trainer import RuntimeConfig
+from hybridrl.backends.training.matmul import speed_up_linears
+from hybridrl.backends.training.packing import IMAGE_KEY
 from hybridrl.core.batch import Batch, images_of
 from hybridrl.core.devices import to_device
 from hybridrl.core.errors import RunError
 from hybridrl.core.images import ImageRef, in_branch
 
-IMAGE_KEY, _FEATURE, _SHIFT = "image_key", "image_feature", "position_shift"
+_FEATURE, _SHIFT = "image_feature", "position_shift"
 _NEVER = -3e4
 """A logit. An infinite one would make the entropy NaN, and float16 holds this."""
 

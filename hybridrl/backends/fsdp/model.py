@@ -13,19 +13,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from hybridrl.backends.fsdp import attention, probe, sharding
-from hybridrl.backends.fsdp.head import OutputHead
+from hybridrl.backends.fsdp import probe, sharding
 from hybridrl.backends.fsdp.images import ImageEncoder
 from hybridrl.backends.fsdp.lora import add_before_rounding
-from hybridrl.backends.fsdp.matmul import speed_up_linears
-from hybridrl.backends.fsdp.mesh import all_reduce_max, mesh_of
 from hybridrl.backends.fsdp.norms import fuse_norms
-from hybridrl.backends.fsdp.offload import Offloader
-from hybridrl.backends.fsdp.packing import Packer, padded
 from hybridrl.backends.fsdp.pipeline import Stage
 from hybridrl.backends.fsdp.recurrent import PackedRecurrence, RecurrentLayers
 from hybridrl.backends.fsdp.routing import RoutingReplay
-from hybridrl.backends.fsdp.sequence_parallel import MeanGradient, gather_output, own_slice
 from hybridrl.backends.hf.family import Packing, decoder_path, family_of
 from hybridrl.backends.hf.meta_model import (
     ModelSource,
@@ -35,6 +29,13 @@ from hybridrl.backends.hf.meta_model import (
 )
 from hybridrl.backends.hf.names import stored_tensors, to_checkpoint
 from hybridrl.backends.trainer import RuntimeConfig
+from hybridrl.backends.training import attention
+from hybridrl.backends.training.head import OutputHead
+from hybridrl.backends.training.matmul import speed_up_linears
+from hybridrl.backends.training.mesh import all_reduce_max, mesh_of
+from hybridrl.backends.training.offload import Offloader
+from hybridrl.backends.training.packing import Packer, padded
+from hybridrl.backends.training.sequence_parallel import MeanGradient, gather_output, own_slice
 from hybridrl.core.batch import Batch
 from hybridrl.core.errors import InputError, first_line
 from hybridrl.core.microbatch import MicroBatch, ModelOutput

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hybridrl.backends.fsdp.mesh import Mesh
 from hybridrl.backends.hf.plans import stage_of_module
+from hybridrl.backends.training.mesh import Mesh
 from hybridrl.core.layout import MICROBATCHES_PER_STAGE
 
 T = TypeVar("T")

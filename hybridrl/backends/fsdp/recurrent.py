@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
 from hybridrl.backends.fsdp.scans import Lengths, ScanInputs, scan_for
-from hybridrl.backends.fsdp.sequence_parallel import by_heads, by_tokens, own_heads
 from hybridrl.backends.hf.family import SEQUENCE_FUNCTIONS, mixers_of
+from hybridrl.backends.training.sequence_parallel import by_heads, by_tokens, own_heads
 from hybridrl.core.devices import to_device
 from hybridrl.core.microbatch import Segments
 

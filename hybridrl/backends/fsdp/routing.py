@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hybridrl.backends.fsdp.mesh import all_reduce_max
 from hybridrl.backends.hf.experts import RouteRecorder, mixture_in
+from hybridrl.backends.training.mesh import all_reduce_max
 from hybridrl.core.batch import Batch
 from hybridrl.core.errors import RunError
 from hybridrl.core.routes import ROUTES

@@ -16,12 +16,12 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from hybridrl.backends.fsdp.mesh import Mesh
 from hybridrl.backends.hf.adapters import with_adapter
 from hybridrl.backends.hf.files import lazy_weights
 from hybridrl.backends.hf.meta_model import materialize
 from hybridrl.backends.hf.names import from_checkpoint, is_adapter
 from hybridrl.backends.hf.plans import SEES_OWN_HEADS, experts_of, tensor_styles
+from hybridrl.backends.training.mesh import Mesh, local
 from hybridrl.core.errors import InputError
 
 _GATHERED = functools.partial(ColwiseParallel, output_layouts=Replicate())
@@ -40,12 +40,6 @@ _STYLES: dict[str, tuple[Any, str]] = {
 logging.getLogger("torch.distributed.tensor._redistribute").addFilter(
     lambda record: not str(record.msg).startswith("While redistributing")
 )
-
-
-def local(tensor: Tensor) -> Tensor:
-    """Return this rank's part of a tensor, which shares its memory."""
-    # The public `to_local` goes through autograd, and gives another tensor object.
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor  # noqa: SLF001
 
 
 def shard_count(tensor: Tensor) -> int:

@@ -9,17 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hybridrl.backends.fsdp import attention
-from hybridrl.backends.fsdp.head import OutputHead
-from hybridrl.backends.fsdp.large_trees import SLOPES, Loss, linear_loss, with_slopes
-from hybridrl.backends.fsdp.mesh import all_reduce_max, stop_if
 from hybridrl.backends.fsdp.model import ShardedModel
-from hybridrl.backends.fsdp.offload import Offloader
-from hybridrl.backends.fsdp.packing import Packer
-from hybridrl.backends.fsdp.sharding import local, shard_count
+from hybridrl.backends.fsdp.sharding import shard_count
 from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.hf.meta_model import ModelSource, attention_span
 from hybridrl.backends.trainer import COMPUTED, OptimizerConfig, RuntimeConfig, ShouldStop
+from hybridrl.backends.training import attention
+from hybridrl.backends.training.head import OutputHead
+from hybridrl.backends.training.large_trees import SLOPES, Loss, linear_loss, with_slopes
+from hybridrl.backends.training.mesh import all_reduce_max, local, stop_if
+from hybridrl.backends.training.offload import Offloader
+from hybridrl.backends.training.packing import Packer
 from hybridrl.core.batch import Batch, has_input
 from hybridrl.core.devices import release_cached_memory
 from hybridrl.core.errors import RunError
@@ -267,7 +267,13 @@ class ShardedOptimizer:
         if settings.kind == "sgd":
             self.inner = torch.optim.SGD(groups, weight_decay=settings.weight_decay)
         else:
-            self.inner = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
+            self.inner = torch.optim.AdamW(
+                groups,
+                betas=settings.betas,
+                eps=settings.epsilon,
+                weight_decay=settings.weight_decay,
+                fused=True,
+            )
             # Made now, not in the first step, so that a checkpoint has somewhere to load into.
             for parameter in self.parameters.values():
                 self.inner.state[parameter] = {

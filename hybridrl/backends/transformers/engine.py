@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hybridrl.backends.engine import Completion, EngineSettings, Request, StopStrings
-from hybridrl.backends.fsdp.matmul import speed_up_linears
 from hybridrl.backends.hf.experts import RouteRecorder, mixtures_of
 from hybridrl.backends.hf.family import has_towers
 from hybridrl.backends.hf.meta_model import build_meta_model, materialize, plain_attention
 from hybridrl.backends.hf.names import from_checkpoint, stored_tensors
+from hybridrl.backends.training.matmul import speed_up_linears
 from hybridrl.backends.transformers.decoders import Decoder, Waiting, decoder_for
 from hybridrl.backends.weight_sync.protocol import WeightStream
 from hybridrl.core.devices import release_cached_memory, to_device

@@ -82,7 +82,7 @@ class ModelSettings(Section):
 
 
 class RolloutSettings(Section):
-    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    engine: Literal["auto", "vllm", "sglang", "transformers"] = "auto"
     """`auto` is vLLM if it is installed and, on a CPU, has kernels for the model."""
     prompts_per_step: PositiveInt = 32
     """Groups in a step."""
@@ -107,18 +107,22 @@ class RolloutSettings(Section):
     max_concurrent: PositiveInt | Auto = "auto"
     """The most responses in flight, over all replicas. `auto` decodes one step's at a time."""
     tensor_parallel: PositiveInt = 1
-    """Devices for each vLLM replica."""
+    """Devices for each replica of vLLM or SGLang."""
     kv_cache: Size | Auto = "auto"
     """The engine's cache on each device, such as `8GiB`."""
     bucket_size: Size | Auto = "auto"
     """Each of the two buffers for weight sync."""
     vllm_args: dict[str, Any] = Field(default_factory=dict)
     """Further arguments for vLLM's `EngineArgs`."""
+    sglang_args: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments for SGLang's `ServerArgs`."""
     replay: Location | None = None
     """Another run's `rollouts` folder, to train on in place of generating."""
 
 
 class TrainSettings(Section):
+    backend: Literal["fsdp", "megatron"] = "fsdp"
+    """What trains the policy. Other roles use FSDP."""
     steps: PositiveInt = 100
     """The length of the run. On a data set's own replies, a run's default is in epochs."""
     epochs: PositiveFloat | None = None

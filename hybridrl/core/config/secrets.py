@@ -18,7 +18,7 @@ from hybridrl.core.redaction import HIDDEN, Secret, remember
 Key = tuple[str, ...]
 
 _VARIABLE = re.compile(r"\$\{env:(\w+)\}")
-_FREE_FORM = {"args", "settings", "vllm_args", "chat_template_args"}
+_FREE_FORM = {"args", "settings", "vllm_args", "sglang_args", "chat_template_args"}
 
 _SECRET_NAME = re.compile(
     r"(api|access|auth|secret|private)_?(key|token)|passw(or)?d|passphrase|credential"
@@ -102,7 +102,8 @@ def fingerprints_of_variables(values: Mapping[str, Any]) -> dict[str, str]:
             digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
             found[f"value of {'.'.join(key)}"] = digest[:16]
 
-    _mapped({**values, "rollout": {**values.get("rollout", {}), "vllm_args": {}}}, (), note)
+    rollout = {name: x for name, x in values.get("rollout", {}).items() if name not in _FREE_FORM}
+    _mapped({**values, "rollout": rollout}, (), note)
     return found
 
 

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from hybridrl.backends.fsdp.attention import QUERIES_PER_BLOCK
 from hybridrl.backends.fsdp.scans import CHUNK_TOKENS
 from hybridrl.backends.hf.shape import Shape
+from hybridrl.backends.training.attention import QUERIES_PER_BLOCK
 from hybridrl.core.layout import MICROBATCHES_PER_STAGE, ParallelDims
 from hybridrl.core.resolved import Kept
 from hybridrl.core.units import FLOAT32, ceil_div

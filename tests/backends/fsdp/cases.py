@@ -11,10 +11,10 @@ import transformers
 from safetensors.torch import load_file
 
 from hybridrl.backends import selection
-from hybridrl.backends.fsdp.packing import Packer
 from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig
+from hybridrl.backends.training.packing import Packer
 from hybridrl.core.batch import Batch
 from hybridrl.core.episode import Episode
 from hybridrl.core.sampling import SamplingParams

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hybridrl.backends.fsdp.head import OutputHead
+from hybridrl.backends.training.head import OutputHead
 from hybridrl.core.sampling import SamplingParams
 
 TOKENS, IDS = 9, 50

@@ -7,9 +7,9 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
-from hybridrl.backends.fsdp import attention, matmul
 from hybridrl.backends.fsdp.norms import fuse_norms
 from hybridrl.backends.hf.family import Packing
+from hybridrl.backends.training import attention, matmul
 from tests.backends.fsdp.cases import CPU, make_rows, make_trees, packer_of
 
 TOLERANCES = [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)]

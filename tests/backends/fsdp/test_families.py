@@ -9,11 +9,12 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file, save_file
 
-from hybridrl.backends.fsdp import attention, recurrent, scans
+from hybridrl.backends.fsdp import recurrent, scans
 from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.hf.lora import Lora
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.hf.shape import shape_of
+from hybridrl.backends.training import attention
 from hybridrl.core.layout import ParallelDims
 from tests import family_table, published
 from tests.backends.fsdp.cases import (

@@ -13,14 +13,14 @@ from torch.overrides import TorchFunctionMode
 
 from hybridrl.algorithms.algorithm import Algorithm
 from hybridrl.backends import selection
-from hybridrl.backends.fsdp import attention, packing
-from hybridrl.backends.fsdp.head import OutputHead
 from hybridrl.backends.fsdp.model import ShardedModel
 from hybridrl.backends.fsdp.recurrent import RecurrentLayers
 from hybridrl.backends.fsdp.routing import RoutingReplay
 from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.hf.meta_model import ModelSource, build_meta_model
 from hybridrl.backends.trainer import RuntimeConfig
+from hybridrl.backends.training import attention, packing
+from hybridrl.backends.training.head import OutputHead
 from hybridrl.core.config.algorithm import AlgorithmSettings
 from hybridrl.core.layout import ParallelDims
 from tests import published, ranks, reference

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from hybridrl.backends.fsdp import sharding
-from hybridrl.backends.fsdp.mesh import mesh_of
 from hybridrl.backends.fsdp.trainer import FsdpTrainer
 from hybridrl.backends.hf import files
 from hybridrl.backends.hf.lora import Lora
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig
+from hybridrl.backends.training.mesh import mesh_of
 from hybridrl.cluster.worker import Worker
 from hybridrl.core.errors import InputError
 from hybridrl.core.layout import ParallelDims

@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from hybridrl.backends.fsdp.packing import Packer
 from hybridrl.backends.hf.family import Packing
+from hybridrl.backends.training.packing import Packer
 from tests.backends.fsdp.cases import CPU, Row, batch_of, make_rows, make_trees, pack_all, packer_of
 
 

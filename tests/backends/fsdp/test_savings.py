@@ -8,8 +8,8 @@ import torch
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.utils.flop_counter import FlopCounterMode
 
-from hybridrl.backends.fsdp import head
 from hybridrl.backends.trainer import OptimizerConfig
+from hybridrl.backends.training import head
 from hybridrl.core.sampling import SamplingParams
 from tests import reference
 from tests.backends.fsdp.cases import (

@@ -5,12 +5,12 @@ import torch
 from torch.profiler import profile
 
 from hybridrl.backends.fsdp import sharding
-from hybridrl.backends.fsdp.head import OutputHead
-from hybridrl.backends.fsdp.offload import Offloader
 from hybridrl.backends.fsdp.sharding import local
 from hybridrl.backends.hf import files
 from hybridrl.backends.hf.lora import Lora
 from hybridrl.backends.trainer import OptimizerConfig
+from hybridrl.backends.training.head import OutputHead
+from hybridrl.backends.training.offload import Offloader
 from hybridrl.core.sampling import SamplingParams
 from tests import reference
 from tests.backends.fsdp.cases import (

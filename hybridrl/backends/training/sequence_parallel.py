@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 
-from hybridrl.backends.fsdp.mesh import Mesh
-from hybridrl.backends.fsdp.packing import padded
+from hybridrl.backends.training.mesh import Mesh
+from hybridrl.backends.training.packing import padded
 from hybridrl.core.devices import to_device
 from hybridrl.core.microbatch import MicroBatch, ModelOutput
 

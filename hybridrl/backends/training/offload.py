@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from hybridrl.backends.fsdp.sharding import local
+from hybridrl.backends.training.mesh import local
 from hybridrl.core.devices import release_cached_memory, synchronize
 from hybridrl.core.processes import WEIGHTS
 

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hybridrl.backends.fsdp.images import IMAGE_KEY
 from hybridrl.backends.hf.family import Packing
 from hybridrl.core.balancing import Size, into_microbatches
 from hybridrl.core.batch import Batch
 from hybridrl.core.devices import to_device
 from hybridrl.core.microbatch import CANDIDATES, LossUnit, MicroBatch, Segments
 
+IMAGE_KEY = "image_key"
+"""The input that tells apart the placeholders of different images."""
 _FEWEST_WORTH_A_FORK = 32
 """A fork costs a gather of keys, and in a recurrent layer one more call of the kernel."""
 

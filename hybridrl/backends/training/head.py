@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from hybridrl.backends.fsdp.matmul import matmul
+from hybridrl.backends.training.matmul import matmul
 from hybridrl.core.devices import move_triton_cache
 from hybridrl.core.microbatch import ModelOutput
 from hybridrl.core.sampling import SamplingParams, filtered, kept_log_mass
@@ -124,7 +124,7 @@ class OutputHead:
 def triton_kernels(device: torch.device) -> Any:
     """Try the kernels of `head_kernels` on a GPU. Returns that module, or None if they fail."""
     try:
-        from hybridrl.backends.fsdp import head_kernels
+        from hybridrl.backends.training import head_kernels
 
         move_triton_cache()
         head_kernels.check(device)

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hybridrl.backends.fsdp.packing import Packer
 from hybridrl.backends.hf.family import Packing
+from hybridrl.backends.training.packing import Packer
 from hybridrl.core.batch import Batch
 from hybridrl.core.microbatch import MicroBatch, ModelOutput, Objective
 

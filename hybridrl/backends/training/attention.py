@@ -13,8 +13,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from hybridrl.backends.fsdp.cpu_attention import BlockAttention, blocks_of
-from hybridrl.backends.fsdp.sequence_parallel import by_heads, by_tokens, own_heads
+from hybridrl.backends.training.cpu_attention import BlockAttention, blocks_of
+from hybridrl.backends.training.sequence_parallel import by_heads, by_tokens, own_heads
 from hybridrl.core.devices import flash_attn_error
 from hybridrl.core.microbatch import Segments
 

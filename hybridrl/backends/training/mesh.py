@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from hybridrl.core.errors import StopRequested
 from hybridrl.core.layout import ParallelDims
@@ -85,6 +87,12 @@ def mesh_of(layout: ParallelDims, device: torch.device, timeout_s: float) -> Mes
 
 
 _shared = functools.cache(Mesh)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Return this rank's part of a tensor, which shares its memory."""
+    # The public `to_local` goes through autograd, and gives another tensor object.
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor  # noqa: SLF001
 
 
 def all_reduce_max(value: int) -> int:

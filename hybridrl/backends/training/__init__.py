@@ -1,0 +1,1 @@
+"""What the trainers have in common: packing, attention, the output head and the passes."""
