@@ -17,6 +17,7 @@ from hybridrl.cluster import preloading
 from hybridrl.cluster.group import Pending
 from hybridrl.cluster.pool import ResourcePool
 from hybridrl.core.config.algorithm import ON_PAIRS
+from hybridrl.core.config.recipe import layouts_of
 from hybridrl.core.microbatch import Objective
 from hybridrl.core.resolved import ResolvedConfig
 from hybridrl.core.sampling import SamplingParams
@@ -60,8 +61,9 @@ class Builder:
         self._prepared, self._recipe, self._choices = prepared, prepared.recipe, choices
         sizes = {spec.role: spec.devices for spec in placement_specs(self._recipe, choices)}
         self._pools = dict(zip(sizes, pool.split(*sizes.values()), strict=True))
+        for role, layout in (layouts_of(self._recipe) | {"policy": choices.layout}).items():
+            self._pools[role].parallel_dims = layout
         self._shared = self._pools.pop("policy")
-        self._shared.parallel_dims = choices.layout
         rollout, cluster = self._recipe.rollout, self._recipe.cluster
         filters = rollout.temperature, rollout.top_p, rollout.top_k
         self._params = SamplingParams(*filters, rollout.max_new_tokens, rollout.group_size)

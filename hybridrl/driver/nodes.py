@@ -19,7 +19,8 @@ from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.cluster.placement import PlacementSpec
 from hybridrl.cluster.pool import ResourcePool
 from hybridrl.cluster.worker import HEARTBEAT
-from hybridrl.core.config.recipe import Recipe, roles_of
+from hybridrl.core.config.own_devices import layout_keys
+from hybridrl.core.config.recipe import Recipe, layouts_of, roles_of
 from hybridrl.core.errors import InputError
 from hybridrl.core.resolved import ResolvedConfig
 from hybridrl.driver.models import fingerprint
@@ -60,18 +61,16 @@ def pool_for(
 
 def placement_specs(recipe: Recipe, choices: ResolvedConfig) -> list[PlacementSpec]:
     """List the roles that have devices of their own, in the order in which they take them."""
-    layout, devices = choices.layout, choices.policy_devices
     engine = {"rollout.tensor_parallel": recipe.rollout.tensor_parallel}
-    policy = {
-        "train.tensor_parallel": layout.tensor,
-        **({} if choices.generator_devices else engine),
-    }
-    replica = {"train.replicas": devices // layout.replicas} if layout.replicas > 1 else {}
-    specs = [
-        PlacementSpec("policy", devices, policy, rather_together=replica),
-        *(PlacementSpec(role, own) for role, own in roles_of(recipe).items()),
-        PlacementSpec("generator", choices.generator_devices, engine),
-    ]
+    counts, specs = {"policy": choices.policy_devices, **roles_of(recipe)}, []
+    for role, layout in (layouts_of(recipe) | {"policy": choices.layout}).items():
+        keys, devices = layout_keys(role), counts[role]
+        together = {keys["tensor"]: layout.tensor}
+        if role == "policy" and not choices.generator_devices:
+            together |= engine
+        replica = {keys["replicas"]: devices // layout.replicas} if layout.replicas > 1 else {}
+        specs.append(PlacementSpec(role, devices, together, rather_together=replica))
+    specs.append(PlacementSpec("generator", choices.generator_devices, engine))
     pins = {str(role): nodes for role, nodes in recipe.cluster.role_nodes.items()}
     return [replace(spec, nodes=pins.get(spec.role, ())) for spec in specs if spec.devices]
 

@@ -13,7 +13,8 @@ from pydantic_core import PydanticSerializationError
 
 from hybridrl.algorithms.schedule import Schedule
 from hybridrl.core.config import loading, secrets
-from hybridrl.core.config.recipe import Recipe, StoredRecipe
+from hybridrl.core.config.own_devices import layout_keys
+from hybridrl.core.config.recipe import BUILT_IN_ROLES, Recipe, StoredRecipe
 from hybridrl.core.errors import InputError
 from hybridrl.outputs.checkpoints.store import Manifest
 from hybridrl.tasks.rewards.part import BUILT_INS
@@ -34,10 +35,10 @@ KEEPING = (
 )
 """These decide what is saved and what is deleted."""
 MAY_CHANGE = (
-    *(*LENGTH, *LEARNING, "cluster.*", "train.*_parallel", "train.replicas"),
-    *("rollout.devices", "critic.devices", "reference.devices", "reward_model.devices"),
-    "teacher.devices",
-    *("rollout.tensor_parallel", "rollout.max_concurrent"),
+    *(*LENGTH, *LEARNING, "cluster.*"),
+    *(key for role in BUILT_IN_ROLES for key in layout_keys(role).values()),
+    *(f"{role}.devices" for role in BUILT_IN_ROLES[1:]),
+    *("rollout.devices", "rollout.tensor_parallel", "rollout.max_concurrent"),
     *("train.tokens_per_microbatch", "train.recomputed_layers", "train.offload", "train.compile"),
     *("rollout.engine", "rollout.kv_cache", "rollout.bucket_size", "rollout.*_args*"),
     "train.backend",

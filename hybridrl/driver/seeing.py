@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.hf.vision import Vision, vision_of
-from hybridrl.core.config.recipe import Recipe
+from hybridrl.core.config.recipe import Recipe, layouts_of
 from hybridrl.core.errors import InputError
 
 
@@ -33,8 +33,9 @@ def chosen_vision(
     if isinstance(vision, str) or has_images or recipe.model.tower != "auto":
         return vision
     may_bring = environment.name or environment.tools or environment.has_agent
+    is_staged = any(layout.pipeline > 1 for layout in layouts_of(recipe).values())
     # Two-way attention would cost a run on text its engine, or that engine's fastest kernel.
-    if may_bring and recipe.train.pipeline_parallel == 1 and not vision.attends_both_ways:
+    if may_bring and not is_staged and not vision.attends_both_ways:
         with contextlib.suppress(InputError):
             seeing(sources, vision)
             return vision

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from hybridrl.core.config.own_devices import OwnDevices
 from hybridrl.core.config.section import Named, Section
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -110,7 +111,7 @@ class AlgorithmSettings(Section):
         return self.model_copy(update={k: v for k, v in preset.items() if getattr(self, k) is None})
 
 
-class CriticSettings(Section):
+class CriticSettings(OwnDevices):
     """Used when the advantage is `gae`, or under `ppo` with an advantage of your own."""
 
     path: str | None = None
@@ -121,18 +122,13 @@ class CriticSettings(Section):
     """Steps at the start in which only the critic learns."""
     clip: NonNegativeFloat = 0.2
     """How far a value may move within a step before its loss is clipped."""
-    devices: NonNegativeInt = 0
-    """Its own devices. With 0 it shares the policy's."""
 
 
-class ReferenceSettings(Section):
+class ReferenceSettings(OwnDevices):
     """Used when `algorithm.kl_coef` is above 0."""
 
-    devices: NonNegativeInt = 0
-    """Its own devices. With 0 it shares the policy's."""
 
-
-class TeacherSettings(Section):
+class TeacherSettings(OwnDevices):
     """Used by `distill`."""
 
     path: str | None = None
@@ -141,14 +137,10 @@ class TeacherSettings(Section):
     """The teacher's weight beside a reward."""
     top_k: NonNegativeInt = 0
     """Match so many of the teacher's likeliest tokens. 0 matches the sampled token alone."""
-    devices: NonNegativeInt = 0
-    """Its own devices. With 0 it shares the policy's."""
 
 
-class RewardModelSettings(Section):
+class RewardModelSettings(OwnDevices):
     path: str | None = None
     """A sequence classifier with one output, whose score is added to the reward."""
     weight: float = 1.0
     """The score's weight in the reward."""
-    devices: NonNegativeInt = 0
-    """Its own devices. With 0 it shares the policy's."""

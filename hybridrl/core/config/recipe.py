@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -34,6 +34,7 @@ from hybridrl.core.config.algorithm import (
 )
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.environment import EnvironmentSettings
+from hybridrl.core.config.own_devices import layout_in, layout_keys
 from hybridrl.core.config.relevance import why_irrelevant
 from hybridrl.core.config.reward import AUTO, Rewards, ScoringSettings
 from hybridrl.core.config.section import Named, OneOrMany, Section
@@ -180,13 +181,7 @@ class TrainSettings(Section):
 
     @property
     def layout(self) -> ParallelDims:
-        return ParallelDims(
-            tensor=self.tensor_parallel,
-            sequence=self.sequence_parallel,
-            pipeline=self.pipeline_parallel,
-            expert=self.expert_parallel,
-            replicas=self.replicas,
-        )
+        return layout_in(self)
 
 
 class EvalSettings(Section):
@@ -439,6 +434,12 @@ def roles_of(recipe: Recipe) -> dict[str, int]:
     return roles
 
 
+def layouts_of(recipe: Recipe) -> dict[str, ParallelDims]:
+    """Map the policy, and each role that has devices of its own, to the layout on its devices."""
+    own = (role for role, devices in roles_of(recipe).items() if devices)
+    return {"policy": recipe.train.layout} | {x: layout_in(getattr(recipe, x)) for x in own}
+
+
 def conflicts(recipe: Recipe) -> Iterator[str]:
     """Describe the settings that are each valid, and make no sense together."""
     given = [
@@ -462,7 +463,8 @@ def conflicts(recipe: Recipe) -> Iterator[str]:
         yield "model.lora_alpha and model.lora_targets need model.lora_rank above 0."
     if recipe.model.lora_rank and recipe.model.tower == "trained":
         yield "model.lora_rank trains only adapters. Remove it, or set model.tower=frozen."
-    if recipe.train.compile and replace(recipe.train.layout, replicas=1) != ParallelDims():
+    divided = (replace(x, replicas=1) != ParallelDims() for x in layouts_of(recipe).values())
+    if recipe.train.compile and any(divided):
         yield (
             "train.compile has not been tested with tensor, sequence, pipeline or expert parallel. "
             "Set train.compile=false, or those sizes to 1."
@@ -559,6 +561,14 @@ def _role_conflicts(recipe: Recipe) -> Iterator[str]:
         yield "reference.devices needs a reference model: algorithm.kl_coef above 0, and no LoRA."
     if "reward_model" not in present and recipe.reward_model.devices:
         yield "reward_model.devices needs reward_model.path, and a weight other than 0."
+    for name in BUILT_IN_ROLES[1:]:
+        settings = getattr(recipe, name)
+        for kind, size in asdict(layout_in(settings)).items():
+            if size > 1 and not settings.devices:
+                yield (
+                    f"{layout_keys(name)[kind]}={size} needs devices of that role's own. Set "
+                    f"{name}.devices, or {layout_keys('policy')[kind]} for the policy's devices."
+                )
     for name, role in recipe.roles.items():
         if name not in BUILT_IN_ROLES:
             if not role.group or role.worker:

@@ -8,19 +8,13 @@ from typing import Any
 from hybridrl.backends.hf.shape import Shape
 from hybridrl.backends.selection import ENGINES
 from hybridrl.core.config.data import DataSettings
+from hybridrl.core.config.own_devices import LAYOUT_KEYS, layout_keys
 from hybridrl.core.config.recipe import Recipe, RolloutSettings, roles_of
 from hybridrl.core.errors import InputError
 from hybridrl.core.layout import ParallelDims
 from hybridrl.core.units import either
 from hybridrl.driver.planning.hardware import DEVICES_ON_A_NODE, Hardware, spans_nodes
 
-KEYS = {
-    "tensor": "train.tensor_parallel",
-    "sequence": "train.sequence_parallel",
-    "pipeline": "train.pipeline_parallel",
-    "expert": "train.expert_parallel",
-    "replicas": "train.replicas",
-}
 _AGENT_CONTEXT_TOKENS = 8192
 _ROW_TOKENS_WITHOUT_DATA = 2048
 
@@ -166,7 +160,7 @@ def context_of_agents(recipe: Recipe, shapes: Mapping[str, Shape], least: int) -
 
 
 def fewest_devices(layout: ParallelDims) -> int:
-    """Return the number of which the policy's devices must be a multiple."""
+    """Return the number of which a role's devices must be a multiple."""
     stage = math.lcm(layout.tensor * layout.sequence, layout.expert)
     return layout.replicas * layout.pipeline * stage
 
@@ -181,41 +175,48 @@ def sizes_that_work(
         for each in options
         if devices % fewest_devices(each) == 0
         and not (absent and spans_nodes(each.tensor, devices))
-        and not any(_model_fault(other, each, shapes) for other in KEYS)
+        and not any(_model_fault(other, each, shapes) for other in LAYOUT_KEYS)
     ]
 
 
 def check_layout(
     layout: ParallelDims, shapes: Mapping[str, Shape], devices: int, absent: bool
 ) -> None:
-    """Raise unless the layout suits models and devices. The pool checks nodes that are present."""
+    """Raise unless the layout suits models and devices. The pool checks nodes that are present.
+
+    `shapes` has the models on these devices, and first that of the role whose layout it is.
+    """
+    owner = next(iter(shapes))
+    keys, name = layout_keys(owner), f"the {owner.replace('_', ' ')}"
     asked = {kind: size for kind, size in asdict(layout).items() if size > 1}
     working = {kind: sizes_that_work(kind, layout, shapes, devices, absent) for kind in asked}
     problems = []
     for kind, size in asked.items():
         if fault := _model_fault(kind, layout, shapes):
-            policy = shapes["policy"]
-            options = range(1, max(policy.heads, policy.layers, policy.experts) + 1)
+            shape = shapes[owner]
+            options = range(1, max(shape.heads, shape.layers, shape.experts) + 1)
             suit = [
                 n for n in options if not _model_fault(kind, replace(layout, **{kind: n}), shapes)
             ]
             fix = f"Use {either(suit)}."
             if working[kind] and working[kind] != suit:
-                fix = f"It takes {either(suit)}. On {_count(devices)}, use {either(working[kind])}."
-            problems.append(f"{KEYS[kind]}={size} {fault}. {fix}")
+                count = f"{name}'s {devices} device{'s' * (devices > 1)}"
+                fix = f"It takes {either(suit)}. On {count}, use {either(working[kind])}."
+            problems.append(f"{keys[kind]}={size} {fault}. {fix}")
     if problems:
         raise InputError("\n".join(problems))
-    fixes = [f"{KEYS[kind]}={either(sizes)}" for kind, sizes in working.items() if sizes]
-    fixes = fixes or [" and ".join(f"{KEYS[kind]}=1" for kind in asked)]
+    fixes = [f"{keys[kind]}={either(sizes)}" for kind, sizes in working.items() if sizes]
+    fixes = fixes or [" and ".join(f"{keys[kind]}=1" for kind in asked)]
     if devices % (step := fewest_devices(layout)):
-        keys = " and ".join(f"{KEYS[kind]}={size}" for kind, size in asked.items())
+        given = " and ".join(f"{keys[kind]}={size}" for kind, size in asked.items())
+        more = "cluster.devices" if owner == "policy" else f"{owner}.devices and cluster.devices"
         raise InputError(
-            f"With {keys}, the policy needs a multiple of {step} devices, and it has {devices}. "
-            f"Use {', or '.join(fixes)}, or raise cluster.devices by {-devices % step}."
+            f"With {given}, {name} needs a multiple of {step} devices, and it has {devices}. "
+            f"Use {', or '.join(fixes)}, or raise {more} by {-devices % step}."
         )
     if absent and spans_nodes(layout.tensor, devices):
         raise InputError(
-            f"With train.tensor_parallel={layout.tensor}, a group would span two nodes of "
+            f"With {keys['tensor']}={layout.tensor}, a group would span two nodes of "
             f"{DEVICES_ON_A_NODE} GPUs. Use {', or '.join(fixes)}."
         )
 
@@ -241,14 +242,11 @@ def _model_fault(kind: str, layout: ParallelDims, shapes: Mapping[str, Shape]) -
             if size > shape.layers:
                 return f"is more than {name}'s {shape.layers} layers"
         elif kind == "expert":
-            if role == "policy" and not shape.experts:  # Another role's dense model ignores it.
-                return "needs experts that transformers stacks, and the model has none"
+            # A dense model ignores the expert parallel of the policy whose devices it shares.
+            if role == next(iter(shapes)) and not shape.experts:
+                return f"needs experts that transformers stacks, and {name} has none"
             counts = {"experts": shape.experts}
         for what, count in counts.items():
             if count % size:
                 return f"does not divide {name}'s {count} {what}"
     return None
-
-
-def _count(devices: int) -> str:
-    return f"the policy's {devices} device{'s' * (devices > 1)}"

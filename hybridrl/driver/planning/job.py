@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hybridrl.backends.description import EngineDescription
 from hybridrl.backends.hf.shape import Shape
 from hybridrl.backends.selection import ENGINES
-from hybridrl.core.config.recipe import Recipe, roles_of
+from hybridrl.core.config.recipe import Recipe, layouts_of, roles_of
 from hybridrl.core.devices import flash_attn_error
 from hybridrl.core.layout import ParallelDims
 from hybridrl.core.units import FLOAT32, ceil_div
@@ -57,8 +57,8 @@ class Job:
         return roles_of(self.recipe).get(role) or self.policy_devices
 
     def layout_of(self, role: str) -> ParallelDims:
-        """Return a role's layout. One with devices of its own is plain FSDP."""
-        return ParallelDims() if roles_of(self.recipe).get(role) else self.recipe.train.layout
+        """Return a role's layout, which is the policy's unless it has devices of its own."""
+        return layouts_of(self.recipe).get(role, self.recipe.train.layout)
 
     def groups_per_rank(self, role: str) -> int:
         sets = self.layout_of(role).data(self.ranks_of(role))
@@ -71,8 +71,10 @@ class Job:
         return devices // rollout.tensor_parallel
 
 
-def shapes_on_policy_devices(recipe: Recipe, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-    return {role: shape for role, shape in shapes.items() if not roles_of(recipe).get(role)}
+def shapes_on_devices(owner: str, recipe: Recipe, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Return the models on the devices of `owner`, with its own first."""
+    sharing = [role for role in shapes if not roles_of(recipe).get(role)] * (owner == "policy")
+    return {role: shapes[role] for role in (owner, *sharing)}
 
 
 def job_for(
@@ -89,8 +91,9 @@ def job_for(
     devices = checks.policy_devices(recipe, hardware.count)
     if recipe.generates:
         generators.check_generators(recipe.rollout, shapes["policy"], devices, hypothetical)
-    sharing = shapes_on_policy_devices(recipe, shapes)
-    checks.check_layout(recipe.train.layout, sharing, devices, hypothetical)
+    for role, layout in layouts_of(recipe).items():
+        count = roles_of(recipe).get(role, devices)
+        checks.check_layout(layout, shapes_on_devices(role, recipe, shapes), count, hypothetical)
     rollout, notes = recipe.rollout, list[str]()
     prompt = sampled = 0
     if recipe.generates:

@@ -6,6 +6,7 @@ from dataclasses import astuple, replace
 from hybridrl.backends.description import EngineDescription
 from hybridrl.backends.weight_sync.protocol import BUCKETS
 from hybridrl.core.config.recipe import roles_of
+from hybridrl.core.layout import ParallelDims
 from hybridrl.core.resolved import ResolvedConfig
 from hybridrl.core.units import FLOAT32, GIB, MIB
 from hybridrl.driver.planning.job import TRAINED_ROLES, Job
@@ -115,7 +116,8 @@ def _placement(
     further = sum(size > 1 for size in astuple(layout)) + _sends_afar(job, roles)
     nccl = _NCCL_BYTES * (job.ranks_of(roles[0]) > 1) + further * _NCCL_BYTES // 2
     names = (*roles, *extra, *["generator"] * bool(engine))
-    return Placement(devices, names, phases, _reserves(job, choices, nccl, engine))
+    own = None if "policy" in roles or layout == ParallelDims() else layout
+    return Placement(devices, names, phases, _reserves(job, choices, nccl, engine), own)
 
 
 def _sends_afar(job: Job, roles: Sequence[str]) -> bool:

@@ -51,6 +51,8 @@ class Placement:
     """Each phase at its fullest moment."""
     reserves: Mapping[str, int]
     """Room left on each device for what is not a tensor."""
+    layout: ParallelDims | None = None
+    """That of a role on devices of its own, unless it is plain FSDP."""
 
     @property
     def fullest_phase(self) -> str:
@@ -151,6 +153,7 @@ class Plan:
                     "roles": list(each.roles),
                     "phases": {name: shown(x._asdict()) for name, x in each.phases.items()},
                     "unmeasured_reserves": dict(each.reserves),
+                    **({"layout": asdict(each.layout)} if each.layout else {}),
                 }
                 for each in self.placements
             ],
@@ -255,8 +258,7 @@ def _devices(plan: Plan) -> str:
     return f"{count} GPU{plural} of {size_text(plan.hardware.device_bytes)}{absent}"
 
 
-def _layout(plan: Plan) -> str:
-    layout, devices = plan.choices.layout, plan.choices.policy_devices
+def _sizes(layout: ParallelDims, devices: int) -> str:
     sizes = {
         "replicas": layout.replicas,
         "pipeline": layout.pipeline,
@@ -264,9 +266,13 @@ def _layout(plan: Plan) -> str:
         "sequence": layout.sequence,
         "tensor": layout.tensor,
     }
-    training = " x ".join(f"{name} {n}" for name, n in sizes.items() if n > 1 or name == "data")
-    if layout.expert > 1:
-        training += f", experts over {layout.expert}"
+    text = " x ".join(f"{name} {n}" for name, n in sizes.items() if n > 1 or name == "data")
+    return text + f", experts over {layout.expert}" * (layout.expert > 1)
+
+
+def _layout(plan: Plan) -> str:
+    devices = plan.choices.policy_devices
+    training = _sizes(plan.choices.layout, devices)
     if not plan.choices.generates:
         return f"Training on {devices}: {training}."
     own = plan.choices.generator_devices
@@ -286,7 +292,8 @@ def _placement(placement: Placement) -> str:
     for name, usage in placement.phases.items():
         sizes = [*(getattr(usage, kind) for kind in kinds), usage.total]
         rows.append([name, *(size_text(size) if size else "-" for size in sizes)])
-    text = f"{devices}: {', '.join(placement.roles)}\n{_table(rows)}"
+    layout = f" ({_sizes(placement.layout, len(placement.devices))})" if placement.layout else ""
+    text = f"{devices}: {', '.join(placement.roles)}{layout}\n{_table(rows)}"
     if placement.reserves:
         text += f"\n  Reserves (unmeasured): {_listed(placement.reserves)}"
     return text

@@ -10,18 +10,15 @@ from typing import Any
 from hybridrl.backends.hf.lora import Lora
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.hf.shape import shape_of
-from hybridrl.core.config.recipe import Recipe, conflicts, roles_of
+from hybridrl.core.config.own_devices import layout_keys
+from hybridrl.core.config.recipe import Recipe, conflicts, layouts_of, roles_of
 from hybridrl.core.errors import InputError
 from hybridrl.core.units import GIB, MIB, ceil_div
-from hybridrl.driver.planning.checks import (
-    KEYS,
-    fewest_devices,
-    sizes_that_work,
-)
+from hybridrl.driver.planning.checks import fewest_devices, sizes_that_work
 from hybridrl.driver.planning.choosing import best_plan, can_fit
 from hybridrl.driver.planning.generators import tensor_parallel_sizes
 from hybridrl.driver.planning.hardware import DEVICES_ON_A_NODE, Hardware, local_hardware
-from hybridrl.driver.planning.job import Job, job_for, shapes_on_policy_devices
+from hybridrl.driver.planning.job import Job, job_for, shapes_on_devices
 from hybridrl.driver.planning.plan import Plan
 
 Changes = Mapping[str, Any]
@@ -140,14 +137,15 @@ def _suggestions(job: Job, fits: Callable[[Changes], bool]) -> list[Changes]:
 
 
 def _layouts(job: Job) -> Iterator[Sequence[Changes]]:
-    """List, for each key of the layout, the sizes that divide the model further."""
-    layout, shapes = job.recipe.train.layout, shapes_on_policy_devices(job.recipe, job.shapes)
-    for kind, key in KEYS.items() if job.on_gpu else ():
-        sizes = sizes_that_work(kind, layout, shapes, job.policy_devices, job.hypothetical)
-        if kind == "replicas":
-            yield [{key: n} for n in reversed(sizes) if n < layout.replicas]
-        else:
-            yield [{key: n} for n in sizes if getattr(layout, kind) < n <= DEVICES_ON_A_NODE]
+    """List, for each key of each layout, the sizes that divide the model further."""
+    for role, layout in layouts_of(job.recipe).items() if job.on_gpu else ():
+        shapes = shapes_on_devices(role, job.recipe, job.shapes)
+        for kind, key in layout_keys(role).items():
+            sizes = sizes_that_work(kind, layout, shapes, job.ranks_of(role), job.hypothetical)
+            if kind == "replicas":
+                yield [{key: n} for n in reversed(sizes) if n < layout.replicas]
+            else:
+                yield [{key: n} for n in sizes if getattr(layout, kind) < n <= DEVICES_ON_A_NODE]
 
 
 def _ladders(job: Job) -> Iterator[Sequence[Changes]]:
@@ -175,9 +173,10 @@ def _ladders(job: Job) -> Iterator[Sequence[Changes]]:
             policy = range(ceil_div(fewest, step) * step, _MOST_DEVICES + 1 - taken, step)
             yield [{"cluster.devices": taken + n, **absent, **wider} for n in policy]
         if own := recipe.teacher.devices:
+            unit = fewest_devices(job.layout_of("teacher"))
             yield [
                 {"teacher.devices": own + n, "cluster.devices": count + n, **absent}
-                for n in range(1, _MOST_DEVICES + 1 - count)
+                for n in range(unit, _MOST_DEVICES + 1 - count, unit)
             ]
         yield [{"cluster.device_memory": n * GIB} for n in _GPU_SIZES_GIB if n * GIB > memory]
     else:
