@@ -16,13 +16,13 @@ from torch.utils.checkpoint import checkpoint
 from hybridrl.backends.fsdp import probe, sharding
 from hybridrl.backends.fsdp.images import ImageEncoder
 from hybridrl.backends.fsdp.lora import add_before_rounding
-from hybridrl.backends.fsdp.norms import fuse_norms
 from hybridrl.backends.fsdp.pipeline import Stage
 from hybridrl.backends.fsdp.recurrent import PackedRecurrence, RecurrentLayers
 from hybridrl.backends.fsdp.routing import RoutingReplay
 from hybridrl.backends.hf.family import Packing, decoder_path, family_of
 from hybridrl.backends.hf.meta_model import (
     ModelSource,
+    attention_span,
     build_meta_model,
     plain_attention,
     rope_follows_length,
@@ -33,11 +33,14 @@ from hybridrl.backends.training import attention
 from hybridrl.backends.training.head import OutputHead
 from hybridrl.backends.training.matmul import speed_up_linears
 from hybridrl.backends.training.mesh import all_reduce_max, mesh_of
+from hybridrl.backends.training.norms import fuse_norms
 from hybridrl.backends.training.offload import Offloader
 from hybridrl.backends.training.packing import Packer, padded
 from hybridrl.backends.training.sequence_parallel import MeanGradient, gather_output, own_slice
-from hybridrl.core.batch import Batch
-from hybridrl.core.errors import InputError, first_line
+from hybridrl.backends.training.trainer import LossOf
+from hybridrl.core.batch import Batch, has_input
+from hybridrl.core.errors import InputError, RunError, first_line
+from hybridrl.core.images import IMAGES
 from hybridrl.core.microbatch import MicroBatch, ModelOutput
 
 log = logging.getLogger(__name__)
@@ -61,7 +64,7 @@ class _Root(nn.Module):
 
 
 class ShardedModel:
-    """Building it, running it and gathering its weights are collectives of all ranks."""
+    """Implements `DividedModel`. Building it is a collective too."""
 
     stage: Stage | None = None
     images: ImageEncoder | None = None
@@ -76,6 +79,7 @@ class ShardedModel:
         dtype = torch.float32 if trainable and source.lora is None else config.dtype
         self.module = self._whole = build_meta_model(source, dtype)
         self.family = family_of(self.module.config)
+        self.attention_span = attention_span(self.module.config)
         self._decoder = self.module.get_submodule(decoder_path(self.module))
         if not trainable:
             self.module.requires_grad_(False)
@@ -117,15 +121,28 @@ class ShardedModel:
             return self.root(lambda: self._plain_output(batch, head))
         return self.root(lambda: self._fast_output(batch, head, self._packed_state(batch)))
 
-    def stage_output(self, batch: MicroBatch, length: int) -> Tensor:
-        """Run a pipeline's earlier stage, and return the [length, width] that it passes on."""
+    def run_round(self, microbatches: list[MicroBatch], head: OutputHead, loss_of: LossOf) -> None:
+        if (stage := self.stage) is None:
+            if (loss := loss_of(0, self.forward(microbatches[0], head))) is not None:
+                loss.backward()
+            return
+        longest = max(each.inputs["input_ids"].numel() for each in microbatches)
+        length, device = -(-longest // self.config.layout.sequence), self.config.device
 
-        def compute() -> Tensor:
-            own = own_slice(batch, self.mesh)[0] if self.packing >= Packing.PACKED else batch
-            hidden = self._hidden(own, **self._packed_state(batch))
-            return padded(hidden.to(self.config.dtype), length)
+        def run_stage(number: int) -> Tensor:
+            self.config.on_progress()
+            if not stage.last:
+                return self._stage_output(microbatches[number], length)
+            loss = loss_of(number, self.forward(microbatches[number], head))
+            return torch.zeros(1, device=device) if loss is None else loss.float().reshape(1)
 
-        return self.root(compute)
+        stage.run(len(microbatches), length, run_stage)
+
+    def inputs(self, batch: Batch) -> dict[str, Tensor]:
+        if not self.images and has_input(batch, IMAGES):
+            raise RunError(f"The batch has images, and {self.source.folder} has no tower loaded.")
+        inputs = self.family.inputs(batch) | self.routing.inputs(batch)
+        return inputs | (self.images.inputs(batch) if self.images else {})
 
     def blocks(self) -> dict[str, nn.Module]:
         names = list(self.family.blocks(self._whole))
@@ -159,13 +176,18 @@ class ShardedModel:
         return to_checkpoint(self._whole, from_its_stage, dtype)
 
     @contextlib.contextmanager
-    def staying_gathered(self) -> Iterator[None]:
+    def passing(self) -> Iterator[None]:
         """Run micro-batches in this context. Gathered weights that they keep are freed after it."""
         try:
             yield
         finally:
             for unit in self._kept_units:
                 unit.reshard()
+            if not torch.is_grad_enabled():
+                self.root.reshard()
+
+    def release(self) -> None:
+        """Do nothing, since FSDP has freed the gathered weights."""
 
     @contextlib.contextmanager
     def without_adapters(self) -> Iterator[None]:
@@ -178,6 +200,16 @@ class ShardedModel:
         finally:
             for layer in layers:
                 layer._disable_adapters = False  # noqa: SLF001
+
+    def _stage_output(self, batch: MicroBatch, length: int) -> Tensor:
+        """Run a pipeline's earlier stage, and return the [length, width] that it passes on."""
+
+        def compute() -> Tensor:
+            own = own_slice(batch, self.mesh)[0] if self.packing >= Packing.PACKED else batch
+            hidden = self._hidden(own, **self._packed_state(batch))
+            return padded(hidden.to(self.config.dtype), length)
+
+        return self.root(compute)
 
     def _use(self, packing: Packing) -> None:
         self.packing = packing

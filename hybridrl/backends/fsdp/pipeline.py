@@ -1,17 +1,13 @@
 """One stage of a model, run by PyTorch's pipeline schedules."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hybridrl.backends.hf.plans import stage_of_module
 from hybridrl.backends.training.mesh import Mesh
-from hybridrl.core.layout import MICROBATCHES_PER_STAGE
-
-T = TypeVar("T")
 
 
 class Stage:
@@ -41,12 +37,6 @@ class Stage:
                     contents.clear()
                 earlier = self._embed if module is embedding else self._skip
                 module.forward = earlier if stage < mesh.stage else _pass_on
-
-    def rounds(self, batches: Sequence[T]) -> list[Sequence[T]]:
-        """Cut the micro-batches into runs of nearly equal length, each for one schedule."""
-        count = -(-len(batches) // (MICROBATCHES_PER_STAGE * self._mesh.layout.pipeline))
-        bounds = [len(batches) * index // count for index in range(count + 1)]
-        return [batches[first:last] for first, last in itertools.pairwise(bounds)]
 
     def run(self, count: int, length: int, step: Callable[[int], Tensor]) -> None:
         """Run `count` micro-batches forward and, if gradients are on, backward.

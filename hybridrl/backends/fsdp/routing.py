@@ -11,15 +11,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hybridrl.backends.hf.experts import RouteRecorder, mixture_in
 from hybridrl.backends.training.mesh import all_reduce_max
-from hybridrl.core.batch import Batch
-from hybridrl.core.errors import RunError
+from hybridrl.backends.training.routes import RecordedRoutes, differ
 from hybridrl.core.routes import ROUTES
 
 log = logging.getLogger(__name__)
@@ -29,19 +27,14 @@ _TOP_K = (torch.topk, Tensor.topk)
 _MASKS = (torch.masked_fill, Tensor.masked_fill)
 
 
-class RoutingReplay:
-    """Does nothing until `start`.
-
-    Among the model's inputs, routes are [tokens, layers, k] and count the experts from 1. So the
-    zeros of padding mean what those of a token with no record do: the router chooses for itself.
-    """
+class RoutingReplay(RecordedRoutes):
+    """Does nothing until `start`."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._routers: dict[int, _ReplayedRouter] = {}
         """This rank's, by their place among all layers that have a router."""
-        self._layers = 0
         self._routes: Tensor | None = None
-        self._counts: Tensor | None = None
 
     @torch.no_grad()
     def start(self, blocks: _Blocks, own: _Blocks, run: Callable[[], Any]) -> None:
@@ -53,29 +46,10 @@ class RoutingReplay:
         if all_reduce_max(bool(fault)):
             for router in self._routers.values():
                 router.restore()
-            self._routers, self._layers = {}, 0
+            self._routers, self.layers = {}, 0
             reason = fault or "another stage's layers do not allow it"
             log.warning("The model trains without routing replay, since %s.", reason)
-
-    def inputs(self, batch: Batch) -> dict[str, Tensor]:
-        """Return the batch's routes as one more input of the model, if it has any."""
-        rows = batch["model_inputs"] if self._layers and "model_inputs" in batch else ()
-        starts = batch.starts.tolist()
-        runs = [
-            (start + place, run)
-            for start, row in zip(starts, rows, strict=False)
-            for place, run in row.get(ROUTES, {}).items()
-        ]
-        if not runs:
-            return {}
-        shape, last = runs[0][1].shape[1:], max(int(run.max()) for _, run in runs)
-        self._check(shape, last)
-        routes = np.zeros((len(batch["tokens"]), *shape), np.uint8 if last < 255 else np.int16)
-        for place, run in runs:
-            np.add(
-                run, 1, out=routes[place : place + len(run)], dtype=routes.dtype, casting="unsafe"
-            )
-        return {ROUTES: torch.from_numpy(routes)}
+        self.choices = {(router.k, router.experts) for router in self._routers.values()}
 
     @contextlib.contextmanager
     def of(self, inputs: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
@@ -88,18 +62,6 @@ class RoutingReplay:
         """Have a layer recomputed with its own micro-batch's routes, when others have run since."""
         return contextlib.nullcontext(), self._recomputing(self._routes)
 
-    @contextlib.contextmanager
-    def counting(self, device: torch.device) -> Iterator[dict[str, float]]:
-        """Count the choices that are replayed, and those that the router would not have made."""
-        statistics: dict[str, float] = {}
-        self._counts = counts = torch.zeros(2, dtype=torch.long, device=device)
-        try:
-            yield statistics
-        finally:
-            self._counts = None
-        if self._routers:
-            statistics["routes/replayed"], statistics["routes/differing"] = counts.tolist()
-
     def _take_over(self, blocks: _Blocks, own: _Blocks, run: Callable[[], Any]) -> str | None:
         """Send every token to other experts than its own. Returns why that failed, if it did."""
         names = [name for name, block in blocks.items() if mixture_in(block)]
@@ -110,7 +72,7 @@ class RoutingReplay:
         mixtures = {layer: mixture for layer, mixture in found if mixture}
         for layer, (router, _) in mixtures.items():
             self._routers[layer] = _ReplayedRouter(router, functools.partial(self._choose, layer))
-        self._layers = len(names)
+        self.layers = len(names)
         with contextlib.closing(RouteRecorder(mixtures.values())) as recorder:
             run()
             usual, wanted, routes = recorder.take(), None, None
@@ -124,7 +86,7 @@ class RoutingReplay:
             taken = recorder.take()
         if not mixtures:
             return None
-        if wanted is None or taken is None or _differ(wanted, taken).any():
+        if wanted is None or taken is None or differ(wanted, taken).any():
             return "its experts do not follow the last top-k of their router"
         return None
 
@@ -149,21 +111,7 @@ class RoutingReplay:
         """Return the experts to take in place of the router's `own`, or None to keep them all."""
         if self._routes is None or self._routes[:, layer].numel() != own.numel():
             return None
-        recorded = self._routes[:, layer].long().view(own.shape) - 1
-        is_recorded = recorded[..., :1] >= 0
-        chosen = recorded.where(is_recorded, own)
-        if self._counts is not None:
-            self._counts += torch.stack([is_recorded.sum(), _differ(chosen, own).sum()])
-        return chosen
-
-    def _check(self, shape: tuple[int, ...], last: int) -> None:
-        for router in self._routers.values():
-            if shape != (self._layers, router.k) or last >= router.experts:
-                raise RunError(
-                    f"The engine's routes have {shape[1]} experts up to number {last} in each of "
-                    f"{shape[0]} layers, and the policy takes {router.k} of {router.experts} in "
-                    f"each of {self._layers}. Set train.routing_replay=false."
-                )
+        return self.chosen(self._routes[:, layer], own)
 
 
 class _ReplayedRouter(TorchFunctionMode):
@@ -207,8 +155,3 @@ class _ReplayedRouter(TorchFunctionMode):
         if self._masked and scores is self._masked[0]:
             scores = self._masked[1]
         return torch.return_types.topk((scores.gather(-1, chosen), chosen))
-
-
-def _differ(first: Tensor, second: Tensor) -> Tensor:
-    """Compare [..., k] as sets, since engines list a token's experts in any order."""
-    return (first.sort().values != second.sort().values).any(-1)

@@ -115,7 +115,7 @@ def blockwise_kernel(
     The scores of a block of queries are computed again in the backward pass, and never kept.
     """
 
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def of_block(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         grouped = query.float().unflatten(1, (key.shape[1], -1)) * (scale or q.shape[-1] ** -0.5)
         scores = torch.einsum("qhgd,khd->hgqk", grouped, key.float())
         if softcap:
@@ -134,7 +134,7 @@ def blockwise_kernel(
             seen = slice(max(0, end - window + 1) if window else 0, end := end + len(block))
             inputs = block, key[seen], value[seen]
             outputs.append(
-                checkpoint(attend, *inputs, use_reentrant=False, preserve_rng_state=False)
+                checkpoint(of_block, *inputs, use_reentrant=False, preserve_rng_state=False)
             )
     return torch.cat(outputs)
 
@@ -256,8 +256,8 @@ def _kernel_for(kernel: Kernel, size: int, softcap: float | None, sinks: Tensor 
 
 
 @torch.compiler.disable  # It would be compiled anew for every count of segments.
-def _attend(
-    module: torch.nn.Module,
+def attend(
+    module: torch.nn.Module | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -303,4 +303,4 @@ def _attend(
     return (output if group is None else by_tokens(output, group))[None], None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionInterface.register(IMPLEMENTATION, attend)

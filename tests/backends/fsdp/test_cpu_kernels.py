@@ -7,9 +7,9 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
-from hybridrl.backends.fsdp.norms import fuse_norms
 from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.training import attention, matmul
+from hybridrl.backends.training.norms import fuse_norms
 from tests.backends.fsdp.cases import CPU, make_rows, make_trees, packer_of
 
 TOLERANCES = [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)]
@@ -66,7 +66,7 @@ def test_attention_in_blocks_is_exact_and_copies_no_keys(
         state = attention.PackedAttention(segments, attention.sdpa_kernel)
         options = {"packed_attention": state, "scaling": 0.3, "sliding_window": window}
         heads_first = (each.transpose(0, 1)[None] for each in inputs)
-        return attention._attend(None, *heads_first, None, **options)[0][0]
+        return attention.attend(None, *heads_first, None, **options)[0][0]
 
     found, saved_bytes = with_gradients(attend, inputs)
     expected, _ = with_gradients(lambda: dense_attention(*exact, segments, window), exact)

@@ -13,14 +13,13 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from hybridrl.algorithms.supervised import SupervisedAlgorithm
-from hybridrl.backends.fsdp import trainer
 from hybridrl.backends.fsdp.model import ShardedModel
 from hybridrl.backends.fsdp.trainer import FsdpTrainer
 from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.hf.lora import Lora
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig
-from hybridrl.backends.training import attention
+from hybridrl.backends.training import attention, trainer
 from hybridrl.backends.training.packing import Packer
 from hybridrl.core.balancing import into_microbatches
 from hybridrl.core.batch import Batch

@@ -18,9 +18,13 @@ def fuse_norms(block: nn.Module) -> None:
 def _forward(norm: Any, hidden: Tensor) -> Tensor:
     if hidden.dtype != norm.weight.dtype:  # Some decoders carry their residual in float32.
         return type(norm).forward(norm, hidden)
+    return normalised(hidden, norm.weight, norm.variance_epsilon)
+
+
+def normalised(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     if hidden.is_cuda:
-        return rms_norm(hidden, norm.weight.shape, norm.weight, norm.variance_epsilon)
-    return _RmsNorm.apply(hidden, norm.weight, norm.variance_epsilon)
+        return rms_norm(hidden, weight.shape, weight, epsilon)
+    return _RmsNorm.apply(hidden, weight, epsilon)
 
 
 class _RmsNorm(torch.autograd.Function):
