@@ -16,8 +16,6 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from hybridrl.backends.hf.adapters import with_adapter
-from hybridrl.backends.hf.files import lazy_weights
 from hybridrl.backends.hf.meta_model import materialize
 from hybridrl.backends.hf.names import from_checkpoint, is_adapter
 from hybridrl.backends.hf.plans import SEES_OWN_HEADS, experts_of, tensor_styles
@@ -125,8 +123,7 @@ def load_shards(
         missing.discard(name)
 
     read, total = 0, max(1, sum(local(each).numel() for each in tensors.values()))
-    stored = with_adapter(lazy_weights(folder), folder, model.source.adapter)
-    for name, source in from_checkpoint(model, stored):
+    for name, source in from_checkpoint(model, model.source.weights()):
         if name in tensors:
             on_read(read / total)
             fill(name, source)

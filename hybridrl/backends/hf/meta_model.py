@@ -27,6 +27,7 @@ from hybridrl.backends.hf.files import (
 )
 from hybridrl.backends.hf.lora import Lora, add_adapters
 from hybridrl.backends.hf.quantised import check_quantisation
+from hybridrl.backends.hf.random_weights import random_weights
 from hybridrl.backends.hf.vision import Vision
 from hybridrl.core.errors import InputError, first_line
 
@@ -46,6 +47,8 @@ class ModelSource:
     """The folder of a PEFT adapter that is merged into the weights as they are read."""
     vision: Vision | None = None
     """Without it, the model is built without its towers."""
+    random_seed: int | None = None
+    """With a seed the weights are drawn from it, and none are read from the folder."""
 
     @property
     def folders(self) -> list[str]:
@@ -79,10 +82,14 @@ class ModelSource:
         return config
 
     def has_weights(self) -> bool:
-        return all(path.exists() for folder in self.folders for path in weight_files(folder))
+        files = (path for folder in self.folders for path in weight_files(folder))
+        return self.random_seed is not None or all(path.exists() for path in files)
 
     def weights(self) -> list[tuple[str, Any]]:
         """List the initial weights under their stored names, as lazy slices in layer order."""
+        if (seed := self.random_seed) is not None:
+            plain = ModelSource(self.folder, self.trust_remote_code, random_seed=seed)
+            return random_weights(*_published_model(plain), seed)
         return with_adapter(lazy_weights(self.folder), self.folder, self.adapter)
 
     def has_own_head(self) -> bool:
@@ -90,7 +97,7 @@ class ModelSource:
 
         A few rows tell, since the gradient of a softmax moves every row of a head.
         """
-        stored = dict(self.weights()) if self.has_weights() else {}
+        stored = dict(self.weights()) if self.random_seed is None and self.has_weights() else {}
         if not (heads := [key for key in stored if key.endswith("lm_head.weight")]):
             return False
         head = stored.pop(heads[0])
@@ -186,6 +193,20 @@ def build_meta_model(source: ModelSource, dtype: torch.dtype) -> Any:
     model.source = source
     # Dropout would make the trainer's probabilities differ from the sampler's.
     return model.eval()
+
+
+@functools.cache
+def _published_model(source: ModelSource) -> tuple[Any, torch.dtype]:
+    """Build the whole language model, towers included, and give the type that its config names."""
+    config = source.config()
+    dtype = config.dtype or config.get_text_config().dtype or torch.float32
+    with (
+        torch.device("cpu"),  # The caller may be building on the meta device.
+        _hiding_kernels(source),
+        register_module_parameter_registration_hook(_onto_meta),  # type: ignore[arg-type]
+    ):
+        kind, trust = _auto_class(config, source), source.trust_remote_code
+        return kind.from_config(config, dtype=torch.float32, trust_remote_code=trust), dtype
 
 
 def materialize(model: nn.Module, device: torch.device) -> None:

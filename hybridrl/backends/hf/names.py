@@ -92,7 +92,7 @@ def to_checkpoint(
                 covered.add(first[name])
                 yield name, merged(first[name])
         elif name == origin.names[0]:
-            yield from _as_stored(model, origin, [merged(first[each]) for each in origin.names])
+            yield from as_stored(model, origin, [merged(first[each]) for each in origin.names])
 
 
 def from_checkpoint(model: Any, tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -126,18 +126,28 @@ def origins_of(model: Any) -> dict[str, Origin]:
 
     If the weights have not been downloaded, the answer is how transformers would save them.
     """
-    if model in _origins:
-        return _origins[model]
-    if model.source.has_weights():
-        shapes = {key: each.get_shape() for key, each in model.source.weights()}
-    else:
-        blank = {
-            without_adapters(name): torch.empty(each.shape, device="meta")
-            for name, each in stored_tensors(model).items()
-            if not is_adapter(name)
-        }
-        saved = loading.revert_weight_conversion(model, blank)
-        shapes = {key: list(each.shape) for key, each in saved.items()}
+    if model not in _origins:
+        if model.source.has_weights():
+            shapes = {key: each.get_shape() for key, each in model.source.weights()}
+        else:
+            shapes = saved_shapes(model)
+        _origins[model] = origins_among(model, shapes)
+    return _origins[model]
+
+
+def saved_shapes(model: Any) -> dict[str, list[int]]:
+    """Give the name and the shape of each tensor that transformers would save for the model."""
+    blank = {
+        without_adapters(name): torch.empty(each.shape, device="meta")
+        for name, each in stored_tensors(model).items()
+        if not is_adapter(name)
+    }
+    saved = loading.revert_weight_conversion(model, blank)
+    return {key: list(each.shape) for key, each in saved.items()}
+
+
+def origins_among(model: Any, shapes: Mapping[str, list[int]]) -> dict[str, Origin]:
+    """Find each of the model's tensors among stored ones, which have these names and shapes."""
     renamer, groups = _Renamer(model), dict[str, Any]()
     for key in shapes:
         name, converter, pattern = renamer.place_of(key)
@@ -154,7 +164,7 @@ def origins_of(model: Any) -> dict[str, Origin]:
         stored = {key: shapes[key] for key, _ in keys}
         origin = Origin(names, stored, converter, [renamer.mended.get(key, key) for key in stored])
         origins |= dict.fromkeys(names, origin)
-    return _origins.setdefault(model, origins)
+    return origins
 
 
 def unused_tensors(model: Any) -> list[tuple[str, Any]]:
@@ -226,9 +236,10 @@ class _Renamer:
         return loading.rename_source_key(key, self._renamings, [])[0]
 
 
-def _as_stored(
+def as_stored(
     model: Any, origin: Origin, tensors: list[torch.Tensor]
 ) -> Iterator[tuple[str, torch.Tensor]]:
+    """Turn the model's `tensors` of one origin into the stored ones."""
     if origin.converter is None:
         yield from dict.fromkeys(origin.written_as, tensors[0]).items()
         return
