@@ -184,6 +184,8 @@ class Algorithm:
         if settings.overlong_share:
             used, limit = _response_lengths(batch), self._max_new_tokens
             final = final - overlong_penalty(used, limit, settings.overlong_share)
+        if settings.truncated_reward is not None:
+            final = final.masked_fill(_truncated(batch), settings.truncated_reward)
         inputs, summed = batch.with_rows(final=final), final
         if "token_rewards" in batch or (settings.kl_coef and settings.kl_in == "reward"):
             # Summed before the turns' parts move, so that rounding cannot tell equal totals apart.

@@ -122,7 +122,7 @@ class Builder:
         )
         for process in self._all.processes:  # The trainers import while the rest starts.
             process.apply(import_for_models)
-        if choices.engine != "vllm":
+        if choices.engine != recipe.rollout.likely_engine:
             preloading.dismiss("generator")
         timeout_s = None if recipe.cluster.debug else recipe.cluster.timeout_s
         nodes = self._all.spawn_per_node("rewards")
@@ -255,6 +255,12 @@ class Builder:
         late_by: int = 0,
     ) -> Training:
         train, steps = self._recipe.train, self._prepared.steps - late_by
-        optimizer = OptimizerConfig(train.optimizer, train.max_grad_norm, train.weight_decay)
+        optimizer = OptimizerConfig(
+            train.optimizer,
+            train.max_grad_norm,
+            train.weight_decay,
+            betas=(train.adam_beta1, train.adam_beta2),
+            epsilon=train.adam_epsilon,
+        )
         schedule = Schedule(lr, train.lr_schedule, train.warmup_steps, steps)
         return Training(optimizer, algorithm, objective, schedule, first_step=late_by + 1)

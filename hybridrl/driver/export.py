@@ -38,6 +38,7 @@ _LOOK_EVERY_S = 10.0
 _LOG = Path(run_files.LOGS, "push.log")
 _EXPORTED = {
     "algorithm": ("name",),
+    "run": ("seed",),
     "data": ("chat_template", "system_prompt", "prompt_template", "max_image_pixels"),
     "rollout": ("temperature", "top_p", "top_k", "stop_strings", "stop_tokens", "max_new_tokens"),
 }
@@ -58,14 +59,17 @@ def export_final_model(prepared: "Preflight", store: CheckpointStore, last: Mani
 
 
 def export_checkpoint(
-    checkpoint: StoragePath,
+    checkpoint: StoragePath | None,
     manifest: Manifest,
     target: Path,
     adapter: bool,
     overrides: Iterable[str] | Mapping[str, Any],
     dtype: str | None = None,
 ) -> None:
-    """Export a checkpoint into `target`, with the initial model that its recipe names."""
+    """Export a checkpoint into `target`, with the initial model that its recipe names.
+
+    With no checkpoint, the weights are those of step 0.
+    """
     stored = manifest.recipe
     needed = {"model": stored["model"]}
     for section, keys in _EXPORTED.items():
@@ -73,7 +77,7 @@ def export_checkpoint(
     arguments = stored["data"].get("chat_template_args", {})
     needed["data"]["chat_template_args"] = export_defaults.public(arguments)
     recipe = StoredRecipe.load(needed, overrides)
-    source = models.policy_source(recipe.model, weights=True)
+    source = models.policy_source(recipe.model, weights=True, seed=recipe.run.seed)
     if models.fingerprint(source) != manifest.fingerprints["model"]:
         commit = manifest.model_commit
         raise InputError(
@@ -81,6 +85,8 @@ def export_checkpoint(
             f"Add {f'model.revision={commit}, or ' if commit else ''}model.path=... to say where "
             "that one is now."
         )
+    if checkpoint is None:
+        source = replace(source, lora=None)
     if recipe.algorithm.name == "reward_model":
         source = replace(source, head="score")
     if not isinstance(vision := possible_vision(recipe, source), str):
@@ -91,7 +97,7 @@ def export_checkpoint(
 
 
 def _write(
-    checkpoint: StoragePath,
+    checkpoint: StoragePath | None,
     manifest: Manifest,
     recipe: Recipe,
     source: ModelSource,

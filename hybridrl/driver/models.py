@@ -27,18 +27,26 @@ from hybridrl.tasks.data.templates import read_chat_template
 log = logging.getLogger(__name__)
 
 
-def policy_source(model: ModelSettings, weights: bool) -> ModelSource:
+def policy_source(model: ModelSettings, weights: bool, seed: int = 0) -> ModelSource:
+    """Find the initial policy. `seed` is the run's, from which random weights are drawn."""
     lora = None
     if model.lora_rank:
         lora = Lora(model.lora_rank, model.alpha, model.lora_targets or "all-linear")
     path, trust = model.required_path(), model.trust_remote_code
-    found = find_source(path, "model.path", trust, model.revision, weights)
-    return dataclasses.replace(found, lora=lora)
+    found = find_source(
+        path, "model.path", trust, model.revision, weights and not model.random_weights
+    )
+    if model.random_weights and found.adapter:
+        raise InputError(
+            f"model.random_weights: {path} is an adapter, which needs its base model's weights. "
+            "Name the base model, or remove the key."
+        )
+    return dataclasses.replace(found, lora=lora, random_seed=seed if model.random_weights else None)
 
 
 def sources_of(recipe: Recipe, weights: bool, vision: Vision | str = "") -> dict[str, ModelSource]:
     """Find the model of the policy and of each built-in role. Without `weights`, only configs."""
-    sources = {"policy": policy_source(recipe.model, weights)}
+    sources = {"policy": policy_source(recipe.model, weights, recipe.run.seed)}
     if recipe.algorithm.name == "reward_model":
         sources["policy"] = dataclasses.replace(sources["policy"], head="score")
         _check_score_head(sources["policy"], "model", weights)
@@ -149,6 +157,9 @@ def stop_tokens(
 
 def fingerprint(source: ModelSource) -> str:
     """Hash samples from all over the weights, so that a model that was moved is recognised."""
+    if source.random_seed is not None:
+        drawn_from = source.random_seed, read_settings(Path(source.folder, "config.json"))
+        return hashlib.sha256(json.dumps(drawn_from, sort_keys=True).encode()).hexdigest()[:16]
     digest = hashlib.sha256()
     for path in (path for folder in source.folders for path in weight_files(folder)):
         size = path.stat().st_size

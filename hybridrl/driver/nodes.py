@@ -149,8 +149,9 @@ def _distribute_models(pool: ResourcePool, sources: dict[str, ModelSource], toke
     """Have every node fetch or verify the models' files, before any weights load."""
     keys = {path: role for role, each in reversed(sources.items()) for path in each.folders}
     sections = {"policy": "model", "reference": "model"}
+    read = {path for each in sources.values() if each.random_seed is None for path in each.folders}
     folders = [
-        ModelFolder.of(f"{sections.get(role, role)}.path", path, weights=True)
+        ModelFolder.of(f"{sections.get(role, role)}.path", path, weights=path in read)
         for path, role in keys.items()
     ]
     if tokenizer not in keys:

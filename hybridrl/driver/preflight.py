@@ -27,7 +27,8 @@ from hybridrl.outputs.run_dir import Record
 from hybridrl.tasks.agents.runner import AgentRunner
 from hybridrl.tasks.data import Prompts, ReplyRules, load_prompts
 from hybridrl.tasks.data.column_report import ColumnReport
-from hybridrl.tasks.data.templates import ChatEncoder
+from hybridrl.tasks.data.named_templates import closing_tokens
+from hybridrl.tasks.data.templates import ChatEncoder, read_chat_template
 from hybridrl.tasks.environments.agent_loop import AgentLoop
 from hybridrl.tasks.rewards import Scorer
 from hybridrl.workers.role import Role
@@ -80,7 +81,9 @@ def prepare(
     tokenizer = load_tokenizer(folder, recipe.model.trust_remote_code, key)
     models.check_vocabularies(recipe, sources, tokenizer)
     unshared_ids = models.unshared_ids(recipe, sources, tokenizer) if "teacher" in sources else []
-    stop_tokens = models.stop_tokens(sources["policy"], tokenizer, recipe.rollout.stop_tokens)
+    closing = closing_tokens(read_chat_template(recipe.data.chat_template), tokenizer)
+    endings = *recipe.rollout.stop_tokens, *closing
+    stop_tokens = models.stop_tokens(sources["policy"], tokenizer, endings)
     rows = sources["policy"].config().get_text_config().vocab_size
     check_fit(tokenizer, rows, stop_tokens, key)
     environment = recipe.environment

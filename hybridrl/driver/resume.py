@@ -26,7 +26,7 @@ LEARNING = (
     *("train.lr", "train.lr_schedule", "train.warmup_steps", "train.max_grad_norm", "critic.lr"),
     *("rollout.max_staleness", "scoring.timeout_s", "scoring.memory", "environment.timeout_s"),
     *("environment.memory", "environment.max_calls", "environment.context_tokens"),
-    "train.routing_replay",
+    *("train.routing_replay", "train.adam_beta1", "train.adam_beta2", "train.adam_epsilon"),
 )
 """These change what is learnt, so they may change only in a run that the user has named."""
 KEEPING = (

@@ -60,6 +60,14 @@ def test_a_response_that_was_cut_off_can_be_penalised_or_masked():
     assert update["finish_reason"] == ["stop", "stop"]
 
 
+@pytest.mark.parametrize("score", [0, -3])
+def test_a_score_replaces_the_reward_of_a_response_that_was_cut_off(score):
+    batch = group_of(1, 5, -2, 0, finish_reasons=["stop", "length", "length", "stop"])
+    replaced = algorithm(name="dr_grpo", truncated_reward=score).with_advantages(batch)
+    expected = advantages_of(1, score, score, 0, name="dr_grpo")
+    assert replaced["advantages"][1::3].tolist() == expected
+
+
 @pytest.mark.parametrize(("updates", "sizes"), [(2, [4, 2]), (3, [2, 2, 2]), (4, [2, 2, 1, 1])])
 def test_updates_need_not_divide_the_batch(updates, sizes):
     batch = Batch.cat([group_of(0, 1).with_rows(group=torch.tensor([g, g])) for g in range(3)])

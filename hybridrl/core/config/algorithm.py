@@ -100,6 +100,8 @@ class AlgorithmSettings(Section):
     """The last share of `rollout.max_new_tokens`, over which a penalty grows from 0 to 1."""
     truncated_penalty: NonNegativeFloat = 0.0
     """Subtracted from the reward of a response that hit the length limit."""
+    truncated_reward: float | None = None
+    """Replaces the reward of such a response."""
     mask_truncated: bool = False
     """Leave a response that hit the length limit out of the loss."""
 

@@ -123,7 +123,8 @@ class DataSettings(Section):
     prompt_template: str | None = None
     """Text of the last user message, in which {prompt} and any {column} are filled in."""
     chat_template: str | None = Field(default=None, min_length=1)
-    """In place of the model's own: a Jinja file, Jinja text, or `plain` for a base model."""
+    """In place of the model's own: a Jinja file, Jinja text, `chatml`, `llama3`, `tulu`,
+    `zephyr`, or `plain` for a base model."""
     chat_template_args: dict[str, Any] = Field(default_factory=dict)
     """Arguments to the chat template, such as {enable_thinking: false}."""
     reasoning_marks: ReasoningMarks | None = None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -42,9 +42,12 @@ from hybridrl.core.errors import InputError
 from hybridrl.core.layout import ParallelDims
 
 Auto = Literal["auto"]
+EngineName = Literal["vllm", "sglang", "transformers"]
+"""`rollout.engine=auto` tries the first one first."""
 Saving = Literal["share_prompts", "skip_groups", "reuse_logprobs", "chunk_head", "overlap_scoring"]
 Pinned = Literal["policy", "generator", "reference", "critic", "reward_model", "teacher"]
 TopP = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
 Size = Annotated[ByteSize, Field(gt=0)]
 Location = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda x: str(x) if isinstance(x, Path | int) else x)
@@ -58,6 +61,8 @@ class ModelSettings(Section):
     """A branch, tag or commit on the hub."""
     tokenizer: Location | None = None
     """A hub name or a folder, if the tokenizer is not the model's own."""
+    random_weights: bool = False
+    """Read only the config and the tokenizer, and draw the weights from `run.seed`."""
     trust_remote_code: bool = False
     """Allow Python code that comes with the model to run."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -83,7 +88,7 @@ class ModelSettings(Section):
 
 
 class RolloutSettings(Section):
-    engine: Literal["auto", "vllm", "sglang", "transformers"] = "auto"
+    engine: Literal["auto", EngineName] = "auto"
     """`auto` is vLLM if it is installed and, on a CPU, has kernels for the model."""
     prompts_per_step: PositiveInt = 32
     """Groups in a step."""
@@ -120,6 +125,14 @@ class RolloutSettings(Section):
     replay: Location | None = None
     """Another run's `rollouts` folder, to train on in place of generating."""
 
+    @property
+    def likely_engine(self) -> str:
+        """Guess the engine from the settings alone, before the plan has chosen it."""
+        if self.engine != "auto":
+            return self.engine
+        names: tuple[str, ...] = get_args(EngineName)
+        return next((name for name in names if getattr(self, f"{name}_args", None)), names[0])
+
 
 class TrainSettings(Section):
     backend: Literal["fsdp", "megatron"] = "fsdp"
@@ -141,7 +154,13 @@ class TrainSettings(Section):
     passes_per_step: PositiveInt = 1
     """Passes over a step's batch (PPO's epochs)."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    """AdamW has betas 0.9 and 0.999. SGD has no momentum."""
+    """SGD has no momentum."""
+    adam_beta1: Beta = 0.9
+    """The decay of AdamW's first moment."""
+    adam_beta2: Beta = 0.999
+    """That of its second."""
+    adam_epsilon: PositiveFloat = 1e-8
+    """Added to AdamW's denominator."""
     weight_decay: NonNegativeFloat = 0.0
     """For every trained weight."""
     max_grad_norm: NonNegativeFloat = 1.0
@@ -258,6 +277,8 @@ class TrackingSettings(Section):
     """The project in Weights & Biases and SwanLab. The default yields to their own variables."""
     name: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
     """The run's name there, and in the report. By default that of `run.dir`."""
+    group: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
+    """The group of runs that it belongs to there."""
     push_to: str | None = Field(default=None, pattern=r"^([\w.-]+/)?[\w.-]+$")
     """A hub repository, such as `owner/name`, that gets the model. A new one is private."""
     push_at: Literal["checkpoints", "end"] = "checkpoints"
@@ -461,6 +482,10 @@ def conflicts(recipe: Recipe) -> Iterator[str]:
     yield from _role_conflicts(recipe)
     if not recipe.model.lora_rank and (recipe.model.lora_alpha or recipe.model.lora_targets):
         yield "model.lora_alpha and model.lora_targets need model.lora_rank above 0."
+    for key in ("adam_beta1", "adam_beta2", "adam_epsilon"):
+        is_default = getattr(recipe.train, key) == TrainSettings.model_fields[key].default
+        if recipe.train.optimizer == "sgd" and not is_default:
+            yield f"train.{key} has no effect under train.optimizer=sgd. Remove one of them."
     if recipe.model.lora_rank and recipe.model.tower == "trained":
         yield "model.lora_rank trains only adapters. Remove it, or set model.tower=frozen."
     divided = (replace(x, replicas=1) != ParallelDims() for x in layouts_of(recipe).values())
@@ -527,6 +552,11 @@ def _algorithm_conflicts(recipe: Recipe) -> Iterator[str]:
         yield (
             "algorithm.kl_in=reward takes the sampler's probabilities, which rollout.top_p and "
             "rollout.top_k change. Remove them, or use algorithm.kl_in=loss with k3."
+        )
+    if algorithm.truncated_penalty and algorithm.truncated_reward is not None:
+        yield (
+            "algorithm.truncated_reward replaces the reward that algorithm.truncated_penalty "
+            "would lower. Remove one of them."
         )
     if algorithm.gamma < 1 and algorithm.advantage in GROUP_ADVANTAGES:
         yield f"algorithm.gamma has no effect on the advantage {algorithm.advantage}. Remove it."

@@ -32,7 +32,7 @@ _SCORE = "score.weight"
 
 
 def export(
-    checkpoint: StoragePath,
+    checkpoint: StoragePath | None,
     source: ModelSource,
     tokenizer: Any,
     folder: Path,
@@ -43,7 +43,8 @@ def export(
     """Write the policy that was trained in the type `computed_in` into an empty folder.
 
     `adapter_of` names the base model, and asks for the LoRA adapter alone. `dtype` asks for the
-    weights that an engine of that type needs, in place of the initial model's type.
+    weights that an engine of that type needs, in place of the initial model's type. With no
+    `checkpoint`, every tensor is the initial model's.
     """
     if not Path(source.folder, "config.json").exists():
         raise InputError(
@@ -59,7 +60,7 @@ def export(
         )
     folder.mkdir(parents=True, exist_ok=True)
     model = build_meta_model(source, torch.float32)
-    if adapter_of:
+    if adapter_of and checkpoint:
         _write_adapter(checkpoint, model, folder, adapter_of)
     else:
         wanted = getattr(torch, dtype) if dtype else None
@@ -71,7 +72,7 @@ def export(
 
 
 def _write_model(
-    checkpoint: StoragePath,
+    checkpoint: StoragePath | None,
     model: Any,
     folder: Path,
     computed_in: torch.dtype,
@@ -98,7 +99,7 @@ def _write_model(
     for name, origin in origin_of.items():
         own = DTYPES.get(stored[next(iter(origin.shapes))].get_dtype(), tensors[name].dtype)
         dtypes[names.without_adapters(name)] = (wanted or own) if name in parameters else own
-    trained = tensor_reader(checkpoint / "policy")
+    trained = tensor_reader(checkpoint / "policy") if checkpoint else lambda _: None
 
     def initial(name: str) -> torch.Tensor:
         parts = [(key, stored[key]) for key in origin_of[name].shapes]

@@ -33,7 +33,8 @@ _PROJECT = TrackingSettings().project
 class _Tracked:
     project: str | None
     name: str | None
-    """Where the recipe has the defaults of these two, the tracker's own variables have a say."""
+    group: str | None
+    """Where the recipe has the defaults of these three, the tracker's own variables have a say."""
     id: str
     folder: Path
     """The run's own. Each tracker keeps its files in a folder of its name there."""
@@ -72,6 +73,7 @@ def _wandb(run: _Tracked) -> Iterator[Send]:
     tracked = wandb.init(
         project=run.project or defaults.project or _PROJECT,
         name=run.name or defaults.run_name or run.folder.name,
+        group=run.group,
         id=run.id,
         resume="allow",
         dir=run.folder,
@@ -145,6 +147,7 @@ def _swanlab(run: _Tracked) -> Iterator[Send]:
     tracked = swanlab.init(
         project=run.project or settings.project.name or _PROJECT,
         name=run.name or settings.experiment.name or run.folder.name,
+        group=run.group,
         id=run.id,
         resume="allow",
         log_dir=str(run.folder / "swanlab"),
@@ -184,6 +187,7 @@ class Trackers:
         run = _Tracked(
             project=None if recipe.tracking.project == _PROJECT else recipe.tracking.project,
             name=recipe.tracking.name,
+            group=recipe.tracking.group,
             id=identity,
             folder=folder,
             recipe=recipe.model_dump(mode="json"),

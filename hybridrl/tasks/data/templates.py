@@ -16,6 +16,7 @@ from hybridrl.core.errors import InputError
 from hybridrl.core.images import ImageSpan
 from hybridrl.tasks.data.image_parts import has_marks, images_in, render_with_images
 from hybridrl.tasks.data.messages import Message, described_in, without_tool_role
+from hybridrl.tasks.data.named_templates import PLAIN, TEMPLATES
 from hybridrl.tasks.data.row import errors_at
 from hybridrl.tasks.reasoning import COMMON, Marks, marks_between
 
@@ -30,7 +31,6 @@ QUESTION = {"role": "user", "content": ASKED}
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 FINISHED = {"add_generation_prompt": False, "continue_final_message": False}
 """The template's arguments for a conversation that ends with the assistant's whole turn."""
-_PLAIN = "{{ messages | map(attribute='content') | join('\n\n') }}"
 _FIXED = {"tokenize", "chat_template", "conversation", "messages", "self"}
 _OF_TRANSFORMERS = {"add_generation_prompt", "continue_final_message"}
 _JINJA_TAG = re.compile(r"\{[{%].*?[%}]\}", re.DOTALL)
@@ -50,14 +50,14 @@ def read_chat_template(setting: str | None) -> str | None:
     """Return the Jinja text that `data.chat_template` stands for."""
     if setting is None or _is_jinja(setting):
         return setting
-    if setting == "plain":
-        return _PLAIN
+    if setting == "plain" or (setting in TEMPLATES and not os.path.isfile(setting)):
+        return TEMPLATES[setting]
     try:
         text = Path(os.path.expanduser(setting)).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"data.chat_template: cannot read {setting}: {getattr(error, 'strerror', error)}. "
-            "Give a Jinja file, Jinja text, or 'plain'."
+            f"Give a Jinja file, Jinja text, or one of {', '.join(TEMPLATES)}."
         ) from None
     if not _is_jinja(text):
         raise InputError(
@@ -86,8 +86,9 @@ class ChatEncoder:
         if template is None and not tokenizer.chat_template:
             raise InputError(
                 f"The model {tokenizer.name_or_path} has no chat template. Use its instruct "
-                "version or that one's model.tokenizer, or set data.chat_template to a Jinja file. "
-                "For a base model, data.chat_template=plain gives it the prompt's text as it is."
+                "version or that one's model.tokenizer, or set data.chat_template to a Jinja file "
+                "or a name such as tulu. For a base model, data.chat_template=plain gives it the "
+                "prompt's text as it is."
             )
         self._tokenizer = tokenizer
         self._arguments = {"add_generation_prompt": True, "chat_template": template, **arguments}
@@ -109,7 +110,7 @@ class ChatEncoder:
 
     @property
     def is_plain(self) -> bool:
-        return self._text == _PLAIN
+        return self._text == PLAIN
 
     @functools.cached_property
     def reasoning_marks(self) -> tuple[str, ...]:

@@ -97,7 +97,8 @@ import pathlib, sys
 from hybridrl import Recipe
 from hybridrl.outputs.monitoring.trackers import Trackers
 name, folder = sys.argv[1], pathlib.Path(sys.argv[2])
-recipe = Recipe.load({"tracking": {"trackers": name, "project": "sums", "name": "first try"}})
+tracking = {"trackers": name, "project": "sums", "name": "first try", "group": "rates"}
+recipe = Recipe.load({"tracking": tracking})
 for finished in (0, 2):
     trackers = Trackers(recipe, folder, finished)
     for step in (finished + 1, finished + 2):
@@ -162,7 +163,7 @@ def offline_records(name, suffix, record, tmp_path, variables=(), script=TWO_SIT
 
 needs_wandb = pytest.mark.skipif(not find_spec("wandb"), reason="needs wandb")
 needs_swanlab = pytest.mark.skipif(not find_spec("swanlab"), reason="needs swanlab")
-UNNAMED = TWO_SITTINGS.replace(', "project": "sums", "name": "first try"', "")
+UNNAMED = TWO_SITTINGS.replace(', "project": "sums", "name": "first try", "group": "rates"', "")
 
 
 @needs_wandb
@@ -171,8 +172,8 @@ def test_wandb_offline(tmp_path):
 
     records, identity = offline_records("wandb", ".wandb", Record, tmp_path)
     starts = [each.run for each in records if each.HasField("run")]
-    assert {(r.run_id, r.project, r.display_name) for r in starts} == {
-        (identity, "sums", "first try")
+    assert {(r.run_id, r.project, r.display_name, r.run_group) for r in starts} == {
+        (identity, "sums", "first try", "rates")
     }
     rows = [
         {item.key or item.nested_key[0]: json.loads(item.value_json) for item in each.history.item}
@@ -190,6 +191,7 @@ def test_swanlab_offline(tmp_path):
     records, identity = offline_records("swanlab", ".swanlab", Record, tmp_path)
     starts = [(r.start.id, r.start.project, r.start.name) for r in records if r.HasField("start")]
     assert starts == [(identity, "sums", "first try")] * 2
+    assert {each.start.group for each in records if each.HasField("start")} == {"rates"}
     ends = [str(each.finish) for each in records if each.HasField("finish")]
     assert len(ends) == 2 and "CRASHED" in ends[0] and "FINISHED" in ends[1]
     scalars = [each.scalar for each in records if each.scalar.key == "reward/mean"]

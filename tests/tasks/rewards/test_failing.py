@@ -62,6 +62,14 @@ def test_no_penalty_critic_or_advantage_lifts_a_failed_response(settings):
     assert failed <= min(others) + 1e-6 < max(others)
 
 
+def test_the_score_of_an_unfinished_response_does_not_lift_a_failed_one():
+    lists, ends = ([1, 2], [0, 1], [0, -1], [0, 0]), (("ok", "stop"), ("error", "length"))
+    batch = Batch.of([Episode.of(*lists, reward=0, status=x, finish_reason=y) for x, y in ends])
+    batch = Algorithm(AlgorithmSettings(truncated_reward=5), 8).with_advantages(batch)
+    finished, failed = batch.per_row(batch["advantages"]).tolist()
+    assert failed < finished
+
+
 def test_a_roles_reward_does_not_lift_a_failed_response():
     lists = [1, 2], [0, 1], [0, -1], [0, 0]
     batch = Batch.of([Episode.of(*lists, reward=0, status=x) for x in ("ok", "ok", "crash")])
