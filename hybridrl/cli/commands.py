@@ -14,7 +14,7 @@ from argparse import ArgumentParser
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hybridrl.core import run_files
 from hybridrl.core.config.data import DataSettings
@@ -145,17 +145,24 @@ def score(parser: ArgumentParser, argv: list[str]) -> None:
 
 
 def evaluate(parser: ArgumentParser, argv: list[str]) -> None:
-    """Evaluate a model or a checkpoint."""
+    """Evaluate a model, or a run's checkpoints."""
     text = "a run (folder or URL), checkpoint, recipe or model; then keys such as data.eval=FILE"
     _add_settings(parser, text, "TARGET | key=value")
-    parser.add_argument("--step", help=f"of a run: {_STEP_HELP}")
+    text = "of a run: a number, `best`, several as in 0,20,best, or `all` (default: the last)"
+    parser.add_argument("--step", action="append", help=text)
+    text = "evaluate step 0 and each checkpoint of a run that is going, until it ends"
+    parser.add_argument("--follow", action="store_true", help=text)
     parser.add_argument("--output", type=Path, help="the folder for the responses")
     arguments = parser.parse_intermixed_args(argv)
     from hybridrl.driver.manual_evaluation import evaluate_stored
 
     target, overrides = _split_settings(arguments.settings)
-    metrics = evaluate_stored(target, arguments.step, overrides, arguments.output)
-    print(run_files.json_line(metrics), end="")
+    steps = ",".join(arguments.step) if arguments.step else None
+
+    def show(metrics: dict[str, Any]) -> None:
+        print(run_files.json_line(metrics), end="", flush=True)
+
+    evaluate_stored(target, steps, overrides, arguments.output, arguments.follow, show)
 
 
 def export(parser: ArgumentParser, argv: list[str]) -> None:

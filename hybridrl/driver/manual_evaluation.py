@@ -1,9 +1,12 @@
-"""`hybridrl eval`: evaluating a stored checkpoint, or any other model."""
+"""`hybridrl eval`: evaluating a run's checkpoints, or any other model."""
 
+import contextlib
 import hashlib
 import json
 import logging
+import shutil
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,36 +14,45 @@ from typing import TYPE_CHECKING, Any
 from hybridrl.core import run_files
 from hybridrl.core.config import loading
 from hybridrl.core.config.recipe import Recipe, StoredRecipe
-from hybridrl.core.errors import InputError
-from hybridrl.driver.resume import changes_in_code
+from hybridrl.core.errors import InputError, RunError
+from hybridrl.core.run_files import json_rows
+from hybridrl.driver.stored_code import edited_since, with_code_of_the_run
+from hybridrl.driver.stored_steps import StoredStep, followed_steps, named_steps, refresh_report
 from hybridrl.driver.train import check_inputs, started
-from hybridrl.driver.user_code import UserCode, hash_of
-from hybridrl.outputs.checkpoints.access import find_checkpoint, folder_for_results
-from hybridrl.outputs.checkpoints.publishing import url_of_run
-from hybridrl.outputs.checkpoints.store import MANIFEST, Manifest
-from hybridrl.outputs.monitoring.display import Display, divert_vllm_log
-from hybridrl.outputs.monitoring.profiling import Stopwatch
-from hybridrl.outputs.monitoring.summary import responses_file
-from hybridrl.outputs.ownership import OwnFiles
+from hybridrl.driver.user_code import UserCode
+from hybridrl.outputs.checkpoints.access import folder_for_results
+from hybridrl.outputs.checkpoints.publishing import checksum_of, url_of_run
+from hybridrl.outputs.checkpoints.store import MANIFEST, DamagedCheckpoint, Manifest, verified
+from hybridrl.outputs.report.later_evaluations import SETTINGS, WEIGHTS
 
 if TYPE_CHECKING:
+    from hybridrl.backends.hf.meta_model import ModelSource
     from hybridrl.driver.preflight import Preflight
 
 log = logging.getLogger(__name__)
 
-_OF_THE_ENVIRONMENT = {
-    "environment",
-    *(f"environment.{each}" for each in ("name", "tools", "agent", "command")),
-}
+Show = Callable[[dict[str, Any]], None]
 
 
 def evaluate_stored(
-    target: str | None, step: str | None, overrides: list[str], output: Path | None
+    target: str | None,
+    step: str | None,
+    overrides: list[str],
+    output: Path | None,
+    follow: bool = False,
+    show: Show = lambda _: None,
 ) -> dict[str, Any]:
-    """Evaluate a run, a checkpoint, a recipe or a model. A run brings its own recipe."""
+    """Evaluate a run, a checkpoint, a recipe or a model. A run brings its own recipe.
+
+    `step` may list several, and `follow` takes each checkpoint until the run ends. `show` gets
+    each step's metrics as they are ready, and the last are returned.
+    """
     path = Path(target or "").expanduser()
-    if target and not path.is_file() and _is_a_run(target, path):
-        return _evaluate_run(target, step, overrides, output)
+    if follow and (step is not None or not target or path.is_file()):
+        raise InputError("--follow takes every step of a run. Name its folder, and no --step.")
+    if target and not path.is_file() and (follow or _is_a_run(target, path)):
+        target = target if "://" in target else str(path)
+        return _evaluate_run(target, step, overrides, output, follow, show)
     if step is not None:
         raise InputError(f"--step {step} picks one of a run's checkpoints. Name a run's folder.")
     first = path if path.is_file() else {"model.path": target}
@@ -51,12 +63,16 @@ def evaluate_stored(
             "knows. Name the run's folder, or set algorithm.name=sft for the chosen replies' loss."
         )
     check_inputs(recipe)
-    with started(recipe, frozen=True) as prepared:
+    with started(recipe, frozen=True) as prepared, contextlib.ExitStack() as stack:
+        from hybridrl.driver.evaluator import Evaluator
+
         about = _about(prepared)
         digest = hashlib.sha256(json.dumps(about).encode()).hexdigest()[:6]
         name = f"{Path(recipe.model.required_path()).name}-{digest}"
         folder = output or Path("runs", run_files.MANUAL_EVALS, name)
-        return _evaluate(prepared, 0, folder, folder, about)
+        model = prepared.sources["policy"]
+        show(metrics := Evaluator(prepared, stack).evaluate(model, 0, folder, folder, about, {}))
+        return metrics
 
 
 def _about(prepared: "Preflight") -> dict[str, Any]:
@@ -71,39 +87,119 @@ def _about(prepared: "Preflight") -> dict[str, Any]:
 
 
 def _evaluate_run(
-    target: str, step: str | None, overrides: list[str], output: Path | None
+    target: str,
+    steps: str | None,
+    overrides: list[str],
+    output: Path | None,
+    follow: bool,
+    show: Show,
 ) -> dict[str, Any]:
-    """Evaluate a checkpoint's weights, written out in the type that the plan computes in."""
-    checkpoint, manifest = find_checkpoint(target, step)
-    run = folder_for_results(target)
-    stored = _with_code_of_the_run({**manifest.recipe, "roles": {}}, manifest, run, overrides)
-    given = StoredRecipe.load(stored, overrides)
+    """Evaluate each step's weights, written out in the type that the plan computes in."""
+    # These keys stand by themselves, so a mistake in one need not wait for a first checkpoint.
+    StoredRecipe.load([x for x in overrides if x.startswith(("eval.", "rollout.", "cluster."))])
+    newest, chosen = followed_steps(target) if follow else named_steps(target, steps)
+    run, is_one = folder_for_results(target), not (follow or steps == "all" or "," in (steps or ""))
+    given = _recipe_of_the_run(newest, run, overrides, follow)
     recipe = _for_evaluation(given)
-    changes = {"model": given.model, "data.chat_template": given.data.chat_template}
     check_inputs(recipe)
-    first_rules = manifest.data_rules == 1 and bool(recipe.data.eval_fraction)  # For its split.
+    first_rules = newest.data_rules == 1 and bool(recipe.data.eval_fraction)  # For its split.
+    metrics: dict[str, Any] = {}
     with (
         tempfile.TemporaryDirectory() as scratch,
         started(recipe, frozen=True, first_rules=first_rules) as prepared,
+        contextlib.ExitStack() as stack,
     ):
-        from hybridrl.driver.export import export_checkpoint
+        from hybridrl.driver.evaluator import Evaluator
 
-        model, dtype = Path(scratch, "model"), prepared.plan.choices.dtype
-        export_checkpoint(checkpoint, manifest, model, False, changes, dtype)
-        policy = replace(prepared.sources["policy"], folder=str(model), adapter=None)
-        sources = prepared.sources | {"policy": policy}
-        if recipe.algorithm.name == "dpo":
-            sources["reference"] = prepared.sources["policy"]
-        trained = replace(prepared, sources=sources)
         # A copy does not undo every edit, since it lacks the file's secrets.
-        for name in _edited(UserCode.of(recipe), manifest):
+        for name in edited_since(UserCode.of(recipe), newest):
             log.warning(
-                f"{name}, or a file that it imports, has changed since step {manifest.step} was "
+                f"{name}, or a file that it imports, has changed since step {newest.step} was "
                 "saved. These figures may not compare with the run's own."
             )
-        folder = output or run / run_files.MANUAL_EVALS / run_files.step_name(manifest.step)
-        about = {"run": manifest.run_id or run.name} if output else {}
-        return _evaluate(trained, manifest.step, folder, output or run, about)
+        evaluator, settings = Evaluator(_with_reference(prepared, newest), stack), _hashes(prepared)
+        about = {"run": newest.run_id or run.name} if output else {}
+        for each in chosen:
+            step, notes = each.manifest.step, _notes(settings, each.manifest)
+            folder = (output or run / run_files.MANUAL_EVALS) / run_files.step_name(step)
+            folder = output if output and is_one else folder
+            if follow and notes.items() <= next(json_rows(folder / run_files.SUMMARY), {}).items():
+                continue  # An earlier command has evaluated these weights in this way.
+            # The engine starts from the first model's folder, and may read it again.
+            place = Path(scratch, "later" if metrics else "first")
+            if model := _exported(each, place, given, prepared):
+                found = evaluator.evaluate(
+                    model, step, folder, folder if output else run, about, notes
+                )
+                show(metrics := found if is_one else {"step": step, **found})
+                if not output:
+                    refresh_report(target)
+    if follow and not output:  # While the run was going, the report was left to it.
+        refresh_report(target)
+    return metrics
+
+
+def _recipe_of_the_run(manifest: Manifest, run: Path, overrides: list[str], follow: bool) -> Recipe:
+    stored = with_code_of_the_run({**manifest.recipe, "roles": {}}, manifest, run, overrides)
+    if follow:  # The run still has its cluster and its devices.
+        stored["cluster"] = {key: stored["cluster"][key] for key in ("debug", "timeout_s")}
+    return StoredRecipe.load(stored, overrides)
+
+
+def _with_reference(prepared: "Preflight", manifest: Manifest) -> "Preflight":
+    """Add DPO's reference: the initial model, even if the command samples with another seed."""
+    if prepared.recipe.algorithm.name != "dpo":
+        return prepared
+    initial = prepared.sources["policy"]
+    if initial.random_seed is not None:
+        initial = replace(initial, random_seed=manifest.recipe["run"]["seed"])
+    return replace(prepared, sources=prepared.sources | {"reference": initial})
+
+
+def _hashes(prepared: "Preflight") -> dict[str, str]:
+    """Hash each set's prompts, with the settings and the code that decide its figures."""
+    about = _about(prepared)
+    return {
+        name: hashlib.sha256(
+            json.dumps(
+                [about, [(x.messages, x.answer, x.columns) for x in prompts]],
+                skipkeys=True,
+                default=str,
+            ).encode()
+        ).hexdigest()[:16]
+        for name, prompts in prepared.prompts.eval.items()
+    }
+
+
+def _notes(settings: dict[str, str], manifest: Manifest) -> dict[str, str]:
+    notes = {f"eval/{name}/{SETTINGS}": digest for name, digest in settings.items()}
+    return notes | {f"eval/{name}/{WEIGHTS}": f"{checksum_of(manifest):08x}" for name in settings}
+
+
+def _exported(
+    stored: StoredStep, folder: Path, given: Recipe, prepared: "Preflight"
+) -> "ModelSource | None":
+    """Write a step's weights into `folder`, unless the run prunes its checkpoint first."""
+    from hybridrl.driver.export import export_checkpoint
+
+    checkpoint, manifest, is_named = stored
+    changes = {"model": given.model, "data.chat_template": given.data.chat_template}
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        if checkpoint and not is_named:
+            verified(checkpoint)
+        export_checkpoint(checkpoint, manifest, folder, False, changes, prepared.plan.choices.dtype)
+    except Exception as error:  # Files that vanish raise many unrelated kinds.
+        is_pruned = checkpoint and not (checkpoint / MANIFEST).exists()
+        if not (is_pruned or (isinstance(error, DamagedCheckpoint) and not is_named)):
+            raise
+        cause = "The run has pruned its checkpoint. Raise checkpoint.keep." if is_pruned else error
+        said = f"Step {manifest.step} is not evaluated. {cause}"
+        if is_named:
+            raise RunError(said) from None
+        log.warning(said)
+        return None
+    return replace(prepared.sources["policy"], folder=str(folder), adapter=None, random_seed=None)
 
 
 def _is_a_run(target: str, path: Path) -> bool:
@@ -136,70 +232,3 @@ def _for_evaluation(recipe: Recipe) -> Recipe:
     cluster = recipe.cluster.model_copy(update={"role_nodes": pins})
     values |= {"cluster": cluster, "run": {"seed": recipe.run.seed}}
     return loading.validate(Recipe, values)
-
-
-def _evaluate(
-    prepared: "Preflight", step: int, output: Path, root: Path, about: dict[str, Any]
-) -> dict[str, Any]:
-    from hybridrl.driver.build import Builder
-    from hybridrl.driver.named_code import algorithm_of
-    from hybridrl.driver.nodes import pool_for
-    from hybridrl.driver.recorder import evaluate
-
-    files = OwnFiles(root)
-    written = [responses_file(output, name) for name in prepared.prompts.eval]
-    for path in (*written, output / run_files.SUMMARY) if root == output else ():
-        if path.exists() and not files.owns(path.name):
-            raise InputError(f"--output: {path} would be overwritten. Name another folder.")
-    choices, cluster = prepared.plan.choices, prepared.recipe.cluster
-    if prepared.recipe.is_supervised:  # No step will need the reference of a training row.
-        prepared = replace(prepared, prompts=replace(prepared.prompts, train=None))
-    if cluster.debug:
-        divert_vllm_log(output / run_files.LOGS)
-    with pool_for(prepared, choices, output / run_files.LOGS) as pool:
-        display = Display(live=not cluster.debug)
-        with display.loading(pool.weights_read):
-            builder = Builder(prepared, choices, pool)
-            source = builder.batch_source(display, Stopwatch())
-            sender = builder.frozen_policy(prepared.sources["policy"])
-            roles = builder.roles(algorithm_of(prepared.recipe))
-        source.connect(sender, roles)
-        metrics = evaluate(source, sender, step, output, root, about)
-        return metrics | ({"responses": str(output)} if prepared.recipe.generates else {})
-
-
-def _with_code_of_the_run(
-    stored: dict[str, Any], manifest: Manifest, run: Path, overrides: list[str]
-) -> dict[str, Any]:
-    """Name the run's own copy of each file that has been edited or deleted since."""
-    step_name = run_files.step_name(manifest.step)
-
-    def as_trained(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {k: v if k == "args" else as_trained(v) for k, v in value.items()}
-        if isinstance(value, list):
-            return list(map(as_trained, value))
-        where, _, name = str(value).rpartition(":")
-        file = Path(where)
-        wanted = manifest.code.get(f"{file.name}:{name}") if where.endswith(".py") else None
-        if not wanted or (file.is_file() and not _edited(UserCode([value]), manifest)):
-            return value
-        versions = [x for x in sorted(run.glob(f"{run_files.CODE}/*")) if x.name <= step_name]
-        copies = (each for folder in reversed(versions) for each in folder.rglob(file.name))
-        if not (copy := next((each for each in copies if hash_of(each) == wanted), None)):
-            return value
-        log.info(
-            f"{file} is no longer what step {manifest.step} was trained with, so the run's copy is "
-            f"used: {copy}. To use the file as it is now, name {value} in this command."
-        )
-        return f"{copy}:{name}"
-
-    named = {override.partition("=")[0] for override in overrides}
-    replaced = {"reward"} & named | ({"environment"} if named & _OF_THE_ENVIRONMENT else set())
-    sections = {"reward", "environment", "data"} - replaced
-    return stored | {name: as_trained(stored[name]) for name in sections if name in stored}
-
-
-def _edited(code: UserCode, manifest: Manifest) -> list[str]:
-    now = replace(manifest, code=code.hashes, definitions=code.definitions)
-    return [name for name, _, _ in changes_in_code(manifest, now)]

@@ -155,10 +155,12 @@ def evaluate(
     folder: Path,
     root: Path,
     about: Mapping[str, Any],
+    notes: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """Write each set's responses and the summary into `folder`, and return the metrics.
 
-    `root` is the folder whose mark lists these files. `about` names the model in the summary.
+    `root` is the folder whose mark lists these files. `about` names the model in the summary,
+    and `notes` go beside the figures there.
     """
     files, heading = OwnFiles(root), {"step": step, **about}
 
@@ -177,5 +179,5 @@ def evaluate(
             write(responses_file(folder, name), log_of(policy, batch).result())
         metrics |= {f"eval/{name}/{key}": value for key, value in found.items()}
         kept = {key: value for key, value in kept.items() if not key.startswith(f"eval/{name}/")}
-    write(folder / run_files.SUMMARY, [json_line({**heading, **kept, **metrics})])
+    write(folder / run_files.SUMMARY, [json_line({**heading, **kept, **metrics, **(notes or {})})])
     return metrics

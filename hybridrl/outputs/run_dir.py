@@ -29,6 +29,7 @@ from hybridrl.tasks.data.sources import as_files, json_lines
 
 log = logging.getLogger(__name__)
 
+LOCK = ".lock"
 LOCK_EXPIRES_S = 60.0
 
 Log = Iterable[str] | Iterable[bytes]
@@ -41,7 +42,7 @@ def locked(run_dir: Path) -> Iterator[None]:
     On one host the kernel's lock decides, and ends with its process. Not every shared disk carries
     that to other hosts, so the holder also touches the file, and a stale file expires.
     """
-    path, host, is_new = run_dir / ".lock", socket.gethostname(), not run_dir.exists()
+    path, host, is_new = run_dir / LOCK, socket.gethostname(), not run_dir.exists()
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
         file = path.open("a+b", buffering=0)

@@ -36,9 +36,10 @@ def trains(words):
 
 
 def evaluates(words):
-    found = json.loads(output_of(*words, *SMALL))
-    assert [value for key, value in found.items() if key.endswith("/prompts")] == [3]
-    assert list(Path(found["responses"]).glob("*.jsonl"))
+    assert (lines := output_of(*words, *SMALL).splitlines())
+    for found in map(json.loads, lines):
+        assert [value for key, value in found.items() if key.endswith("/prompts")] == [3]
+        assert list(Path(found["responses"]).glob("*.jsonl"))
 
 
 def exports(words):

@@ -153,15 +153,27 @@ def _refused(key: str, url: str, action: str) -> Iterator[None]:
         raise InputError(f"{key}: cannot {action} {url}: {error}. {fix}.") from None
 
 
-def find_checkpoint(target: str, step: str | None = None) -> tuple[StoragePath, Manifest]:
-    """Find a checkpoint in a run's folder, URL or own folder. `step` is a number or `best`."""
+def store_of(target: str) -> CheckpointStore:
+    """Return the store of a run that is named by its folder or its URL."""
+    place = _place_of(target)
+    return CheckpointStore(Path(), place) if "://" in place else CheckpointStore(place)
+
+
+def _place_of(target: str) -> str:
+    """Check a URL. For a folder whose run keeps its checkpoints at a URL, return that."""
     if "://" in target:
         try:
             _check_client(checked_url(target))
         except ValueError as error:
             raise InputError(f"Not a usable URL: {error}.") from None
     elif not CheckpointStore(target).steps():
-        target = url_of_run(Path(target)) or target
+        return url_of_run(Path(target)) or target
+    return target
+
+
+def find_checkpoint(target: str, step: str | None = None) -> tuple[StoragePath, Manifest]:
+    """Find a checkpoint in a run's folder, URL or own folder. `step` is a number or `best`."""
+    target = _place_of(target)
     try:
         return _find_checkpoint(StoragePath(target), step)
     except StorageError as error:

@@ -61,7 +61,7 @@ def exported_files(own: OwnFiles, folder: str, checkpoint: Manifest) -> list[str
     """Name the files in `folder` if they are a complete export of `checkpoint`, else none."""
     origin = own.entry(f"{folder}/") or {}
     same = origin.get("step") == checkpoint.step
-    if not (same and origin.get("weights") in (None, _checksum_of(checkpoint))):
+    if not (same and origin.get("weights") in (None, checksum_of(checkpoint))):
         return []
     complete = set(origin["files"]) <= set((own.root / folder).names())
     return list(origin["files"]) if complete else []
@@ -79,7 +79,7 @@ def replace_export(
         own.remove(name)
     for file in _configs_last(files):
         put(f"{folder}/{file.name}", file)
-    origin = {"step": checkpoint.step, "weights": _checksum_of(checkpoint)}
+    origin = {"step": checkpoint.step, "weights": checksum_of(checkpoint)}
     own.note({f"{folder}/": {**origin, "files": sorted(file.name for file in files)}})
 
 
@@ -112,7 +112,7 @@ def _configs_last(files: list[StoragePath]) -> list[StoragePath]:
     return sorted(files, key=lambda file: file.name in _CONFIGS)
 
 
-def _checksum_of(checkpoint: Manifest) -> int:
+def checksum_of(checkpoint: Manifest) -> int:
     return zlib.crc32(json.dumps(checkpoint.files, sort_keys=True).encode())
 
 

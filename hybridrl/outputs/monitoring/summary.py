@@ -44,13 +44,14 @@ def responses_file(folder: Path, name: str) -> Path:
 
 
 def changes_since_start(
-    run: Path, name: str, step: int, measure: str = "accuracy"
+    run: Path, name: str, step: int, measure: str = "accuracy", evals: str = run_files.EVALS
 ) -> dict[str, PairedChange]:
     """Compare each of `_Shares`'s shares at step 0 and at `step`, prompt by prompt.
 
-    Learning the format moves `answered`. It does not move `accuracy_if_answered`.
+    Learning the format moves `answered`. It does not move `accuracy_if_answered`. `evals` is the
+    run's folder that has the responses.
     """
-    files = [responses_file(run_files.evaluation(run, each), name) for each in (0, step)]
+    files = [responses_file(run / evals / run_files.step_name(each), name) for each in (0, step)]
     if not all(file.exists() for file in files):
         return {}
     before, after = (_outcomes(file, file.stat().st_mtime_ns) for file in files)

@@ -26,6 +26,7 @@ from hybridrl.outputs.monitoring.logged_rows import whole_episodes
 from hybridrl.outputs.monitoring.statistics import fmean
 from hybridrl.outputs.monitoring.summary import changes_since_start
 from hybridrl.outputs.ownership import OwnFiles
+from hybridrl.outputs.report.later_evaluations import add_later_evaluations
 from hybridrl.outputs.report.thumbnails import thumbnails_of
 from hybridrl.outputs.storage import StorageError, StoragePath
 
@@ -142,6 +143,8 @@ class LiveReport:
 def contents_of(folder: Path) -> dict[str, Any]:
     """Collect the page's data on one run. Its size is bounded, however long the run is."""
     history = History.read(folder)
+    diagnosed = [asdict(each) for each in findings(history)]
+    later = add_later_evaluations(history, folder)
     files = [
         path for path in (folder / run_files.ROLLOUTS).glob("*.jsonl") if path.stem.isdecimal()
     ]
@@ -158,10 +161,12 @@ def contents_of(folder: Path) -> dict[str, Any]:
         "reward": history.reward_name,
         "supervised": history.is_supervised,
         "held_out": history.held_out_sets,
-        "findings": [asdict(each) for each in findings(history)],
+        "findings": diagnosed,
         "measures": {name: history.measure_of(name) for name in history.eval_sets},
         "graded": history.count("reward/score") > history.count("reward/correct"),
-        "evaluations": {name: _changes(folder, history, name) for name in history.eval_sets},
+        "evaluations": {
+            name: _changes(folder, history, name, later.get(name)) for name in history.eval_sets
+        },
         "rollouts": {int(path.stem): _groups_of(path) for path in _spread(files, _STEPS)},
     }
     columns = {
@@ -181,10 +186,14 @@ def _plain(value: Any) -> Any:
     return printable(str(value))
 
 
-def _changes(folder: Path, history: History, name: str) -> dict[int, Any]:
+def _changes(folder: Path, history: History, name: str, later: str | None) -> dict[int, Any]:
+    """Pair some steps with step 0. `later` is the set's own name if `hybridrl eval` made them."""
     measure = history.measure_of(name)
     steps = _spread([x for x in history.steps(f"eval/{name}/{measure}") if x], _PAIRED_EVALUATIONS)
-    found = {step: changes_since_start(folder, name, step, measure) for step in steps}
+    if later and 0 not in history.steps(f"eval/{name}/{measure}"):
+        return {}
+    evals = run_files.MANUAL_EVALS if later else run_files.EVALS
+    found = {x: changes_since_start(folder, later or name, x, measure, evals) for x in steps}
     return {
         s: {k: v._asdict() for k, v in changes.items()} for s, changes in found.items() if changes
     }
