@@ -53,8 +53,8 @@ def fork_servers(
 ) -> Iterator[None]:
     """Run a server for each stage, for the workers of so many CPU devices. Do not wait for them.
 
-    `stages` maps the name of the processes that a server forks to the `module:function` that
-    imports their libraries. Names with the same function share a server. The first server also
+    `stages` maps the name of the processes that a server forks to the module, or `module:function`,
+    that imports their libraries. Names with the same one share a server. The first server also
     forks the processes of a stage that has failed. `node` has the variables of Ray's node.
     """
     folder, variables = node["RAY_TMPDIR"], _variables_for(devices)
@@ -140,7 +140,8 @@ def main(stages: str) -> None:
 def _import_stage(waiting: dict[str, socket.socket]) -> socket.socket:
     """Import the first stage, and fork a server for the rest. Return this server's listener."""
     (function, listener), *rest = waiting.items()
-    pkgutil.resolve_name(function)()
+    if callable(found := pkgutil.resolve_name(function)):  # A module's import is all there is.
+        found()
     gc.freeze()  # A collection would write to every object, and so copy every page.
     if not _is_single_threaded():
         sys.exit(f"{function} has left a thread running, which a fork would lack.")

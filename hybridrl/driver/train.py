@@ -34,6 +34,7 @@ from hybridrl.driver.identity import default_run_dir, first_manifest, may_be_und
 from hybridrl.driver.loop import loop as built_in_loop
 from hybridrl.driver.user_code import UserCode, scoring_code, training_code
 from hybridrl.outputs.checkpoints.access import check_unused, check_url
+from hybridrl.outputs.checkpoints.following import heartbeat_at_url
 from hybridrl.outputs.checkpoints.publishing import Mirror, exported_files
 from hybridrl.outputs.checkpoints.store import CheckpointStore, Manifest, read_manifest
 from hybridrl.outputs.hub import check_writable, push
@@ -44,6 +45,7 @@ from hybridrl.outputs.ownership import OwnFiles, remove_unfinished
 from hybridrl.outputs.run_dir import Record, locked, placed_in
 from hybridrl.tasks.data import check_files
 from hybridrl.tasks.data.templates import read_chat_template
+from hybridrl.workers.libraries import preloading_module
 
 if TYPE_CHECKING:
     from hybridrl.driver.planning import Hardware, Plan
@@ -173,8 +175,9 @@ def _train_to_the_end(
         log.info(prepared.plan.summary())
         log.info(f"The run's folder is {folder}.")
         prepared = replace(prepared, record=record)
-        recovery.train_with_restarts(prepared, store, first, saved, loop, stop)
-        mirror.upload_logs()
+        with heartbeat_at_url(store):
+            recovery.train_with_restarts(prepared, store, first, saved, loop, stop)
+            mirror.upload_logs()
     if not (steps := store.steps()):
         return
     last = read_manifest(store.path(steps[-1]))
@@ -287,10 +290,10 @@ def _import_libraries() -> None:
 
 
 def _libraries_of(recipe: Recipe) -> dict[str, str]:
-    """Name the function that imports the libraries of each kind of process."""
+    """Name the function or the module that imports the libraries of each kind of process."""
     trainer = generator = "hybridrl.workers.libraries:import_for_models"
-    if recipe.rollout.engine != "transformers" and not recipe.rollout.replay:
-        generator = "hybridrl.workers.libraries:import_vllm_for_cpu"
+    if not recipe.rollout.replay:
+        generator = preloading_module(recipe.rollout.likely_engine) or generator
     return {"trainer": trainer, **({"generator": generator} if recipe.generates else {})}
 
 

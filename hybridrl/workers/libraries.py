@@ -1,7 +1,9 @@
 """Importing what the workers need before they exist. This module itself loads without PyTorch."""
 
 import importlib
-import os
+from pathlib import Path
+
+from hybridrl import backends
 
 _FOR_MODELS = (
     "hybridrl.workers.policy",
@@ -12,11 +14,6 @@ _FOR_MODELS = (
     "transformers.modeling_layers",
     "transformers.masking_utils",
 )
-_FOR_VLLM_ON_CPU = (
-    "vllm.v1.engine.llm_engine",
-    "vllm.v1.worker.cpu_worker",
-    "vllm.model_executor.layers.quantization.online.base",
-)
 
 
 def import_for_models() -> None:
@@ -25,9 +22,7 @@ def import_for_models() -> None:
         importlib.import_module(name)
 
 
-def import_vllm_for_cpu() -> None:
-    from hybridrl.backends.vllm.arguments import environment
-
-    os.environ.update(environment("cpu"))
-    for name in _FOR_VLLM_ON_CPU:
-        importlib.import_module(name)
+def preloading_module(engine: str) -> str | None:
+    """Name the module whose import loads an engine's library, if the engine's folder has one."""
+    has_one = Path(backends.__file__).with_name(engine).joinpath("preloading.py").exists()
+    return f"{backends.__name__}.{engine}.preloading" if has_one else None

@@ -15,7 +15,7 @@ SCRIPT = """
 import json, sys
 from hybridrl.workers import libraries
 libraries.import_for_models()
-libraries.import_vllm_for_cpu()
+import hybridrl.backends.vllm.preloading
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.vllm.engine import update_shapes
 sources = map(ModelSource, sys.argv[1:])
