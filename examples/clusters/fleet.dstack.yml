@@ -1,4 +1,4 @@
-# The instances for task.dstack.yml, on one fast network. None runs while there is no task.
+# The instances for either task here, on one fast network. None runs while there is no task.
 type: fleet
 name: hybridrl
 nodes: 0..2

@@ -61,7 +61,9 @@ def recipe_in(command):
 
 def test_each_job_asks_for_its_recipes_devices_and_keeps_checkpoints_off_the_node():
     (task,), (sky,) = documents("task.dstack.yml"), documents("skypilot.yaml")
+    (dedicated,) = documents("dedicated.dstack.yml")
     for command, nodes, gpus in (
+        (dedicated["commands"][-1], dedicated["nodes"], dedicated["resources"]["gpu"]),
         (task["commands"][0], task["nodes"], task["resources"]["gpu"]),
         (sky["run"], sky["num_nodes"], sky["resources"]["accelerators"]),
     ):
@@ -77,6 +79,17 @@ def test_each_job_asks_for_its_recipes_devices_and_keeps_checkpoints_off_the_nod
     assert recipe.cluster.devices == workers["replicas"] * int(limits["nvidia.com/gpu"])
     assert recipe.run.dir.startswith(container["volumeMounts"][0]["mountPath"])
     assert "HF_TOKEN" in [each["name"] for each in container["env"]]
+
+
+def test_the_task_without_an_own_image_installs_what_its_recipe_needs():
+    (task,), dockerfile = documents("dedicated.dstack.yml"), ROOT / "docker/cuda.Dockerfile"
+    clone, _, mounted = task["repos"][0].partition(":")
+    assert ((FILES / clone).resolve(), mounted) == (ROOT.resolve(), task["working_dir"])
+    packages = task["commands"][1].partition("--no-install-recommends")[2].split()
+    assert {task["image"], *packages} <= set(dockerfile.read_text().split())
+    recipe, variables = recipe_in(task["commands"][-1]), set(task["env"])
+    assert recipe.rollout.devices == 8 and recipe.tracking.trackers == ("wandb",)
+    assert {"HF_TOKEN", "WANDB_API_KEY", "HYBRIDRL_EXTRAS=s3,wandb"} <= variables
 
 
 @pytest.mark.parametrize(("status", "requeued"), [(0, False), (2, False), (143, True)])
