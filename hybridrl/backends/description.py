@@ -3,11 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import metadata
 from typing import Any, ClassVar
 
 from hybridrl.backends.engine import Engine, EngineSettings
 from hybridrl.backends.hf.shape import Shape
 from hybridrl.core.units import FLOAT32, ceil_div
+
+VOCABULARY_MULTIPLE = 64
+"""An engine with tensor parallelism pads the embedding to a multiple of this many rows."""
+
+
+def installed_version(package: str, folder: str | None = None) -> str | None:
+    """Return a package's release in this environment, or in `folder` if one is given."""
+    where = {"path": [folder]} if folder else {}
+    return next((x.version for x in metadata.distributions(name=package, **where)), None)
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,8 @@ class EngineDescription(ABC):
 
     name: ClassVar[str]
     """Its value of `rollout.engine`."""
+    package: ClassVar[str | None] = None
+    """The library that it needs beside hybridrl's own requirements."""
     args_key: ClassVar[str | None] = None
     """The key under `rollout` whose `args` are passed on to the library."""
     reserved_args: ClassVar[Mapping[str, str]] = {}
@@ -35,6 +47,16 @@ class EngineDescription(ABC):
     @staticmethod
     @abstractmethod
     def start(settings: EngineSettings) -> Engine: ...
+
+    @staticmethod
+    def version() -> str | None:
+        """Return the release of its `package`, if that is installed."""
+        return None
+
+    @staticmethod
+    def is_automatic() -> bool:
+        """Tell whether `rollout.engine=auto` may take it in this environment."""
+        return True
 
     @staticmethod
     def check_gpu_machine() -> str | None:

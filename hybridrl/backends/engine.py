@@ -16,7 +16,8 @@ from typing import Any, Literal, Protocol, TypeVar
 import numpy as np
 import torch
 
-from hybridrl.backends.hf.meta_model import ModelSource
+from hybridrl.backends.hf.experts import mixtures_of
+from hybridrl.backends.hf.meta_model import ModelSource, build_meta_model
 from hybridrl.backends.weight_sync.protocol import WeightStream
 from hybridrl.core.errors import InputError, RunError
 from hybridrl.core.images import ImageSpan
@@ -328,6 +329,12 @@ def _resolve(results: Sequence[tuple[asyncio.Future[Completion], Completion | Ex
     if results:
         with contextlib.suppress(RuntimeError):  # The loop is closed, so nobody waits.
             results[0][0].get_loop().call_soon_threadsafe(resolve)
+
+
+def routed_layers(source: ModelSource) -> list[int]:
+    """List the numbers of the layers that have a router."""
+    with torch.device("meta"):
+        return list(mixtures_of(build_meta_model(source, torch.float32)))
 
 
 class StopStrings:

@@ -10,11 +10,16 @@ import torch
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from hybridrl.backends.sglang.support import side_folder
 from hybridrl.core.devices import check_driver
 from hybridrl.core.errors import RunError
+from tests.backends.engines.kinds import needs_sglang
 from tests.runs import PROJECT, ROOT, needs_vllm
 
-PINS = dict(re.findall(r"(\S+)==(\S+)", (ROOT / "docker/constraints.txt").read_text()))
+PINS, SGLANGS_PINS = (
+    dict(re.findall(r"(\S+)==(\S+)", (ROOT / f"docker/{name}.txt").read_text()))
+    for name in ("constraints", "constraints-sglang")
+)
 
 
 @pytest.mark.parametrize(
@@ -30,13 +35,14 @@ def test_the_linter_finds_nothing(linter, pattern):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_an_images_extras_exist_and_allow_the_pinned_releases(device):
+@pytest.mark.parametrize(("device", "engine"), [("cpu", ""), ("cuda", "vllm"), ("cuda", "sglang")])
+def test_an_images_extras_exist_and_allow_the_pinned_releases(device, engine):
+    pins = SGLANGS_PINS if engine == "sglang" else PINS
     text = (ROOT / f"docker/{device}.Dockerfile").read_text()
-    extras = re.search(r"HYBRIDRL_EXTRAS=(\S+)", text)[1].split(",")
+    extras = re.search(r"HYBRIDRL_EXTRAS=(\S+)", text)[1].replace("$ENGINE", engine).split(",")
     optional = [each for extra in extras for each in PROJECT["optional-dependencies"][extra]]
     for wanted in map(Requirement, [*PROJECT["dependencies"], *optional]):
-        assert wanted.name not in PINS or PINS[wanted.name] in wanted.specifier, wanted
+        assert wanted.name not in pins or pins[wanted.name] in wanted.specifier, wanted
 
 
 def test_this_environment_has_the_images_releases():
@@ -49,9 +55,21 @@ def test_the_pinned_pytorch_is_the_one_that_vllm_is_made_for():
     assert f"torch=={PINS['torch']}" in metadata.requires("vllm")
 
 
-def test_no_pytorch_after_the_tested_series_is_allowed():
+@needs_sglang
+def test_sglangs_pins_are_the_usual_ones_except_where_it_needs_others():
+    (installed,) = metadata.distributions(name="sglang", path=[str(side_folder())])
+    assert f"sglang=={installed.version}" in PROJECT["optional-dependencies"]["sglang"]
+    needs = {x.name: x.specifier for x in map(Requirement, installed.requires) if not x.marker}
+    assert PINS.keys() == SGLANGS_PINS.keys()
+    assert all(pin in needs[name] for name, pin in SGLANGS_PINS.items() if name in needs)
+    ruled_out = {name for name, pin in PINS.items() if name in needs and pin not in needs[name]}
+    differing = {name for name in PINS if PINS[name] != SGLANGS_PINS[name]}
+    assert differing == ruled_out | {"huggingface-hub"}  # One of its requirements limits that.
+
+
+def test_no_pytorch_after_the_engines_series_is_allowed():
     (wanted,) = [x for x in map(Requirement, PROJECT["dependencies"]) if x.name == "torch"]
-    tested = Version(PINS["torch"])
+    tested = max(Version(each["torch"]) for each in (PINS, SGLANGS_PINS))
     assert f"{tested.major}.{tested.minor + 1}.0" not in wanted.specifier
 
 

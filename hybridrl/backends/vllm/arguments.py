@@ -1,22 +1,18 @@
 """The environment variables and arguments with which vLLM starts."""
 
-import contextlib
 import functools
 import os
 import shutil
-import sys
-import sysconfig
-import tempfile
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
+from hybridrl.backends.compiling import cache_folder, search_path
 from hybridrl.backends.engine import EngineSettings
 from hybridrl.backends.hf.meta_model import ModelSource, build_meta_model
 from hybridrl.backends.hf.served import served_of
 from hybridrl.backends.vllm.support import caches_prefixes_on_cpu
-from hybridrl.core.errors import RunError
 
 BATCHED_TOKENS = 2048
 """The tokens in a forward pass, unless the plan has found memory for more."""
@@ -53,7 +49,7 @@ def environment(device_type: str) -> dict[str, str]:
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",
     }
-    cache = os.environ.get("XDG_CACHE_HOME") or _cache_folder()
+    cache = cache_folder()
     for name, folder in _CACHES.items() if cache else ():  # By default they are in the user's home.
         variables[name] = os.environ.get(name, f"{cache}/{folder}")
     if device_type == "cpu":
@@ -63,53 +59,21 @@ def environment(device_type: str) -> dict[str, str]:
             "VLLM_CPU_SGL_KERNEL": "0",  # It repacks weights out of an update's reach.
         }
     else:
-        variables["PATH"] = _search_path()
+        variables["PATH"] = search_path()
         # vLLM would choose this all-reduce even where it cannot run. Its own is in its wheel.
         name = "VLLM_ALLREDUCE_USE_FLASHINFER"
         variables[name] = os.environ.get(name, "1" if flashinfer_can_run() else "0")
     return variables
 
 
-def _cache_folder() -> str | None:
-    """Find a writable folder for compiled kernels. None stands for the libraries' defaults."""
-    if sys.prefix != sys.base_prefix and os.access(sys.prefix, os.W_OK):
-        return f"{sys.prefix}/.cache"
-    if os.access(os.path.expanduser("~"), os.W_OK):
-        return None
-    # A read-only container. What is cached is run, so another user's folder will not do.
-    folder = f"{tempfile.gettempdir()}/hybridrl-cache-{os.getuid()}"
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(folder, 0o700)
-    found = os.lstat(folder)
-    private = found.st_uid == os.getuid() and not found.st_mode & 0o022
-    return folder if private else tempfile.mkdtemp(prefix="hybridrl-cache-")
-
-
 def flashinfer_can_run() -> bool:
     """Tell whether FlashInfer's kernels are installed, or it has the tools to compile them."""
     if find_spec("flashinfer_jit_cache") and find_spec("flashinfer_cubin"):
         return True
-    path = _search_path()
+    path = search_path()
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc", path=path) or _USUAL_NVCC
     return all(shutil.which(tool, path=path) for tool in (nvcc, "ninja"))
-
-
-def _search_path() -> str:
-    """Add the folder where pip puts ninja to PATH, since a venv need not have been activated."""
-    folders, own = os.get_exec_path(), os.path.dirname(sys.executable)
-    return os.pathsep.join(folders if own in folders else [*folders, own])
-
-
-def check_compiler() -> None:
-    """Raise unless Triton can compile C against Python's headers, as vLLM needs on a GPU."""
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    headers = os.path.exists(f"{sysconfig.get_path('include', 'posix_prefix')}/Python.h")
-    if not (compiler and headers):
-        raise RunError(
-            f"vLLM on a GPU needs {'Python.h' if compiler else 'a C compiler'}. On Debian or "
-            "Ubuntu, install gcc and python3-dev. Or set rollout.engine=transformers."
-        )
 
 
 def engine_arguments(settings: EngineSettings) -> dict[str, Any]:

@@ -4,13 +4,13 @@ import functools
 from importlib.util import find_spec
 from pathlib import Path
 
-from hybridrl.backends.description import EngineDescription
+from hybridrl.backends.compiling import check_compiler
+from hybridrl.backends.description import VOCABULARY_MULTIPLE, EngineDescription, installed_version
 from hybridrl.backends.engine import Engine, EngineSettings, ThreadedEngine
 from hybridrl.backends.vllm.arguments import (
     BATCHED_TOKENS,
     CPU_BLOCK_TOKENS,
     GRAPHED_SEQUENCES,
-    check_compiler,
     flashinfer_can_run,
 )
 from hybridrl.backends.vllm.cache import BlockPool
@@ -18,8 +18,6 @@ from hybridrl.backends.vllm.engine import VllmEngine
 from hybridrl.backends.vllm.support import Support, caches_prefixes_on_cpu
 from hybridrl.core.units import FLOAT32, GIB, ceil_div
 
-VOCABULARY_MULTIPLE = 64
-"""vLLM pads the embedding to a multiple of this many rows."""
 _COPIES_OF_LOGITS = 6
 _CUDA_GRAPH_BYTES = GIB
 """For batches of up to `GRAPHED_SEQUENCES`. It has not been measured."""
@@ -65,6 +63,7 @@ class VllmDescription(EngineDescription):
     name = "vllm"
     args_key = "vllm_args"
     reserved_args = _RESERVED_ARGS
+    package = "vllm"
     has_tensor_parallel = has_paged_cache = True
 
     @staticmethod
@@ -72,10 +71,14 @@ class VllmDescription(EngineDescription):
         return ThreadedEngine(VllmEngine, settings)
 
     @staticmethod
+    def version() -> str | None:
+        return installed_version("vllm")
+
+    @staticmethod
     def check_gpu_machine() -> str | None:
         if not vllm_folder():
             return None
-        check_compiler()
+        check_compiler("vLLM")
         return (
             None if flashinfer_can_run() else "no nvcc, so vLLM does without FlashInfer's kernels"
         )

@@ -10,14 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-import torch
 
-from hybridrl.backends.engine import Completion, EngineSettings, Request, StopStrings
-from hybridrl.backends.hf.experts import mixtures_of
-from hybridrl.backends.hf.meta_model import ModelSource, build_meta_model
-from hybridrl.backends.hf.names import stored_tensors, to_checkpoint
-from hybridrl.backends.vllm.arguments import check_compiler, engine_arguments, environment
+from hybridrl.backends.compiling import check_compiler
+from hybridrl.backends.engine import Completion, EngineSettings, Request, StopStrings, routed_layers
+from hybridrl.backends.vllm.arguments import engine_arguments, environment
 from hybridrl.backends.vllm.images import ImagePrompts
+from hybridrl.backends.weight_sync.expected import update_shapes
 from hybridrl.backends.weight_sync.protocol import WeightStream
 from hybridrl.core.errors import (
     InputError,
@@ -30,15 +28,6 @@ from hybridrl.core.errors import (
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-def update_shapes(source: ModelSource) -> dict[str, tuple[int, ...]]:
-    """List the tensors that a trainer sends in an update, from the model's config alone."""
-    with torch.device("meta"):
-        model = build_meta_model(dataclasses.replace(source, lora=None), torch.float32)
-        own = stored_tensors(model)
-        sent = to_checkpoint(model, lambda name, _: own[name].detach(), torch.float32)
-        return {name: tuple(tensor.shape) for name, tensor in sent}
 
 
 def _noticing_deaths(method: Callable[..., T]) -> Callable[..., T]:
@@ -56,12 +45,6 @@ def _noticing_deaths(method: Callable[..., T]) -> Callable[..., T]:
             raise
 
     return guarded
-
-
-def routed_layers(source: ModelSource) -> list[int]:
-    """List the numbers of the layers that have a router."""
-    with torch.device("meta"):
-        return list(mixtures_of(build_meta_model(source, torch.float32)))
 
 
 def _engine_args(settings: EngineSettings) -> Any:
@@ -124,7 +107,7 @@ class _CoreOutputs:
 class VllmEngine:
     def __init__(self, settings: EngineSettings) -> None:
         if settings.device.type == "cuda":
-            check_compiler()
+            check_compiler("vLLM")
         # These come first, since vLLM replaces some of transformers' config classes.
         self._shapes = update_shapes(settings.source)
         self._routed_layers = routed_layers(settings.source) if settings.record_routes else []

@@ -1,9 +1,8 @@
 """The part of hybridrl that runs inside each of vLLM's workers."""
 
 import contextlib
-import math
 import multiprocessing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,13 +15,19 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.reload import layerwise, meta, utils
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
+from hybridrl.backends.weight_sync.expected import (
+    TOWER,
+    Shapes,
+    check_room_for_biases,
+    checked,
+    some,
+)
 from hybridrl.backends.weight_sync.parcels import Slices
 from hybridrl.backends.weight_sync.protocol import WeightStream
 from hybridrl.backends.weight_sync.reads import ReadRecorder
 from hybridrl.core.errors import (
     HybridRLError,
     UnsuitedEngineError,
-    WeightUpdateError,
     is_out_of_memory,
 )
 from hybridrl.core.processes import die_with_parent
@@ -52,10 +57,9 @@ if multiprocessing.parent_process() is not None:
 # where the layerwise reload keeps a layer until all of it has come.
 _LOADED_IN_PLACE = ("gpt_oss",)
 
-_TOWER, _INSIDE = "vision_tower.", "vision_model"
+_INSIDE = "vision_model"
 
 _Tensors = Iterable[tuple[str, Tensor]]
-_Shapes = Mapping[str, tuple[int, ...]]
 
 
 class WeightReceiver:
@@ -69,7 +73,7 @@ class WeightReceiver:
     _own_slices: Slices | None = None
     """What this rank reads of each tensor. Its first update comes whole, and shows that."""
 
-    def receive_weights(self, weights: WeightStream, shapes: _Shapes) -> HybridRLError | None:
+    def receive_weights(self, weights: WeightStream, shapes: Shapes) -> HybridRLError | None:
         """Load an update. Return any error, since vLLM would turn a raised one into plain text."""
         ranks = self.vllm_config.parallel_config.world_size
         recorder = ReadRecorder() if ranks > 1 and self._own_slices is None else None
@@ -81,7 +85,7 @@ class WeightReceiver:
                 contextlib.ExitStack() as stack,
             ):
                 model = self.model_runner.get_model()
-                _check_room_for_biases(model, shapes, ranks)
+                check_room_for_biases("vLLM", model, shapes, ranks)
                 if self.device.type == "cpu":
                     from hybridrl.backends.vllm import cpu
 
@@ -101,7 +105,7 @@ class WeightReceiver:
         return None
 
 
-def reload(model: Any, model_config: Any, tensors: _Tensors, shapes: _Shapes) -> None:
+def reload(model: Any, model_config: Any, tensors: _Tensors, shapes: Shapes) -> None:
     """Write an update into the memory that CUDA graphs refer to, repacked for vLLM's kernels.
 
     Raises WeightUpdateError unless each tensor of `shapes` comes once with that shape, and vLLM
@@ -110,40 +114,13 @@ def reload(model: Any, model_config: Any, tensors: _Tensors, shapes: _Shapes) ->
     in_place = model_config.hf_config.model_type in _LOADED_IN_PLACE
     load = _load_in_place if in_place else _load_layerwise
     try:
-        unwritten = load(model, model_config, _with_towers_names(model, _checked(tensors, shapes)))
+        unwritten = load(model, model_config, _with_towers_names(model, checked(tensors, shapes)))
     except (ValueError, KeyError, AssertionError, RuntimeError) as error:
         if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
             raise
         raise UnsuitedEngineError(f"vLLM has no place for a tensor: {error!s:.300}.") from error
     if unwritten:
-        raise UnsuitedEngineError(f"The update left {_some(unwritten)} unwritten in vLLM.")
-
-
-def _check_room_for_biases(model: Any, shapes: _Shapes, ranks: int) -> None:
-    """Count the biases, since vLLM drops in silence those for which its class has no place."""
-    # It rightly leaves out the last layers of LLaVA's tower, which the model does not read.
-    own = (x for x in (*model.named_parameters(), *model.named_buffers()) if _TOWER not in x[0])
-    room = ranks * sum(tensor.numel() for name, tensor in own if "bias" in name)
-    sent = {k: math.prod(x) for k, x in shapes.items() if k.endswith(".bias") and _TOWER not in k}
-    if sum(sent.values()) > room:
-        raise UnsuitedEngineError(f"vLLM has no place for all of the biases {_some(list(sent))}.")
-
-
-def _checked(tensors: _Tensors, shapes: _Shapes) -> Iterator[tuple[str, Tensor]]:
-    """Hold the tensors to `shapes`, since vLLM cuts its part out of whatever it is given."""
-    awaited = dict(shapes)
-    for name, tensor in tensors:
-        if name not in shapes:
-            raise WeightUpdateError(f"The engine has no place for {name}.")
-        if name not in awaited:
-            raise WeightUpdateError(f"{name} was sent twice in one update.")
-        if tensor.shape != awaited.pop(name):
-            raise WeightUpdateError(
-                f"{name} has shape {list(tensor.shape)}, not {list(shapes[name])}."
-            )
-        yield name, tensor
-    if awaited:
-        raise WeightUpdateError(f"The update left out {_some(list(awaited))}.")
+        raise UnsuitedEngineError(f"The update left {some(unwritten)} unwritten in vLLM.")
 
 
 def _with_towers_names(model: Any, tensors: _Tensors) -> _Tensors:
@@ -151,7 +128,7 @@ def _with_towers_names(model: Any, tensors: _Tensors) -> _Tensors:
     if not hasattr(getattr(model, "vision_tower", None), _INSIDE):
         return tensors
     return (
-        (name if _INSIDE in name else name.replace(_TOWER, f"{_TOWER}{_INSIDE}."), tensor)
+        (name if _INSIDE in name else name.replace(TOWER, f"{TOWER}{_INSIDE}."), tensor)
         for name, tensor in tensors
     )
 
@@ -194,7 +171,3 @@ def _load_in_place(model: Any, model_config: Any, tensors: _Tensors) -> list[str
     unwritten = [name for name, parameter in parameters.items() if parameter.max().isnan()]
     process_weights_after_loading(model, model_config, next(model.parameters()).device)
     return unwritten
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from hybridrl.backends.description import EngineDescription
+from hybridrl.backends.description import VOCABULARY_MULTIPLE, EngineDescription
 from hybridrl.backends.hf.shape import Shape
-from hybridrl.backends.vllm.description import VOCABULARY_MULTIPLE
+from hybridrl.backends.selection import ENGINES
 from hybridrl.core.config.recipe import RolloutSettings
 from hybridrl.core.errors import InputError
 from hybridrl.core.units import either
@@ -19,6 +19,8 @@ def engine_for(
 ) -> tuple[EngineDescription, list[str]]:
     """Choose the first engine that the recipe allows and that can run. Say why others cannot."""
     allowed, keys = allowed_engines(rollout)
+    if len(allowed) > 1:
+        allowed = [name for name in allowed if ENGINES[name].is_automatic()]
     obstacles: list[str] = []
     for engine in map(describe, allowed):
         # What is installed here says nothing of a machine that is elsewhere.
@@ -26,7 +28,7 @@ def engine_for(
         if not obstacle:
             return engine, [f"The {engine.name} engine generates, since {o}." for o in obstacles]
         obstacles.append(obstacle)
-    raise InputError(f"{keys[0]} cannot work: {obstacles[-1]}, or leave that key out.")
+    raise InputError(f"{keys[0]} cannot work: {obstacles[0]}, or leave that key out.")
 
 
 def tensor_parallel_sizes(shape: Shape) -> list[int]:

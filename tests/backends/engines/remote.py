@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 from unittest import mock
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -13,6 +14,7 @@ from hybridrl.backends import selection
 from hybridrl.backends.engine import EngineSettings
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.weight_sync.protocol import WeightStream
+from hybridrl.core.errors import WeightUpdateError
 from tests import ranks
 from tests.backends.weight_sync.links import CPU, sent
 from tests.tiny import EOS, SECOND_EOS
@@ -24,8 +26,16 @@ def _model_of(engine):
     return engine._engine.model_executor.driver_worker.model_runner.get_model()
 
 
+def _interrupted_update(stepper):
+    with pytest.raises(WeightUpdateError, match="left out"):
+        transport = selection.transport_for(CPU)
+        sent([], lambda end: stepper.update_weights(WeightStream([end])), transport, 2**15, CPU)
+
+
 def _poison(stepper):
     """Do to the weights what a GPU's sleep does."""
+    if hasattr(stepper, "processes"):  # They are out of reach, so an update leaves them NaN.
+        return _interrupted_update(stepper)
     return [each.data.fill_(torch.nan).numel() for each in _model_of(stepper).parameters()]
 
 

@@ -1,5 +1,6 @@
 """What every engine must do, judged by plain transformers."""
 
+import functools
 from collections import Counter
 from dataclasses import replace
 
@@ -15,22 +16,36 @@ from hybridrl.core.errors import InputError, WeightUpdateError
 from hybridrl.core.sampling import SamplingParams
 from tests import reference, tiny
 from tests.backends.engines.cases import PROMPT, assert_logprobs_of, requests
+from tests.backends.engines.kinds import NEEDS
 from tests.backends.engines.remote import RemoteEngine
 from tests.runs import needs_vllm
 
 STOP_STRINGS = ("a b", "9")
-EVERY_ENGINE = [pytest.param(x, marks=[needs_vllm] * (x == "vllm")) for x in reversed(ENGINES)]
+EVERY_ENGINE = [pytest.param(x, marks=NEEDS[x]) for x in reversed(ENGINES)]
+only_vllm = pytest.mark.parametrize("name", [pytest.param("vllm", marks=needs_vllm)], indirect=True)
 FOUR_TOKENS = Request("first", PROMPT, 4, 0, SamplingParams(0))
 
 
-@pytest.fixture(scope="module")
-def folder(tiny_model):
-    return tiny_model("mistral", initializer_range=0.15)
-
-
 @pytest.fixture(scope="module", params=EVERY_ENGINE)
-def started(request, folder):
-    with RemoteEngine(request.param, folder, tokenizer_folder=folder) as engine:
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def model(name, tiny_model):
+    """A function from a seed to a folder. SGLang's Mistral has no window, and the plan says so."""
+    changes = {"sliding_window": None} if name == "sglang" else {}
+    return functools.partial(tiny_model, "mistral", initializer_range=0.15, **changes)
+
+
+@pytest.fixture(scope="module")
+def folder(model):
+    return model()
+
+
+@pytest.fixture(scope="module")
+def started(name, folder):
+    with RemoteEngine(name, folder, tokenizer_folder=folder) as engine:
         yield engine
 
 
@@ -117,16 +132,16 @@ def test_a_request_that_is_too_long_is_refused_and_the_engine_goes_on(engine):
     assert engine.progress() > before[0] and engine.busy_s() > before[1]
 
 
-def test_an_update_replaces_the_weights_and_all_that_was_cached(engine, tiny_model):
+def test_an_update_replaces_the_weights_and_all_that_was_cached(engine, model):
     engine.generate(requests(2))
-    other = tiny_model("mistral", initializer_range=0.15, seed=1)
+    other = model(seed=1)
     engine.load(other, version=7)
     assert_logprobs_of(other, completions := engine.generate(requests(2)))
     assert {each.version for each in completions} == {7}
 
 
 @pytest.mark.skipif(not cpu_kernels.CAN_RUN, reason="needs AVX2")
-@pytest.mark.parametrize("started", [pytest.param("vllm", marks=needs_vllm)], indirect=True)
+@only_vllm
 def test_vllm_decodes_with_our_own_kernels(engine, folder):
     before = engine.calls_of_vllms_attention()
     assert_logprobs_of(folder, engine.generate(requests(10)))
@@ -134,7 +149,7 @@ def test_vllm_decodes_with_our_own_kernels(engine, folder):
     assert bool(engine.packed_addresses()) == (torch.backends.cpu.get_cpu_capability() != "AVX2")
 
 
-@pytest.mark.parametrize("started", [pytest.param("vllm", marks=needs_vllm)], indirect=True)
+@only_vllm
 def test_vllm_forgets_a_request_however_it_ends(engine):
     stopped = [replace(each, stop_strings=STOP_STRINGS) for each in requests(8, 40)]
     assert "stop" in {each.finish_reason for each in engine.generate([FOUR_TOKENS, *stopped])}
@@ -143,9 +158,9 @@ def test_vllm_forgets_a_request_however_it_ends(engine):
     assert engine.requests_in_vllm() == 0
 
 
-@needs_vllm
-def test_without_own_kernels_an_update_reuses_the_memory_of_packed_weights(folder, tiny_model):
-    other = tiny_model("mistral", initializer_range=0.15, seed=1)
+@only_vllm
+def test_without_own_kernels_an_update_reuses_the_memory_of_packed_weights(folder, model):
+    other = model(seed=1)
     with RemoteEngine("vllm", folder) as engine:
         engine.without_own_kernels()
         engine.load(folder)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hybridrl.backends import selection
+from hybridrl.backends import compiling, selection
 from hybridrl.backends.engine import EngineSettings
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.vllm import arguments
@@ -33,12 +33,12 @@ def test_a_driver_that_pytorch_cannot_use_is_named(monkeypatch):
 def test_what_triton_lacks_is_named_before_vllm_starts(compiler, missing, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(arguments.sysconfig, "get_path", lambda *_: str(tmp_path))
+    monkeypatch.setattr(compiling.sysconfig, "get_path", lambda *_: str(tmp_path))
     with pytest.raises(RunError, match=f"needs {missing}.*python3-dev"):
         VllmEngine(ON_A_GPU)
     monkeypatch.setenv("CC", "cc")
     (tmp_path / "Python.h").touch()
-    arguments.check_compiler()
+    compiling.check_compiler("vLLM")
 
 
 def test_caches_stay_out_of_the_home_folder_and_a_users_choice_stands(monkeypatch):
