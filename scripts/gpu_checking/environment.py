@@ -26,7 +26,17 @@ if sys.argv[1] == "gpu" and "torch" in found["releases"]:
     found["gpus"] = [torch.cuda.get_device_name(index) for index in range(count)]
 print(json.dumps(found))
 """
-_PROBED = ("pytest", "torch", "transformers", "peft", "ray", "pydantic", "vllm", "datasets")
+_PROBED = (
+    "pytest",
+    "torch",
+    "transformers",
+    "peft",
+    "ray",
+    "pydantic",
+    "vllm",
+    "sglang",
+    "datasets",
+)
 
 
 @dataclass(frozen=True)
@@ -85,7 +95,7 @@ class Environment:
                 return f"It needs {stage.gpus} GPUs, and there is {gpus}."
             return "PyTorch sees no GPU. Check nvidia-smi, or rehearse with --cpu."
         if missing := [name for name in ("pytest", *stage.packages) if name not in releases]:
-            packable = not (self.sites or {"vllm", "torch", "pytest"} & set(missing))
+            packable = not (self.sites or {"vllm", "sglang", "torch", "pytest"} & set(missing))
             other = ", or name a packed folder" if packable else ""
             return f"It needs {', '.join(missing)}. Run scripts/setup{other}."
         return None

@@ -45,6 +45,7 @@ STAGES = (
         (*_RUNS, "vllm"),
         gpus=2,
     ),
+    Stage("sglang", "tests/gpu/test_sglang.py", 465, (*_RUNS, "sglang")),
     Stage("decoding", "tests/gpu/test_decoding.py", 465, (*_RUNS, "vllm")),
     Stage("example", "tests/gpu/test_example.py", 465, (*_RUNS, "vllm", "datasets"), uses_hub=True),
 )

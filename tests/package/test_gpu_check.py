@@ -271,7 +271,7 @@ def test_the_rehearsal_passes_from_a_packed_folder(tmp_path):
     words = ["run", "--cpu", tmp_path / "pack", f"--results={tmp_path / 'out'}"]
     subprocess.run([SCRIPT, *words], check=True)
     found = stored(tmp_path / "out")
-    for each in (each for each in STAGES if "vllm" not in each.packages):
+    for each in (each for each in STAGES if not {"vllm", "sglang"} & {*each.packages}):
         environment = found[each.name]["environment"]
         assert found[each.name]["status"] == "passed"
         assert environment["packed"] and environment["releases"]["torch"].startswith("2.11")

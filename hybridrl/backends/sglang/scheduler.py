@@ -48,6 +48,7 @@ def run_scheduler(
     """Start as SGLang's launcher would start this rank, and answer calls for good."""
     try:
         server = ServerArgs(**arguments)
+        library.configure_logger(server)
         server.resolve_once()
         server.check_server_args()
     except (TypeError, ValueError, AssertionError) as error:

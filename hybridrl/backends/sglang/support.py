@@ -13,6 +13,8 @@ class Implementation(NamedTuple):
     """In `sglang.srt.models`."""
     has_windows: bool = False
     """Whether it obeys the config's sliding window. Most attend to every token regardless."""
+    has_dense_layers: bool = False
+    """Whether it can mix layers without experts among those that have them."""
 
 
 IMPLEMENTATIONS = {
@@ -21,9 +23,7 @@ IMPLEMENTATIONS = {
     "MixtralForCausalLM": Implementation("mixtral"),
     "Phi3ForCausalLM": Implementation("llama"),
     "Gemma3ForCausalLM": Implementation("gemma3_causal", has_windows=True),
-    "Glm4MoeForCausalLM": Implementation("glm4_moe"),
-    "Olmo3ForCausalLM": Implementation("olmo2", has_windows=True),
-    "Qwen2MoeForCausalLM": Implementation("qwen2_moe"),
+    "Glm4MoeForCausalLM": Implementation("glm4_moe", has_dense_layers=True),
     "Qwen2ForCausalLM": Implementation("qwen2"),
     "Qwen3ForCausalLM": Implementation("qwen3"),
     "Qwen3MoeForCausalLM": Implementation("qwen3_moe"),
@@ -53,6 +53,12 @@ def why_unsupported(shape: Shape, max_tokens: int) -> str | None:
         families = ", ".join(name.removesuffix("ForCausalLM") for name in IMPLEMENTATIONS)
         return (
             f"hybridrl runs SGLang for {families}, and not for {model.architecture}. "
+            "Use another engine"
+        )
+    is_mixed = model.experts and shape.parameters - shape.root != shape.layers * shape.block
+    if is_mixed and not known.has_dense_layers:
+        return (
+            f"SGLang's {model.architecture} has experts in every layer, and the model does not. "
             "Use another engine"
         )
     window = min((layer.window for layer in model.attention if layer.window), default=max_tokens)

@@ -12,16 +12,22 @@ from packaging.version import Version
 
 from hybridrl.core.errors import RunError
 
-_SHOWN = ("torch", "transformers", "ray", "vllm", "flash-attn")
+_SHOWN = ("torch", "transformers", "ray", "flash-attn")
 _SHARED_MEMORY_BYTES = 2**30
 _REINSTALL = (
-    "Install hybridrl[vllm] in a new environment, or in a clone delete .venv and run scripts/setup."
+    "Install hybridrl[vllm] or hybridrl[sglang] in a new environment, or in a clone delete .venv "
+    "and run scripts/setup."
 )
 
 
 def versions() -> str:
-    found = {name: version for name in _SHOWN if (version := _version_of(name))}
-    for package in ("hybridrl", "vllm"):
+    from hybridrl.backends.selection import ENGINES
+
+    engines = {
+        x.package: version for x in ENGINES.values() if x.package and (version := x.version())
+    }
+    found = {name: version for name in _SHOWN if (version := _version_of(name))} | engines
+    for package in ("hybridrl", *engines):
         for text in (metadata.requires(package) or []) if _version_of(package) else []:
             wanted = Requirement(text)
             if wanted.name not in found or (wanted.marker and not wanted.marker.evaluate()):
@@ -38,7 +44,7 @@ def versions() -> str:
             raise RunError(
                 f"flash-attn does not load ({error}). Build it again for this torch, or remove it."
             )
-    absent = "" if "vllm" in found else "; no vLLM, so the slower transformers engine is used"
+    absent = "" if engines else "; no vLLM or SGLang, so the slower transformers engine is used"
     return ", ".join(f"{name} {version}" for name, version in found.items()) + absent
 
 

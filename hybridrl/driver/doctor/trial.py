@@ -16,6 +16,7 @@ from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.errors import HybridRLError, RunError
 from hybridrl.core.resolved import ResolvedConfig
 from hybridrl.driver.planning import local_hardware
+from hybridrl.driver.planning.checks import allowed_engines
 from hybridrl.driver.run import Run
 from hybridrl.driver.train import train
 from hybridrl.outputs.monitoring.diagnoses import GAP_LIMITS
@@ -24,19 +25,25 @@ _WORDS = [f"w{index}" for index in range(64)]
 
 
 def trial(overrides: list[str]) -> str:
-    """Train a tiny model. If the engine can, do so again with a replica that spans two GPUs."""
+    """Train a tiny model, and again with each setting that asks more of this machine.
+
+    Those are a replica that spans two GPUs, and any installed engine that `auto` does not take.
+    """
     choices, has_pairs, found = _short_run(overrides)
     on_gpus = ENGINES[choices.engine].has_tensor_parallel and choices.device_type == "cuda"
-    rollout = Recipe.load(overrides).rollout
+    rollout, others = Recipe.load(overrides).rollout, []
     can_span = has_pairs and rollout.devices % 2 == 0
-    if not (on_gpus and can_span) or "tensor_parallel" in rollout.model_fields_set:
-        return found
-    setting = "rollout.tensor_parallel=2"
-    try:
-        _short_run([*overrides, setting])
-    except RunError as error:
-        raise RunError(f"One GPU a replica works, but {setting} does not: {error}") from None
-    return f"{found}; {setting} works too"
+    if on_gpus and can_span and "tensor_parallel" not in rollout.model_fields_set:
+        others.append("rollout.tensor_parallel=2")
+    for name in allowed_engines(rollout)[0]:
+        if name != choices.engine and ENGINES[name].version() and not ENGINES[name].is_automatic():
+            others.append(f"rollout.engine={name}")
+    for setting in others:
+        try:
+            _short_run([*overrides, setting])
+        except RunError as error:
+            raise RunError(f"A first run works, but {setting} does not: {error}") from None
+    return "; ".join([found, *(f"{setting} works too" for setting in others)])
 
 
 def _short_run(overrides: list[str]) -> tuple[ResolvedConfig, bool, str]:

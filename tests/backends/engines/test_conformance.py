@@ -223,6 +223,7 @@ def test_a_pause_returns_what_was_sampled_and_leaves_the_engine_ready_for_new_we
 
 def test_a_request_waits_through_a_pause(engine):
     waited, completion = engine.held_back(*requests(1))
+    engine.clear_cache()  # A prompt that is found in the cache may be rounded differently.
     assert waited and [completion] == engine.generate(requests(1))
 
 

@@ -162,11 +162,24 @@ def test_the_doctor_tries_tensor_parallel_where_vllm_has_two_gpus(
         return SimpleNamespace(device_type=device_type, engine=engine), has_pairs, "it trains"
 
     monkeypatch.setattr(trial, "_short_run", run_without_all_reduce)
+    monkeypatch.setattr(selection.ENGINES["sglang"], "version", lambda: None)
     if tried:
         with pytest.raises(RunError, match="tensor_parallel=2 does not: Could not find nvcc"):
             trial.trial(settings)
     else:
         assert trial.trial(settings) == "it trains"
+
+
+@pytest.mark.parametrize(
+    ("version", "settings", "tried"),
+    [("1", [], True), (None, [], False), ("1", ["rollout.engine=vllm"], False)],
+)
+def test_the_doctor_tries_sglang_beside_vllm(monkeypatch, version, settings, tried):
+    runs, choices = [], SimpleNamespace(device_type="cpu", engine="vllm")
+    monkeypatch.setattr(trial, "_short_run", lambda x: runs.append(x) or (choices, False, "ok"))
+    monkeypatch.setattr(selection.ENGINES["sglang"], "version", lambda: version)
+    assert trial.trial(settings) == "ok" + "; rollout.engine=sglang works too" * tried
+    assert runs == [settings] + [["rollout.engine=sglang"]] * tried
 
 
 def test_running_out_of_memory_carries_the_role_to_the_driver():

@@ -18,16 +18,23 @@ from tests.routes import own_routes, save_mixture
 from tests.runs import needs_vllm
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return [save_mixture(tmp_path_factory.mktemp("moe"), "Qwen3-MoE", seed=n) for n in (0, 1)]
-
-
 @pytest.fixture(scope="module", params=EVERY_ENGINE)
-def started(request, folders):
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folders(name, tmp_path_factory):
+    """SGLang's class has experts in every layer, and the plan says so."""
+    changes, new = {"mlp_only_layers": []} if name == "sglang" else {}, tmp_path_factory.mktemp
+    return [save_mixture(new("moe"), "Qwen3-MoE", seed=n, **changes) for n in (0, 1)]
+
+
+@pytest.fixture(scope="module")
+def started(name, folders):
     # Room for 640 tokens, so that vLLM has to preempt long responses.
     settings = {"tokenizer_folder": folders[0], "kv_cache_bytes": 640 * 1536, "stop_tokens": ()}
-    with RemoteEngine(request.param, folders[0], record_routes=True, **settings) as engine:
+    with RemoteEngine(name, folders[0], record_routes=True, **settings) as engine:
         yield engine
 
 
