@@ -37,7 +37,7 @@ class ModelWorker(Worker):
 
     uses_parallel_dims = True
     is_sampled_from = False
-    """Only the model that sampled a batch may take the experts that it records."""
+    """Only the policy takes the experts that a batch records, and follows `train.backend`."""
 
     def __init__(
         self,
@@ -68,7 +68,8 @@ class ModelWorker(Worker):
             on_progress=self.heartbeat.note_progress,
             on_weights_read=self.heartbeat.note_weights_read,
         )
-        self.trainer = selection.start_trainer(model, config, optimizer)
+        backend = choices.backend if self.is_sampled_from else selection.USUAL_TRAINER.name
+        self.trainer = selection.start_trainer(model, config, optimizer, backend)
 
     def score_tokens(self, batch: Batch, after: bool = False) -> Tensor:
         """Return [tokens]: the model's output for each sampled token, and 0 elsewhere.

@@ -1,24 +1,26 @@
 """The conformance suite of the `Trainer` protocol: every back end is held to float64.
 
-A new back end adds itself to `BACKENDS` in fsdp/cases.py. Only the protocol is used here.
+Only the protocol is used here. What a back end says that it cannot train, it must refuse.
 """
 
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from hybridrl.backends.hf.lora import Lora
+from hybridrl.backends.hf.meta_model import ModelSource
+from hybridrl.backends.selection import TRAINERS, USUAL_TRAINER
 from hybridrl.backends.trainer import OptimizerConfig
-from hybridrl.core.errors import StopRequested
+from hybridrl.core.errors import InputError, StopRequested
 from hybridrl.core.layout import ParallelDims
 from hybridrl.core.sampling import SamplingParams
 from tests import reference, tiny
 from tests.backends.fsdp.cases import (
-    BACKENDS,
     OBJECTIVE,
     TEMPERATURE,
     PlainObjective,
@@ -30,6 +32,7 @@ from tests.backends.fsdp.cases import (
     make_rows,
     make_trainer,
     make_trees,
+    packs,
     path_to,
     update,
     weighted,
@@ -46,7 +49,22 @@ LAYOUTS = [
 ]
 ROWS = make_rows() + make_trees()
 
-pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+
+@pytest.fixture(params=TRAINERS)
+def backend(request):
+    if why := TRAINERS[request.param].why_unavailable():
+        pytest.skip(why)
+    return request.param
+
+
+def is_refused(backend, folder, **changes):
+    """Say whether the back end disowns the model, after seeing that it then does not start."""
+    source = ModelSource(folder, **changes)
+    if why := TRAINERS[backend].why_unsuited(source, ParallelDims(), False):
+        assert backend != USUAL_TRAINER.name
+        with pytest.raises(InputError, match=re.escape(why)):
+            make_trainer(folder, backend=backend, **changes)
+    return bool(why)
 
 
 def step_in_each_layout(backend, folder, rows_of_rank, layouts, units):
@@ -57,11 +75,13 @@ def step_in_each_layout(backend, folder, rows_of_rank, layouts, units):
             rows = rows_of_rank[trainer.data_rank]
             logprobs = logprobs_of(trainer, rows)
             update(trainer, rows, replace(OBJECTIVE, unit=unit), lr=0.5)
-            results.append((BACKENDS[backend].packs(trainer), logprobs, weights_of(trainer)))
+            results.append((packs(trainer), logprobs, weights_of(trainer)))
     return results
 
 
 def check(backend, folder, rows_of_rank, scratch, layouts=LAYOUTS, packs=True, units=("token",)):
+    if is_refused(backend, folder):
+        return
     rows = [row for rows in rows_of_rank for row in rows]
     start, expected = expected_weights(folder, rows, 0.5, scratch)
     arguments = backend, folder, rows_of_rank, layouts, units
@@ -101,11 +121,14 @@ def test_a_loss_of_whole_rows_takes_a_large_tree_in_parts(backend, world, tiny_m
         loss = sum(each.sum() ** 2 for each in terms.split(batch.counts))
         return loss, {"loss": loss}
 
+    def note_tokens(layer, _, output):
+        sizes[-1].append(tree_leaves(output)[0].shape[:2].numel())
+
     objective, found, sizes = PlainObjective(squared, unit="row"), [], []
     for limit in (4096, 20):
         trainer = make_trainer(tiny_model(), backend=backend, tokens_per_microbatch=limit)
         sizes.append([])
-        trainer.blocks()[0].register_forward_pre_hook(lambda _, x: sizes[-1].append(x[0].shape[1]))
+        trainer.blocks()[0].register_forward_hook(note_tokens)
         found.append((update(trainer, make_trees(), objective, lr=0.5), weights_of(trainer)))
     (whole, expected), (cut, actual) = found
     assert max(sizes[0]) > 40 and max(sizes[1]) <= 20
@@ -122,6 +145,8 @@ def test_the_loss_sees_its_unit_whole(backend, unit, family, world, tiny_model):
         seen.append(batch.fields["owner"].tolist())
         return weighted(output, batch)
 
+    if is_refused(backend, tiny_model(family)):
+        return
     batch = batch_of(ROWS)
     owners = batch.per_token(torch.arange(len(batch)) if unit == "row" else batch["group"])
     trainer = make_trainer(tiny_model(family), backend=backend, tokens_per_microbatch=1)
@@ -146,6 +171,8 @@ def test_each_call_has_its_own_temperature(backend, world, tiny_model):
 @pytest.mark.parametrize("after", [False, True])
 def test_a_score_head_gives_each_token_of_a_tree_its_value(backend, after, world, tiny_model):
     folder = tiny_model(head="SequenceClassification", num_labels=1, seed=3, pad_token_id=tiny.EOS)
+    if is_refused(backend, folder, head="score"):
+        return
     model = reference.load(folder, transformers.AutoModelForSequenceClassification)
     expected = []
     for row in make_trees():
@@ -170,7 +197,9 @@ def step_from_two_calls(backend, folder, dtype, layout):
 
 
 def test_calls_add_up_to_one_gradient(backend, tiny_model, tmp_path):
-    layout = {"layout": ParallelDims(replicas=2)}
+    replicated = ParallelDims(replicas=2)
+    is_unsuited = TRAINERS[backend].why_unsuited(ModelSource(tiny_model()), replicated, False)
+    layout = {} if is_unsuited else {"layout": replicated}
     results = on_ranks(2, step_from_two_calls, backend, tiny_model(), torch.float32, layout)
     start, expected = expected_weights(tiny_model(), make_rows(), 0.5, tmp_path)
     reference.assert_same_change(start, expected, results[1][2])
@@ -235,6 +264,8 @@ def test_a_dry_run_offload_and_a_copy_of_the_state_change_nothing(backend, world
 
 
 def test_without_its_adapters_a_model_is_the_initial_one(backend, world, tiny_model):
+    if is_refused(backend, tiny_model(), lora=Lora(4, 8)):
+        return
     trainer, rows = make_trainer(tiny_model(), lora=Lora(4, 8), backend=backend), make_trees()
     initial = logprobs_of(trainer, rows)
     update(trainer, rows, lr=0.5)

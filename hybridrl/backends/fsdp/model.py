@@ -31,8 +31,9 @@ from hybridrl.backends.hf.names import stored_tensors, to_checkpoint
 from hybridrl.backends.trainer import RuntimeConfig
 from hybridrl.backends.training import attention
 from hybridrl.backends.training.head import OutputHead
+from hybridrl.backends.training.loading import check_complete
 from hybridrl.backends.training.matmul import speed_up_linears
-from hybridrl.backends.training.mesh import all_reduce_max, mesh_of
+from hybridrl.backends.training.mesh import all_reduce_max, local, mesh_of
 from hybridrl.backends.training.norms import fuse_norms
 from hybridrl.backends.training.offload import Offloader
 from hybridrl.backends.training.packing import Packer, padded
@@ -158,7 +159,7 @@ class ShardedModel:
                 tensor = self.tensors[name].detach().to(dtype, copy=is_temporary)
             if isinstance(tensor, DTensor) and sharding.shard_count(tensor) > 1:
                 return tensor.full_tensor()
-            return sharding.local(tensor)
+            return local(tensor)
 
         if (stage := self.stage) is None:
             return to_checkpoint(self._whole, from_shards, dtype)
@@ -297,18 +298,13 @@ class ShardedModel:
 
     def _load(self, trainable: bool) -> list[Tensor]:
         """Read the weights. Returns a critic's new head, which the probe needs to be non-zero."""
-        new_head, folder, on_read = [], self.source.folder, self.config.on_weights_read
-        tensors = self._own_tensors()
-        missing = sharding.load_shards(self._whole, tensors, folder, self.config.seed, on_read)
+        new_head, tensors, on_read = [], self._own_tensors(), self.config.on_weights_read
+        missing = sharding.load_shards(self._whole, tensors, self.config.seed, on_read)
         if trainable and self.source.head == "score":  # A critic may start from a policy.
             for name in [name for name in missing if name.startswith("score.")]:
-                new_head.append(sharding.local(self.module.get_parameter(name)).detach().fill_(0.1))
+                new_head.append(local(self.module.get_parameter(name)).detach().fill_(0.1))
                 missing.remove(name)
-        if missing:
-            raise InputError(
-                f"{folder} has no weights for {', '.join(sorted(missing)[:3])}, which a "
-                f"{type(self.module).__name__} needs. Use a complete checkpoint of that kind."
-            )
+        check_complete(self._whole, missing)
         return new_head
 
     def _rewrite_blocks(self) -> None:

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from hybridrl.backends.hf.meta_model import materialize
-from hybridrl.backends.hf.names import from_checkpoint, is_adapter
+from hybridrl.backends.hf.names import is_adapter
 from hybridrl.backends.hf.plans import SEES_OWN_HEADS, experts_of, tensor_styles
-from hybridrl.backends.training.mesh import Mesh, local
+from hybridrl.backends.training.loading import fill, read_weights
+from hybridrl.backends.training.mesh import Mesh
 from hybridrl.core.errors import InputError
 
 _GATHERED = functools.partial(ColwiseParallel, output_layouts=Replicate())
@@ -97,40 +97,14 @@ def allocate(model: nn.Module, device: torch.device) -> None:
         materialize(model, device)
 
 
-@torch.no_grad()
 def load_shards(
-    model: Any, tensors: dict[str, Tensor], folder: str, seed: int, on_read: Callable[[float], None]
+    model: Any, tensors: dict[str, Tensor], seed: int, on_read: Callable[[float], None]
 ) -> set[str]:
     """Read this rank's part of each of `tensors`. Returns the names that the checkpoint lacks."""
-    missing = set(tensors)
-
-    def fill(name: str, source: Any) -> None:
-        target = tensors[name]
-        shape = source.shape if isinstance(source, Tensor) else source.get_shape()
-        if list(shape) != list(target.shape):
-            raise InputError(
-                f"{folder}: {name} has shape {list(shape)}, but config.json implies "
-                f"{list(target.shape)}. The weights and the config are from different models."
-            )
-        if not isinstance(target, DTensor):
-            target.copy_(source[...])
-        elif local(target).numel():
-            sizes, starts = compute_local_shape_and_global_offset(
-                target.shape, target.device_mesh, target.placements
-            )
-            part = tuple(slice(at, at + size) for at, size in zip(starts, sizes, strict=True))
-            local(target).copy_(source[part])
-        missing.discard(name)
-
-    read, total = 0, max(1, sum(local(each).numel() for each in tensors.values()))
-    for name, source in from_checkpoint(model, model.source.weights()):
-        if name in tensors:
-            on_read(read / total)
-            fill(name, source)
-            read += local(tensors[name]).numel()
-    on_read(1.0)
+    missing = read_weights(model, tensors, on_read)
     for name in filter(is_adapter, tensors):
-        fill(name, _initial_adapter(name, tensors[name].shape, seed))
+        fill(tensors[name], _initial_adapter(name, tensors[name].shape, seed))
+        missing.discard(name)
     return missing
 
 

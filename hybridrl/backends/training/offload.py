@@ -18,6 +18,7 @@ class Offloader:
     def __init__(self, tensors: Iterable[Tensor], device: torch.device) -> None:
         tensors = list(tensors)
         self._storages = [local(tensor).untyped_storage() for tensor in tensors]
+        self._indices = {id(storage): index for index, storage in enumerate(self._storages)}
         self._frozen = [isinstance(t, torch.nn.Parameter) and not t.requires_grad for t in tensors]
         self._device = device
         self._copies: dict[int, list[Tensor]] = {}
@@ -60,13 +61,12 @@ class Offloader:
     def onloaded(self, tensor: Tensor) -> Iterator[bool]:
         """Bring one tensor back for reading. Gives whether its memory will go again afterwards."""
         storage = local(tensor).untyped_storage()
-        places = [i for i, each in enumerate(self._storages) if each is storage]
-        if not (self.offloaded and places):
+        if not (self.offloaded and id(storage) in self._indices):
             yield False
             return
         with WEIGHTS:
             try:
-                self._restore(places[0])
+                self._restore(self._indices[id(storage)])
                 yield True
             finally:
                 self._free(storage)

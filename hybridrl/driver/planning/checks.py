@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.hf.shape import Shape
-from hybridrl.backends.selection import ENGINES
+from hybridrl.backends.selection import ENGINES, TRAINERS, USUAL_TRAINER
+from hybridrl.backends.training.description import TrainerDescription
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.own_devices import LAYOUT_KEYS, layout_keys
-from hybridrl.core.config.recipe import Recipe, RolloutSettings, roles_of
+from hybridrl.core.config.recipe import Recipe, RolloutSettings, TrainSettings, roles_of
 from hybridrl.core.errors import InputError
 from hybridrl.core.layout import ParallelDims
 from hybridrl.core.units import either
@@ -45,6 +47,17 @@ def compute_type(asked: str, hardware: Hardware) -> str:
     if asked == "bfloat16" and not hardware.bfloat16:
         raise InputError("model.dtype=bfloat16 needs an Ampere GPU or later. Use auto or float16.")
     return ("bfloat16" if hardware.bfloat16 else "float16") if asked == "auto" else asked
+
+
+def trainer_for(train: TrainSettings, policy: ModelSource, absent: bool) -> TrainerDescription:
+    """Return the policy's back end, or raise if it cannot train the policy as the recipe says."""
+    trainer, key = TRAINERS[train.backend], f"train.backend={train.backend} cannot work"
+    if why := trainer.why_unsuited(policy, train.layout, train.compile):
+        raise InputError(f"{key}: {why}. Use train.backend={USUAL_TRAINER.name}.")
+    # What is installed here says nothing of a machine that is elsewhere.
+    if not absent and (why := trainer.why_unavailable()):
+        raise InputError(f"{key}: {why}.")
+    return trainer
 
 
 def engine_args(rollout: RolloutSettings, name: str) -> Mapping[str, Any]:

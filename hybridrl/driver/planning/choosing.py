@@ -90,6 +90,7 @@ def _leanest(job: Job, offload: Offload, tokens: int) -> ResolvedConfig:
         max_sequences=0,
         bucket_bytes=_bucket_bytes(job) if engine else 0,
         layout=job.recipe.train.layout,
+        backend=job.trainer.name,
         generator_devices=job.recipe.rollout.devices,
         least_kv_cache_bytes=engine.least_cache_bytes() if engine else 0,
         least_microbatch_tokens=workload.least_tokens if workload.from_data else 0,

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hybridrl.backends.description import EngineDescription
+from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.hf.shape import Shape
-from hybridrl.backends.selection import ENGINES
+from hybridrl.backends.selection import ENGINES, USUAL_TRAINER
+from hybridrl.backends.training.description import TrainerDescription
 from hybridrl.core.config.recipe import Recipe, layouts_of, roles_of
 from hybridrl.core.devices import flash_attn_error
 from hybridrl.core.layout import ParallelDims
@@ -25,6 +27,8 @@ class Job:
     hypothetical: bool
     policy_devices: int
     dtype: str
+    trainer: TrainerDescription
+    """The policy's."""
     engine: EngineDescription | None
     """None if nothing generates."""
     has_flash_attn: bool
@@ -52,6 +56,9 @@ class Job:
     @property
     def max_tokens(self) -> int:
         return max(self.workload.row_tokens, self.sampled_tokens)
+
+    def trainer_of(self, role: str) -> TrainerDescription:
+        return self.trainer if role == "policy" else USUAL_TRAINER
 
     def ranks_of(self, role: str) -> int:
         return roles_of(self.recipe).get(role) or self.policy_devices
@@ -86,8 +93,10 @@ def job_for(
     present: Hardware,
     data_loaded: bool,
     frozen: bool,
+    policy: ModelSource,
 ) -> Job:
     hardware, hypothetical = hardware_for(recipe.cluster, present)
+    trainer = USUAL_TRAINER if frozen else checks.trainer_for(recipe.train, policy, hypothetical)
     devices = checks.policy_devices(recipe, hardware.count)
     if recipe.generates:
         generators.check_generators(recipe.rollout, shapes["policy"], devices, hypothetical)
@@ -134,6 +143,7 @@ def job_for(
         hypothetical=hypothetical,
         policy_devices=devices,
         dtype=dtype,
+        trainer=trainer,
         engine=engine,
         has_flash_attn=not hypothetical and hardware.kind == "cuda" and not flash_attn_error(),
         workload=workload_of(recipe, prompt, row),

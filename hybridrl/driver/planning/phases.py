@@ -199,6 +199,7 @@ def _sending(job: Job, bucket_bytes: int) -> Usage:
     """Count what weight sync adds to the trainer's weights."""
     shape = job.shapes["policy"]
     copies = job.policy_devices > 1 or (job.itemsize < FLOAT32 and not shape.adapters)
+    copies |= job.trainer.holds_whole_layers  # Its tensors are laid out otherwise.
     held = shape.largest_transfer * job.itemsize if copies else 0
     if shape.adapters:  # Merged in float32, and a layer's largest matrix is under a third of it.
         held = max(held, (2 * FLOAT32 + job.itemsize) * shape.block // 3)

@@ -214,6 +214,7 @@ def _render(plan: Plan) -> str:
     ]
     chosen = [
         ("model.dtype", choices.dtype),
+        ("train.backend", choices.backend),
         *engine * choices.generates,
         ("train.tokens_per_microbatch", str(choices.tokens_per_microbatch)),
         ("train.recomputed_layers", str(choices.recomputed_layers)),

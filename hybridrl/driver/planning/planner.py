@@ -65,11 +65,14 @@ def make_plan(
         shapes = {role: shape(sources[role]) for role in ("policy", *roles_of(changed))}
         if frozen and recipe.algorithm.name == "dpo":  # In training the initial policy serves.
             shapes["reference"] = shapes["policy"]
+        policy = sources["policy"]
         if rank := changes.get("model.lora_rank"):
-            shapes["policy"] = shape(replace(sources["policy"], lora=Lora(rank, 2 * rank)))
+            shapes["policy"] = shape(policy := replace(policy, lora=Lora(rank, 2 * rank)))
         prompt = changes.get("data.max_prompt_tokens", longest_prompt)
         row = changes.get("data.max_row_tokens", longest_row)
-        return job_for(changed, shapes, prompt, row, extra_bytes, present, data_loaded, frozen)
+        return job_for(
+            changed, shapes, prompt, row, extra_bytes, present, data_loaded, frozen, policy
+        )
 
     def fits(changes: Changes) -> bool:
         try:

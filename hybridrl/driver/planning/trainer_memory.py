@@ -1,4 +1,4 @@
-"""The tensors of one model on one trainer rank, as the FSDP back end allocates them."""
+"""The tensors of one model on one trainer rank, as its back end allocates them."""
 
 import math
 from dataclasses import dataclass
@@ -48,6 +48,8 @@ class TrainerMemory:
     adamw: bool
     kernel: Kernel
     keeps: tuple[Kept, ...] = ()
+    holds_whole_layers: bool = False
+    """Whether only the float32 weights and the optimizer's state are sharded over data ranks."""
 
     @property
     def trains_all(self) -> bool:
@@ -61,15 +63,15 @@ class TrainerMemory:
     @property
     def weights(self) -> int:
         frozen = self.shape.tower.frozen if self.trains_all else self.shape.parameters
-        return ceil_div(frozen * self.itemsize, self.ranks) + self.gradients
+        return ceil_div(frozen * self.itemsize, self.ranks) + self._float32_shards
 
     @property
     def gradients(self) -> int:
-        return ceil_div(FLOAT32 * self.trained_parameters, self.ranks)
+        return FLOAT32 * self._in_own_layers if self.holds_whole_layers else self._float32_shards
 
     @property
     def moments(self) -> int:
-        return 2 * self.gradients if self.adamw else 0
+        return 2 * self._float32_shards if self.adamw else 0
 
     def scoring(self, batch: Microbatch) -> Usage:
         """Count what a pass without gradients adds to the weights."""
@@ -132,6 +134,15 @@ class TrainerMemory:
                 ),
                 Usage(gathered=max(reducing, embedding, root + self._root_in_transit)),
             ]
+        elif self.holds_whole_layers:  # As below, with the embedding divided among tensor ranks.
+            ranks = self.layout.tensor
+            waiting = size * head * shape.tied // ranks
+            largest = (trained - shape.expert_block) * 2 // 3  # The gate and up matrices are one.
+            moments = [
+                Usage(gathered=waiting + size * largest, activations=working),
+                Usage(gathered=2 * waiting + size * shape.embedding // ranks),
+                Usage(gathered=2 * root + root // ranks, activations=saved),
+            ]
         else:  # Each gradient is added to the earlier ones at once, but a tied head's must wait.
             waiting = size * head * shape.tied
             moments = [
@@ -152,7 +163,16 @@ class TrainerMemory:
     def uses_fsdp(self) -> bool:
         """It is left out where there is nothing to gather or cast."""
         casts = self.trainable and self.itemsize < FLOAT32
-        return self.ranks > 1 or casts
+        return (self.ranks > 1 or casts) and not self.holds_whole_layers
+
+    @property
+    def _float32_shards(self) -> int:
+        return ceil_div(FLOAT32 * self.trained_parameters, self.ranks)
+
+    @property
+    def _in_own_layers(self) -> int:
+        """Count the parameters that this rank computes with."""
+        return self.shape.root // self.layout.tensor + self.shape.layers * self.shape.block
 
     @property
     def _adapters_in_block(self) -> int:
@@ -160,6 +180,8 @@ class TrainerMemory:
 
     @property
     def _root_bytes(self) -> int:
+        if self.holds_whole_layers:  # Tensor ranks divide the head's tokens, and so gather it.
+            return self.itemsize * self.shape.head * (self.layout.tensor > 1)
         return self.itemsize * self.shape.root * self.uses_fsdp
 
     @property
@@ -168,16 +190,18 @@ class TrainerMemory:
 
     @property
     def _kept_blocks(self) -> int:
+        if self.holds_whole_layers:
+            return self.itemsize * self._in_own_layers
         return self.shape.layers * self._block_bytes * ("gathered" in self.keeps)
 
     @property
     def _root_in_transit(self) -> int:
         """An all-gather fills a buffer, from which the parameters are then copied."""
-        return self._root_bytes * (self.ranks > 1)
+        return self._root_bytes * (self.ranks > 1 and self.uses_fsdp)
 
     @property
     def _block_in_transit(self) -> int:
-        experts = self.itemsize * self.shape.expert_block
+        experts = self.itemsize * self.shape.expert_block * self.uses_fsdp
         rest = (self._block_bytes - experts) * (self.ranks > self.layout.tensor)
         return rest + experts * (self.ranks > self.layout.expert)
 
@@ -272,6 +296,7 @@ def trainer_memory(
         adamw=job.recipe.train.optimizer == "adamw",
         kernel=_kernel(job),
         keeps=keeps if job.trains(role) else (),
+        holds_whole_layers=job.trainer_of(role).holds_whole_layers,
     )
 
 

@@ -35,16 +35,8 @@ TREES = (
 )
 
 
-class Backend(NamedTuple):
-    start: Callable
-    packs: Callable
-
-
 def packs(trainer):
     return trainer.model.packing >= Packing.PACKED
-
-
-BACKENDS = {"fsdp": Backend(selection.start_trainer, packs)}
 
 
 class Row(NamedTuple):
@@ -127,7 +119,8 @@ def make_trainer(
     folder, optimizer=SGD, lora=None, device=CPU, head="tokens", backend="fsdp", **settings
 ):
     config = RuntimeConfig(device, tokens_per_head_chunk=7, **settings)
-    return BACKENDS[backend].start(ModelSource(folder, head=head, lora=lora), config, optimizer)
+    source = ModelSource(folder, head=head, lora=lora)
+    return selection.start_trainer(source, config, optimizer, backend)
 
 
 def update(trainer, rows, objective=OBJECTIVE, *, lr, should_stop=None):

@@ -9,13 +9,12 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from hybridrl.backends.fsdp import sharding
 from hybridrl.backends.fsdp.trainer import FsdpTrainer
-from hybridrl.backends.hf import files
+from hybridrl.backends.hf import files, meta_model
 from hybridrl.backends.hf.lora import Lora
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig
-from hybridrl.backends.training.mesh import mesh_of
+from hybridrl.backends.training.mesh import local, mesh_of
 from hybridrl.cluster.worker import Worker
 from hybridrl.core.errors import InputError
 from hybridrl.core.layout import ParallelDims
@@ -336,10 +335,10 @@ def reading(folders, _):
         read.clear()
         with pytest.MonkeyPatch.context() as patch:
             counted = [(name, Counting(t)) for name, t in files.lazy_weights(folders["moe"])]
-            patch.setattr(sharding, "lazy_weights", lambda _, counted=counted: counted)
+            patch.setattr(meta_model, "lazy_weights", lambda _, counted=counted: counted)
             held = make_trainer(folders["moe"], layout=layout).optimizer.parameters.values()
         whole = sum(torch.Size(t.get_shape()).numel() for _, t in counted)
-        assert sum(read) == sum(sharding.local(each).numel() for each in held) < 0.26 * whole
+        assert sum(read) == sum(local(each).numel() for each in held) < 0.26 * whole
 
 
 def refusing(folders, scratch):

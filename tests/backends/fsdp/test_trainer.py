@@ -4,12 +4,11 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from hybridrl.backends.fsdp import sharding
-from hybridrl.backends.fsdp.sharding import local
-from hybridrl.backends.hf import files
+from hybridrl.backends.hf import files, meta_model
 from hybridrl.backends.hf.lora import Lora
 from hybridrl.backends.trainer import OptimizerConfig
 from hybridrl.backends.training.head import OutputHead
+from hybridrl.backends.training.mesh import local
 from hybridrl.backends.training.offload import Offloader
 from hybridrl.core.sampling import SamplingParams
 from tests import reference
@@ -44,7 +43,7 @@ def rows_read(folder):
             read.append(self.lazy[rows].numel())
             return self.lazy[rows]
 
-    sharding.lazy_weights = lambda at: ((n, Counting(t)) for n, t in files.lazy_weights(at))
+    meta_model.lazy_weights = lambda at: ((n, Counting(t)) for n, t in files.lazy_weights(at))
     total = sum(p.numel() for p in make_trainer(folder).optimizer.parameters.values())
     return sum(read) / total
 

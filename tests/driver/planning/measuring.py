@@ -18,6 +18,7 @@ from hybridrl.backends.fsdp.trainer import FsdpTrainer
 from hybridrl.backends.hf.family import Packing
 from hybridrl.backends.hf.lora import Lora
 from hybridrl.backends.hf.meta_model import ModelSource
+from hybridrl.backends.selection import TRAINERS
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig
 from hybridrl.backends.training import attention, trainer
 from hybridrl.backends.training.packing import Packer
@@ -166,7 +167,12 @@ def _phases(recipe, source, choices, kernel, rows, held=None):
         share_prompts="share_prompts" not in recipe.run.savings_off,
         layout=choices.layout,
     )
-    policy = FsdpTrainer(source, config, OptimizerConfig(recipe.train.optimizer), kernel)
+    optimizer = OptimizerConfig(recipe.train.optimizer)
+    policy = TRAINERS[choices.backend].start(source, config, optimizer, kernel, None)
+    if not isinstance(policy, FsdpTrainer):  # Only the allocator can follow its buffers.
+        objective = PlainObjective(lambda x, _: (x.logprobs.sum(), {}), sampling=SamplingParams())
+        yield "policy backward", lambda: policy.forward_backward(rows, objective)
+        return
     held += policy.model.tensors.values()
     held += [each for state in policy.state()["optimizer"].values() for each in state.values()]
     if recipe.algorithm.kl_coef:

@@ -1,0 +1,15 @@
+"""The FSDP2 trainer, as the plan sees it."""
+
+from typing import Any
+
+from hybridrl.backends.trainer import Trainer
+from hybridrl.backends.training.description import TrainerDescription
+
+
+class FsdpDescription(TrainerDescription):
+    name = "fsdp"
+
+    def start(self, *arguments: Any) -> Trainer:  # type: ignore[override]
+        from hybridrl.backends.fsdp.trainer import FsdpTrainer
+
+        return FsdpTrainer(*arguments)

@@ -1,0 +1,36 @@
+"""What a trainer tells the plan about itself, without importing its library."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from hybridrl.backends.hf.meta_model import ModelSource
+from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig, Trainer
+from hybridrl.backends.training.attention import Kernel
+from hybridrl.core.layout import ParallelDims
+
+
+class TrainerDescription(ABC):
+    name: ClassVar[str]
+    """Its value of `train.backend`."""
+    package: ClassVar[str | None] = None
+    """The distribution that it needs beside PyTorch."""
+    holds_whole_layers: ClassVar[bool] = False
+    """Whether each data rank holds all of its layers and their gradient during a pass (ZeRO-1)."""
+
+    @abstractmethod
+    def start(
+        self,
+        source: ModelSource,
+        config: RuntimeConfig,
+        optimizer: OptimizerConfig | None,
+        attention_kernel: Kernel,
+        head_kernels: Any,
+    ) -> Trainer: ...
+
+    def why_unavailable(self) -> str | None:
+        """Say why it cannot run on this machine as that is set up, and what to do about it."""
+        return None
+
+    def why_unsuited(self, source: ModelSource, layout: ParallelDims, compiles: bool) -> str | None:
+        """Say what it lacks to train this model in this way."""
+        return None
