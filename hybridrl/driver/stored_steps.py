@@ -51,11 +51,13 @@ def followed_steps(target: str) -> tuple[Manifest, Iterable[StoredStep]]:
     """Wait for a first manifest. The steps are 0 and each checkpoint, until the run ends."""
     _refuse_a_checkpoint(target, "--follow")
     run = FollowedRun(target)
-    newest = run.newest_manifest()
+    first = [StoredStep(*each) for each in run.first_checkpoints()]
+    newest = first[-1].manifest
 
     def steps() -> Iterator[StoredStep]:
+        yield from first  # They may be pruned, and step 0 cannot.
         yield from _step_0(newest)
-        yield from (StoredStep(*each) for each in run.checkpoints())
+        yield from (StoredStep(*each) for each in run.later_checkpoints())
         log.info(f"No run is going in {target} any more.")
 
     return newest, steps()

@@ -60,13 +60,15 @@ class FollowedRun:
         self._target, self._kind = target, "url" if "://" in target else "disk"
         self._starts_by = time.monotonic() + _STARTS_WITHIN_S[self._kind]
         self._was_going = False
+        self._seen: dict[int, object] = {}
         self._beat, self._beat_at = b"", 0.0
 
-    def newest_manifest(self) -> Manifest:
-        """Wait until the run has a checkpoint."""
+    def first_checkpoints(self) -> list[tuple[StoragePath, Manifest]]:
+        """Wait until the run has a checkpoint, and list those that it has then, oldest first."""
         for number, found in enumerate(self._looks()):
             if found:
-                return found[-1][1]
+                self._seen = {manifest.step: manifest.files for _, manifest in found}
+                return found
             if not number:
                 log.info(f"Waiting for the first checkpoint of {self._target}.")
         raise InputError(
@@ -74,16 +76,15 @@ class FollowedRun:
             "run.dir or checkpoint.url."
         )
 
-    def checkpoints(self) -> Iterator[tuple[StoragePath, Manifest]]:
-        """Yield each checkpoint once, the oldest first, until the run has ended.
+    def later_checkpoints(self) -> Iterator[tuple[StoragePath, Manifest]]:
+        """Yield each further checkpoint once, the oldest first, until the run has ended.
 
         A step comes again if a resumed run has saved it anew. None has been verified.
         """
-        seen: dict[int, object] = {}
         for found in self._looks():
             for checkpoint, manifest in found:
-                if seen.get(manifest.step) != manifest.files:
-                    seen[manifest.step] = manifest.files
+                if self._seen.get(manifest.step) != manifest.files:
+                    self._seen[manifest.step] = manifest.files
                     yield checkpoint, manifest
 
     def is_going(self) -> bool:
