@@ -40,7 +40,7 @@ def test_each_role_asks_for_its_own_groups_and_nodes():
     assert policy.rather_together == {"train.replicas": 6}
     assert shares(Recipe.load(PINNED), 3) == [
         PlacementSpec("policy", 3, {TRAIN: 1}),
-        PlacementSpec("critic", 2, {}, ("a",)),
+        PlacementSpec("critic", 2, {"critic.tensor_parallel": 1}, ("a",)),
         PlacementSpec("generator", 4, {ROLLOUT: 4}, ("b", "c")),
     ]
 

@@ -25,7 +25,9 @@ def test_every_setting_that_is_advised_exists():
     texts += [read("docs/monitoring.md"), read("docs/troubleshooting.md")]
     sections = "|".join(Recipe.model_fields)
     named = set(
-        re.findall(rf"(?<![\w./])(?:{sections})\.(?!md|safetensors)[a-z_]+", " ".join(texts))
+        re.findall(
+            rf"(?<![\w./])(?:{sections})\.(?!md|safetensors)[a-z_][a-z_0-9]*", " ".join(texts)
+        )
     )
     assert len(named) > 50 and named <= set(all_keys(Recipe))
 
