@@ -10,8 +10,9 @@
 
 Five timed steps are spread over the rounds. In each round, every side starts anew, warms up on
 greetings, and takes that round's steps. Every other round has the sides in reverse order. A side
-can also be `off:SAVING`, which is hybridrl with that saving switched off, or `at:COMMIT`, whose
-own dependencies must be installed or on PYTHONPATH. One device is used, a GPU if there is one.
+can also be `off:SAVING`, which is hybridrl with that saving switched off, `KEY=VALUE`, such as
+`train.backend=megatron`, or `at:COMMIT`, whose own dependencies must be installed or on PYTHONPATH.
+One device is used, a GPU if there is one.
 Needs the `benchmark` extra, and an otherwise idle machine.
 """
 
@@ -171,7 +172,7 @@ def measure(side: str, job: dict[str, Any], settings: list[str]) -> dict[str, An
             if side.startswith("at:"):
                 install(side[3:], folder / "source")
             off = [f"run.savings_off={side[4:]}"] if side.startswith("off:") else []
-            return run_hybridrl(job, folder, settings + off)
+            return run_hybridrl(job, folder, settings + off + [side] * ("=" in side))
         if not job["microbatch"]:
             job["microbatch"] = run_trl(job, folder, False)["microbatch"]
         return run_trl(job, folder, side == "trl-vllm")

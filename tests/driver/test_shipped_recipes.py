@@ -17,6 +17,8 @@ from safetensors.torch import save_file
 
 import hybridrl
 from tests import seeing, tiny
+from tests.backends.engines.kinds import needs_sglang
+from tests.backends.megatron.cases import needs_megatron
 from tests.runs import REWARDS, ROOT, metrics, needs_vllm, rollouts, weights
 from tests.vocabularies import nemo_vocabulary, stand_in
 
@@ -41,6 +43,10 @@ QWEN_RECIPES = {
     "qwen3_30b_async_4x8": (
         *("qwen3_moe", "qwen3", BOXES),
         DEDICATED | {"cluster.devices": 3, "train.expert_parallel": 2},
+    ),
+    "qwen3_30b_megatron_sglang_4x8": (
+        *("qwen3_moe", "qwen3", BOXES),
+        DEDICATED | {"cluster.devices": 3, "train": {"expert_parallel": 2, "pipeline_parallel": 1}},
     ),
     "qwen_7b_dapo_2x8": ("qwen2", "qwen2_5_base", BOXES, {"cluster.devices": 4}),
 }
@@ -170,7 +176,13 @@ def test_a_nemo_recipe_takes_a_ppo_step(name, caplog):
 
 @pytest.mark.slow
 @needs_vllm
-@pytest.mark.parametrize("name", QWEN_RECIPES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[needs_megatron, needs_sglang] * ("megatron" in name))
+        for name in QWEN_RECIPES
+    ],
+)
 def test_a_qwen_recipe_takes_a_step(name):
     family, template, answers, layout = QWEN_RECIPES[name]
     tokenizer, _ = stand_in(template, ["<|endoftext|>"])

@@ -101,7 +101,10 @@ def test_unusable_vllm_is_passed_over_unless_asked_for(plan_of, vllm_package, fa
         ("rollout.vllm_args.dtype=half", r"vllm_args.dtype would set .* Use model.dtype\."),
         ("rollout.vllm_args.load_format=auto", r"vllm_args.load_format would .* Remove it\."),
         ("rollout.engine=transformers rollout.vllm_args.block_size=32", "args needs .*=vllm"),
-        ("rollout.engine=transformers rollout.tensor_parallel=2", "=2 needs rollout.engine=vllm"),
+        (
+            "rollout.engine=transformers rollout.tensor_parallel=2",
+            "=2 needs rollout.engine=sglang or vllm",
+        ),
     ],
 )
 def test_settings_that_an_engine_cannot_take_are_refused(plan_of, settings, message):

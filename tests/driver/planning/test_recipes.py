@@ -62,6 +62,13 @@ def test_a_recipe_fits_when_planned_from_a_laptop_and_on_its_cluster(planned, na
         assert (choices["engine"], plan["engine_replicas"]) == ("vllm", replicas)
 
 
+def test_the_recipe_for_megatron_and_sglang_fits_when_planned_from_a_laptop(planned):
+    plan = planned("qwen3_30b_megatron_sglang_4x8", LAPTOP)
+    choices = plan["choices"]
+    assert (plan["fits"], choices["backend"], choices["engine"]) == (True, "megatron", "sglang")
+    assert (choices["policy_devices"], plan["engine_replicas"]) == (16, 4)
+
+
 @pytest.mark.parametrize(
     ("name", "parameters"), [("Qwen3-30B-A3B", 30_532_122_624), ("Llama-3.1-8B", 8_030_261_248)]
 )
