@@ -43,3 +43,16 @@ def test_a_critic_learns_the_same_in_its_own_layouts_across_a_resume(tiny_model,
         assert [line[name] for line in metrics(run)] == pytest.approx(expected, rel=1e-3)
     start = weights(tiny_model())
     reference.assert_same_change(start, weights(alone / "model"), weights(run / "model"))
+
+
+@pytest.mark.parametrize(("role", "kind"), [("teacher", "sequence"), ("reward_model", "tensor")])
+def test_a_scoring_model_gives_the_same_update_in_its_own_layout(role, kind, tiny_model, tmp_path):
+    scoring = {"algorithm.name": "distill", "teacher.path": tiny_model("qwen3")}
+    if role == "reward_model":
+        judge = tiny_model("qwen3", head="SequenceClassification", num_labels=1)
+        scoring = {"reward_model.path": judge}
+    alone = train(tiny_model(), tmp_path / "alone", SGD, scoring)
+    own = {"cluster.devices": 3, role: {"devices": 2, f"{kind}_parallel": 2}}
+    run = train(tiny_model(), tmp_path / "apart", SGD, scoring, own)
+    start = weights(tiny_model())
+    reference.assert_same_change(start, weights(alone / "model"), weights(run / "model"))
