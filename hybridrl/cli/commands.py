@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hybridrl.core import run_files
+from hybridrl.core.config.cluster import ClusterSettings
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.loading import merge, parse_overrides, validate
-from hybridrl.core.config.recipe import ClusterSettings, Recipe
+from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.config.secrets import with_variables
 from hybridrl.core.errors import InputError, RunError
 from hybridrl.core.failures import failed

@@ -71,7 +71,9 @@ class Run:
         self._unrecorded: tuple[Batch, dict[str, Any]] | None = None
         """The batch and statistics of a step that has begun to train and is not logged yet."""
         self._position = (
-            Position(saved.prompts_consumed, tuple(saved.prompts_owed)) if saved else Position()
+            Position(saved.prompts_consumed, tuple(saved.prompts_owed), saved.steering)
+            if saved
+            else Position()
         )
         self._metrics = saved.metrics if saved else {}
         self.state = copy.deepcopy(saved.state) if saved else {}
@@ -197,12 +199,13 @@ class Run:
 
     def _save(self, halted: bool = False) -> None:
         metrics, state = json.loads(run_files.json_line(self._metrics)), self._state_when_finished
-        consumed, owed = self._position
+        consumed, owed, steering = self._position
         manifest = replace(
             self._first,
             step=self._finished,
             prompts_consumed=consumed,
             prompts_owed=list(owed),
+            steering=steering,
             metrics=metrics,
             state=state,
         )

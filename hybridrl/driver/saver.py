@@ -12,7 +12,7 @@ from hybridrl.cluster.group import Pending
 from hybridrl.cluster.pool import ResourcePool
 from hybridrl.cluster.watchdog import LeftRunning
 from hybridrl.cluster.worker import Worker
-from hybridrl.core.config.recipe import CheckpointSettings
+from hybridrl.core.config.checkpoint import CheckpointSettings
 from hybridrl.core.errors import RunError, WeightUpdateError, WorkerError, WorkerLostError
 from hybridrl.outputs.checkpoints import shards
 from hybridrl.outputs.checkpoints.publishing import Mirror

@@ -15,6 +15,8 @@ class Position(NamedTuple):
     consumed: int = 0
     owed: tuple[int, ...] = ()
     """Those of the consumed prompts that were in flight, and that no step has trained on yet."""
+    steering: Mapping[str, Any] | None = None
+    """What else decides the coming prompts, as JSON values that nobody changes afterwards."""
 
 
 class BatchSource(Protocol):

@@ -9,7 +9,7 @@ from hybridrl.backends.training.description import TrainerDescription
 class FsdpDescription(TrainerDescription):
     name = "fsdp"
 
-    def start(self, *arguments: Any) -> Trainer:  # type: ignore[override]
+    def start(self, *arguments: Any, **options: Any) -> Trainer:
         from hybridrl.backends.fsdp.trainer import FsdpTrainer
 
-        return FsdpTrainer(*arguments)
+        return FsdpTrainer(*arguments, **options)

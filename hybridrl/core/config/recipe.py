@@ -4,14 +4,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BeforeValidator,
     ByteSize,
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -32,26 +29,21 @@ from hybridrl.core.config.algorithm import (
     RewardModelSettings,
     TeacherSettings,
 )
+from hybridrl.core.config.checkpoint import CheckpointSettings
+from hybridrl.core.config.cluster import ClusterSettings
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.environment import EnvironmentSettings
 from hybridrl.core.config.own_devices import layout_in, layout_keys
 from hybridrl.core.config.relevance import why_irrelevant
 from hybridrl.core.config.reward import AUTO, Rewards, ScoringSettings
-from hybridrl.core.config.section import Named, OneOrMany, Section
+from hybridrl.core.config.rollout import RolloutSettings
+from hybridrl.core.config.section import Location, Named, OneOrMany, Section, Size, TopP
+from hybridrl.core.config.train import TrainSettings
 from hybridrl.core.errors import InputError
 from hybridrl.core.layout import ParallelDims
 
-Auto = Literal["auto"]
-EngineName = Literal["vllm", "sglang", "transformers"]
 """`rollout.engine=auto` tries the first one first."""
 Saving = Literal["share_prompts", "skip_groups", "reuse_logprobs", "chunk_head", "overlap_scoring"]
-Pinned = Literal["policy", "generator", "reference", "critic", "reward_model", "teacher"]
-TopP = Annotated[float, Field(gt=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Size = Annotated[ByteSize, Field(gt=0)]
-Location = Annotated[
-    str, Field(min_length=1), BeforeValidator(lambda x: str(x) if isinstance(x, Path | int) else x)
-]
 
 
 class ModelSettings(Section):
@@ -87,122 +79,6 @@ class ModelSettings(Section):
         return self.path
 
 
-class RolloutSettings(Section):
-    engine: Literal["auto", EngineName] = "auto"
-    """`auto` is vLLM if it is installed and, on a CPU, has kernels for the model."""
-    prompts_per_step: PositiveInt = 32
-    """Groups in a step."""
-    group_size: PositiveInt = 8
-    """Responses to each prompt."""
-    max_new_tokens: PositiveInt = 512
-    """The longest response, with all of its turns and observations."""
-    temperature: Annotated[float, Field(ge=0.01, le=2)] = 1.0
-    """For the sampler and for every log-probability. vLLM takes 0.01 to 2."""
-    top_p: TopP = 1.0
-    """The threshold of nucleus sampling."""
-    top_k: NonNegativeInt = 0
-    """Sample among so many of the likeliest tokens. 0 keeps all."""
-    stop_strings: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], OneOrMany] = ()
-    """Text that ends a response, and stays part of it."""
-    stop_tokens: Annotated[tuple[NonNegativeInt | str, ...], OneOrMany] = ()
-    """Tokens or ids that end a response, beside the endings that the model declares."""
-    devices: NonNegativeInt = 0
-    """Devices for generation alone. 0 generates on the policy's, in turns with training."""
-    max_staleness: NonNegativeInt = 0
-    """How many steps old a trained token may be. Above 0, training is off-policy."""
-    max_concurrent: PositiveInt | Auto = "auto"
-    """The most responses in flight, over all replicas. `auto` decodes one step's at a time."""
-    tensor_parallel: PositiveInt = 1
-    """Devices for each replica of vLLM or SGLang."""
-    kv_cache: Size | Auto = "auto"
-    """The engine's cache on each device, such as `8GiB`."""
-    bucket_size: Size | Auto = "auto"
-    """Each of the two buffers for weight sync."""
-    vllm_args: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments for vLLM's `EngineArgs`."""
-    sglang_args: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments for SGLang's `ServerArgs`."""
-    replay: Location | None = None
-    """Another run's `rollouts` folder, to train on in place of generating."""
-
-    @property
-    def likely_engine(self) -> str:
-        """Guess the engine from the settings alone, before the plan has chosen it."""
-        if self.engine != "auto":
-            return self.engine
-        names: tuple[str, ...] = get_args(EngineName)
-        return next((name for name in names if getattr(self, f"{name}_args", None)), names[0])
-
-
-class TrainSettings(Section):
-    backend: Literal["fsdp", "megatron"] = "fsdp"
-    """What trains the policy. Other roles use FSDP."""
-    steps: PositiveInt = 100
-    """The length of the run. On a data set's own replies, a run's default is in epochs."""
-    epochs: PositiveFloat | None = None
-    """Passes over the data, in place of `train.steps`. An override of either wins."""
-    rows_per_step: PositiveInt = 32
-    """Rows in a step of `sft`, `dpo` or `reward_model`."""
-    lr: NonNegativeFloat = 1e-6
-    """The learning rate. A run's default depends on the algorithm, and is higher under LoRA."""
-    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls towards 0 after the warm-up."""
-    warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises to `train.lr`."""
-    updates_per_step: PositiveInt = 1
-    """Mini-batches in a step, with an optimizer step after each."""
-    passes_per_step: PositiveInt = 1
-    """Passes over a step's batch (PPO's epochs)."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    """SGD has no momentum."""
-    adam_beta1: Beta = 0.9
-    """The decay of AdamW's first moment."""
-    adam_beta2: Beta = 0.999
-    """That of its second."""
-    adam_epsilon: PositiveFloat = 1e-8
-    """Added to AdamW's denominator."""
-    weight_decay: NonNegativeFloat = 0.0
-    """For every trained weight."""
-    max_grad_norm: NonNegativeFloat = 1.0
-    """0 turns clipping off."""
-    routing_replay: bool = True
-    """Train a mixture of experts on the experts that the engine chose for each token."""
-    tokens_per_microbatch: PositiveInt | Auto = "auto"
-    """Gradient accumulation: it affects memory and speed only."""
-    recomputed_layers: NonNegativeInt | Literal["auto", "all"] = "auto"
-    """The number of layers under activation checkpointing."""
-    offload: Literal["auto", "none", "optimizer", "all"] = "auto"
-    """What waits on the host while it is not in use. `all` adds every role's weights."""
-    compile: bool = False
-    """Run each layer through `torch.compile`."""
-    tensor_parallel: PositiveInt = 1
-    """Devices of one node that each hold a slice of every layer."""
-    sequence_parallel: PositiveInt = 1
-    """Devices that share each micro-batch's tokens (context parallel)."""
-    pipeline_parallel: PositiveInt = 1
-    """Pipeline stages."""
-    expert_parallel: PositiveInt = 1
-    """Devices that divide a model's experts."""
-    replicas: PositiveInt = 1
-    """Copies of the sharded model (HSDP)."""
-
-    @model_validator(mode="after")
-    def _has_one_length(self) -> Self:
-        if self.epochs and "steps" in self.model_fields_set:
-            raise ValueError("train.steps and train.epochs both set the length. Remove one")
-        return self
-
-    @model_serializer(mode="wrap")
-    def _with_one_length(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {
-            key: value for key, value in dump(self).items() if key != "steps" or not self.epochs
-        }
-
-    @property
-    def layout(self) -> ParallelDims:
-        return layout_in(self)
-
-
 class EvalSettings(Section):
     every: PositiveInt | None = None
     """In steps. `data.eval` is always evaluated before the first step and after the last."""
@@ -216,56 +92,6 @@ class EvalSettings(Section):
     """As `rollout.top_k`."""
     max_new_tokens: PositiveInt | None = None
     """By default the rollouts'."""
-
-
-class ClusterSettings(Section):
-    devices: PositiveInt | None = None
-    """By default every GPU, else one CPU device. CPU devices may outnumber cores."""
-    address: str | None = None
-    """A running Ray cluster to join. By default a private one starts and stops with the run."""
-    role_nodes: dict[Pinned, Annotated[tuple[Location, ...], OneOrMany, Field(min_length=1)]] = (
-        Field(default_factory=dict)
-    )
-    """For a role, the host names or addresses of the nodes that its devices must be on."""
-    interface: Location | None = None
-    """The network interface for gloo and NCCL. By default the one with the node's address."""
-    device_memory: Size | None = None
-    """Such as `80GiB`. It lets `plan` answer for GPUs that are not present."""
-    timeout_s: PositiveFloat = 600.0
-    """Time without any progress after which workers count as hung."""
-    max_restarts: NonNegativeInt = 3
-    """Times that dead or hung workers are started again."""
-    debug: bool = False
-    """Run one device's workers in this process, with no deadlines or restarts."""
-
-
-def checked_url(url: str) -> str:
-    """Check the form of a storage URL. No message repeats it, since it may hold a secret."""
-    protocol, _, rest = url.partition("://")
-    if "?" in rest or re.search(r":.*@", rest):
-        raise ValueError(
-            "a URL is stored with the run, so it may hold no password, token or query. Put "
-            "credentials in the environment, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-        )
-    complete = rest.strip("/") and (protocol != "file" or rest.startswith("/"))
-    if not (complete and re.fullmatch(r"[a-z][a-z0-9+]*", protocol)) or re.search(
-        r"::|[*\[]", rest
-    ):
-        raise ValueError("write one URL, such as s3://bucket/run or file:///mnt/shared/run")
-    return url.rstrip("/")
-
-
-class CheckpointSettings(Section):
-    every: PositiveInt | None = None
-    """In steps. The last step is always saved."""
-    every_s: PositiveFloat | None = 1800.0
-    """In seconds since the last checkpoint."""
-    keep: PositiveInt = 2
-    """The newest checkpoints to keep."""
-    best: str | None = None
-    """A metric, such as `eval/gsm8k/accuracy`, whose best step is kept: for a loss, the lowest."""
-    url: Annotated[str, AfterValidator(checked_url)] | None = None
-    """An fsspec URL, such as `s3://bucket/run`, that holds checkpoints in place of `run.dir`."""
 
 
 class TrackingSettings(Section):

@@ -2,12 +2,15 @@
 
 import typing
 from collections.abc import Callable
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
+    Field,
     PlainSerializer,
     ValidationInfo,
     field_validator,
@@ -21,6 +24,13 @@ Named = Annotated[
     PlainSerializer(lambda x: x if isinstance(x, str) else plugins.name_of(x), when_used="json"),
 ]
 """A built-in's name, `file.py:name` or `module:name`. From Python, the object itself too."""
+
+Auto = Literal["auto"]
+TopP = Annotated[float, Field(gt=0, le=1)]
+Size = Annotated[ByteSize, Field(gt=0)]
+Location = Annotated[
+    str, Field(min_length=1), BeforeValidator(lambda x: str(x) if isinstance(x, Path | int) else x)
+]
 
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 

@@ -11,7 +11,9 @@ from hybridrl.backends.selection import ENGINES, TRAINERS, USUAL_TRAINER
 from hybridrl.backends.training.description import TrainerDescription
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.own_devices import LAYOUT_KEYS, layout_keys
-from hybridrl.core.config.recipe import Recipe, RolloutSettings, TrainSettings, roles_of
+from hybridrl.core.config.recipe import Recipe, roles_of
+from hybridrl.core.config.rollout import RolloutSettings
+from hybridrl.core.config.train import TrainSettings
 from hybridrl.core.errors import InputError
 from hybridrl.core.layout import ParallelDims
 from hybridrl.core.units import either

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from hybridrl.backends.description import VOCABULARY_MULTIPLE, EngineDescription
 from hybridrl.backends.hf.shape import Shape
 from hybridrl.backends.selection import ENGINES
-from hybridrl.core.config.recipe import RolloutSettings
+from hybridrl.core.config.rollout import RolloutSettings
 from hybridrl.core.errors import InputError
 from hybridrl.core.units import either
 from hybridrl.driver.planning.checks import allowed_engines

@@ -13,7 +13,7 @@ from typing import Literal
 import psutil
 import torch
 
-from hybridrl.core.config.recipe import ClusterSettings
+from hybridrl.core.config.cluster import ClusterSettings
 from hybridrl.core.errors import InputError, RunError
 from hybridrl.core.units import ceil_div
 

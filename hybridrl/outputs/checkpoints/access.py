@@ -13,7 +13,7 @@ import fsspec
 
 from hybridrl.cluster.session import on_every_node
 from hybridrl.core import run_files
-from hybridrl.core.config.recipe import checked_url
+from hybridrl.core.config.checkpoint import checked_url
 from hybridrl.core.errors import InputError
 from hybridrl.outputs.checkpoints.publishing import url_of_run
 from hybridrl.outputs.checkpoints.store import MANIFEST, CheckpointStore, Manifest, verified

@@ -56,6 +56,8 @@ class Manifest:
     """`Run.state`, which a user's loop keeps from step to step."""
     prompts_owed: list[int] = field(default_factory=list)
     """The consumed prompts that were still in flight. A resumed run starts with them."""
+    steering: Any = None
+    """What else decides the coming prompts, such as their pass rates."""
     loop: str | None = None
     """The name of a user's loop."""
     code: dict[str, str] = field(default_factory=dict)

@@ -8,7 +8,8 @@ import pytest
 
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.selection import ENGINES
-from hybridrl.core.config.recipe import Recipe, RolloutSettings
+from hybridrl.core.config.recipe import Recipe
+from hybridrl.core.config.rollout import RolloutSettings
 from hybridrl.core.errors import InputError
 from hybridrl.driver.planning import make_plan
 from tests.driver.planning.shapes import GIB, H100_NODE, LAPTOP, T4
