@@ -112,7 +112,7 @@ def start_loaded(name: str, folder: str, longest: int, stop: int, sequences: int
     cache = kind.least_cache_bytes() + kind.filled_bytes(sequences, sequences, 0, longest)
     sizes: dict[str, Any] = {"kv_cache_bytes": cache, "max_sequences": sequences}
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    own = stored_tensors(model)
+    model.source, own = source, stored_tensors(model)
     tensors = list(to_checkpoint(model, lambda key, _: own[key].detach().to(DEVICE), DTYPE))
     settings = EngineSettings(source, DEVICE, DTYPE, longest, (stop,), **sizes)
     engine = selection.start_engine(name, settings)

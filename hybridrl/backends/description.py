@@ -1,5 +1,6 @@
 """What an engine tells the plan about itself, without importing its library."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,8 +17,8 @@ VOCABULARY_MULTIPLE = 64
 
 def installed_version(package: str, folder: str | None = None) -> str | None:
     """Return a package's release in this environment, or in `folder` if one is given."""
-    where = {"path": [folder]} if folder else {}
-    return next((x.version for x in metadata.distributions(name=package, **where)), None)
+    found = metadata.distributions(name=package, path=[folder] if folder else sys.path)
+    return next((each.version for each in found), None)
 
 
 @dataclass(frozen=True)

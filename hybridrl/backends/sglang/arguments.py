@@ -2,6 +2,8 @@
 
 import os
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,6 +42,7 @@ def environment(settings: EngineSettings, model: Served) -> dict[str, str]:
         "SGLANG_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
+        "SGLANG_USE_MESSAGE_QUEUE_BROADCASTER": "0",  # Each rank is sent the requests itself.
         "HF_HUB_OFFLINE": "1",
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # For the spare tokens.
         "SGLANG_DISABLED_MODEL_ARCHS": ",".join(_other_modules(model, on_gpu)),
@@ -48,8 +51,12 @@ def environment(settings: EngineSettings, model: Served) -> dict[str, str]:
     for name, folder in _CACHES.items() if cache else ():  # By default they are in the user's home.
         variables[name] = os.environ.get(name, f"{cache}/{folder}")
     if on_gpu:
-        # The plan has sized the cache. A dedicated replica's first GPU also holds a relay.
-        return variables | {"PATH": search_path(), "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"}
+        return variables | {
+            "PATH": search_path(),
+            "LD_LIBRARY_PATH": _library_path(),
+            # The plan has sized the cache, whatever else each of a replica's GPUs holds.
+            "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
+        }
     return variables | {
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": str(torch.get_num_threads()),
@@ -58,6 +65,14 @@ def environment(settings: EngineSettings, model: Served) -> dict[str, str]:
         # It wants a list of cores for each rank, but only its compiled kernels would bind to them.
         "SGLANG_CPU_OMP_THREADS_BIND": "|".join("0" * settings.tensor_parallel),
     }
+
+
+def _library_path() -> str:
+    """Add pip's CUDA runtime, which the memory saver needs before PyTorch can load it."""
+    spec = find_spec("nvidia")
+    roots = (spec.submodule_search_locations if spec else None) or ()
+    found = (str(x.parent) for root in roots for x in Path(root).glob("*/lib/libcudart.so.*"))
+    return os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *found]))
 
 
 def _other_modules(model: Served, on_gpu: bool) -> list[str]:

@@ -10,7 +10,7 @@ from hybridrl.backends.sglang.engine import SglangEngine
 from hybridrl.backends.sglang.support import sglang_folder, side_folder, why_unsupported
 from hybridrl.core.units import FLOAT32, GIB, ceil_div
 
-_COPIES_OF_LOGITS = 6
+_COPIES_OF_LOGITS = 10
 _CUDA_GRAPH_BYTES = 3 * GIB // 2
 """For `_FEW_SEQUENCES`, with the attention kernel's workspace. It has not been measured."""
 _FEW_SEQUENCES, _MANY_SEQUENCES = 256, 512

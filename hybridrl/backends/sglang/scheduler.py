@@ -25,7 +25,6 @@ from hybridrl.backends.sglang.sampling import sample
 from hybridrl.backends.weight_sync.expected import Shapes
 from hybridrl.backends.weight_sync.protocol import WeightStream
 from hybridrl.core.errors import (
-    DeviceMemoryError,
     HybridRLError,
     InputError,
     RunError,
@@ -62,7 +61,7 @@ def run_scheduler(
     library.configure_scheduler_process(server, rank)
     scheduler = _SteppedScheduler(server, PortArgs("", "", "", 0, "", "", None, None))
     if (room := scheduler.max_total_num_tokens) < settings.max_tokens + SPARE_TOKENS:
-        raise DeviceMemoryError(
+        raise RunError(
             f"SGLang found memory to cache {room} tokens, and a sequence may have "
             f"{settings.max_tokens}. Free the device, or use shorter sequences."
         )

@@ -11,6 +11,7 @@ from hybridrl.backends.engine import EngineSettings, Request
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.hf.shape import Tower, shape_of
 from hybridrl.backends.sglang import description, support
+from hybridrl.backends.sglang.arguments import environment, server_arguments
 from hybridrl.backends.sglang.sampling import sample
 from hybridrl.backends.vllm import description as vllm_description
 from hybridrl.core.errors import InputError, UnsuitedEngineError
@@ -81,6 +82,20 @@ def test_images_are_refused_and_a_window_that_no_sequence_fills_is_not(tiny_mode
     shape = shape_of(ModelSource(tiny_model("mistral")))
     assert support.why_unsupported(shape, 5) is None
     assert "no images" in support.why_unsupported(replace(shape, tower=Tower(1)), 5)
+
+
+def test_on_a_gpu_it_can_sleep_without_a_cuda_toolkit(installed, tiny_model, monkeypatch, tmp_path):
+    (libraries := tmp_path / "nvidia/cu13/lib").mkdir(parents=True)
+    (libraries / "libcudart.so.13").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/mine")
+    source, device = ModelSource(tiny_model()), torch.device("cuda")
+    settings = EngineSettings(source, device, torch.bfloat16, 64, kv_cache_bytes=2**20)
+    model = shape_of(source).served
+    assert environment(settings, model)["LD_LIBRARY_PATH"].startswith(f"/mine:{libraries}")
+    arguments = server_arguments(settings, model, "")
+    # Each of 2 layers keeps a key and a value for 2 heads of 32.
+    assert arguments["enable_memory_saver"] and arguments["max_total_tokens"] == 2**20 // 512
 
 
 def test_rows_of_one_batch_keep_their_own_distributions():

@@ -69,8 +69,10 @@ def test_two_steps_in_any_layout(family, layout, tiny_model, tmp_path):
 @SLOW
 def test_a_mixture_of_experts_replays_its_routes_at_tensor_parallel_2(tmp_path):
     model = save_mixture(tmp_path / "model", "Qwen3-MoE", mlp_only_layers=[])
-    run = train(model, tmp_path, SGD, SGLANG, {"cluster.devices": 2, "rollout.tensor_parallel": 2})
-    check_steps(model, run)
+    # At a lower rate a norm moves by so little that storing it in float32 loses 1e-3 of that.
+    settings = {"cluster.devices": 2, "rollout.tensor_parallel": 2, "train.lr": 0.3}
+    run = train(model, tmp_path, SGD, SGLANG, settings)
+    check_steps(model, run, lr=0.3)
     assert largest_gap(run) < 1e-4 and metrics(run)[0]["routes/differing"] == 0
 
 
