@@ -5,7 +5,6 @@ import json
 import logging
 import threading
 import time
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from hybridrl.outputs.storage import StorageError, StoragePath
 
 log = logging.getLogger(__name__)
 
-_HEARTBEAT = ".alive"
+HEARTBEAT = ".alive"
 _LOOK_EVERY_S = {"disk": 0.5, "url": 5.0}
 _STARTS_WITHIN_S = {"disk": 60.0, "url": 600.0}
 """A run locks its folder at once, but shows at its URL only after its downloads."""
@@ -28,14 +27,14 @@ _LONGEST_OUTAGE_S = 600.0
 
 def heartbeat_at_url(store: CheckpointStore) -> contextlib.AbstractContextManager[None]:
     """Keep rewriting a file at the run's URL, where no lock shows that the run is going."""
-    file = store.root / _HEARTBEAT
+    file = store.root / HEARTBEAT
 
     def beat(ended: threading.Event) -> None:
         while True:
             is_last = ended.is_set()
             with contextlib.suppress(StorageError, OSError, Superseded):
                 store.check_owner()
-                file.remove() if is_last else file.write(uuid.uuid4().hex.encode())
+                file.remove() if is_last else file.write(repr(time.time()).encode())
             if is_last:
                 return
             ended.wait(LOCK_EXPIRES_S / 6)
@@ -45,7 +44,7 @@ def heartbeat_at_url(store: CheckpointStore) -> contextlib.AbstractContextManage
 
 def is_in_use(folder: Path) -> bool:
     """Tell whether a run is writing to a folder, as its `run.dir` or as its `checkpoint.url`."""
-    for name in (LOCK, _HEARTBEAT):
+    for name in (LOCK, HEARTBEAT):
         with contextlib.suppress(OSError):
             found = (folder / name).stat()
             if found.st_size and time.time() - found.st_mtime < LOCK_EXPIRES_S:
@@ -91,7 +90,7 @@ class FollowedRun:
         if self._kind == "disk" and is_in_use(Path(self._target).expanduser()):
             return True
         try:
-            beat = (store_of(self._target).root / _HEARTBEAT).read()
+            beat = (store_of(self._target).root / HEARTBEAT).read()
         except (FileNotFoundError, NotADirectoryError):
             return False
         if beat != self._beat:  # The two machines' clocks may differ.
