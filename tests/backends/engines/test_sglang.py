@@ -16,7 +16,7 @@ from hybridrl.backends.sglang.sampling import sample
 from hybridrl.backends.vllm import description as vllm_description
 from hybridrl.core.errors import InputError, UnsuitedEngineError
 from hybridrl.core.sampling import SamplingParams
-from tests import published
+from tests import published, tiny
 from tests.backends.engines.cases import PROMPT, assert_logprobs_of, requests
 from tests.backends.engines.families import plan_for
 from tests.backends.engines.kinds import needs_sglang
@@ -147,9 +147,9 @@ def test_the_least_cache_holds_a_sequence_as_long_as_the_models_context(overlaps
         whole = it.generate(batch)
         assert {len(each.tokens) for each in whole} == {256 - len(PROMPT)}
         assert_logprobs_of(folder, whole)
-        batch = [replace(batch[0], stop_strings=("b",)), *batch[1:]]
+        batch = [replace(batch[0], stop_strings=("8",)), *batch[1:]]
         stopped, *paused = it.generate(batch, "pause")
-        assert stopped.tokens == whole[0].tokens[: whole[0].tokens.index(7) + 1]
+        assert stopped.tokens == whole[0].tokens[: whole[0].tokens.index(tiny.WORDS.index("8")) + 1]
         for each, unbroken in zip(paused, whole[1:], strict=True):
             assert each.tokens == unbroken.tokens[: len(each.tokens)]
         it.load(folder)
