@@ -182,7 +182,7 @@ class Algorithm:
         settings = self.settings
         final = batch["reward"] - settings.truncated_penalty * _truncated(batch).double()
         if settings.overlong_share:
-            used, limit = _response_lengths(batch), self._max_new_tokens
+            used, limit = _response_lengths(batch), self._limits(batch)
             final = final - overlong_penalty(used, limit, settings.overlong_share)
         if settings.truncated_reward is not None:
             final = final.masked_fill(_truncated(batch), settings.truncated_reward)
@@ -194,6 +194,13 @@ class Algorithm:
         spread = functools.partial(_token_rewards, settings)
         rewards = Deferred(inputs.with_rows(shift=totals - summed), spread)
         return batch.with_tokens(token_rewards=rewards).with_rows(reward=totals)
+
+    def _limits(self, batch: Batch) -> Tensor | int:
+        """Return the length limit under which each row was sampled, which a schedule may set."""
+        limits = [x.get("max_new_tokens") for x in batch["context"]] if "context" in batch else []
+        if not any(limits):
+            return self._max_new_tokens
+        return torch.tensor([limit or self._max_new_tokens for limit in limits]).double()
 
     def _gae(self, batch: Batch, values: Tensor, lam: float) -> Tensor:
         """Take an episode's tokens in the order of their sampling, whichever branch they are in.
@@ -263,7 +270,7 @@ def whiten(values: Tensor, counts: Tensor | None = None) -> Tensor:
     return centred / ((centred**2 * counts).sum() / (counts.sum() - 1) + 1e-8 * scale**2).sqrt()
 
 
-def overlong_penalty(lengths: Tensor, limit: int, share: float) -> Tensor:
+def overlong_penalty(lengths: Tensor, limit: Tensor | int, share: float) -> Tensor:
     """Ramp from 0 to 1 over the last `share` of `limit`, [rows]. DAPO (arXiv:2503.14476)."""
     return ((lengths - limit) / (share * limit) + 1).clamp(0, 1)
 

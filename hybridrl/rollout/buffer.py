@@ -4,7 +4,8 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from hybridrl.backends.engine import Request
 from hybridrl.core.episode import Episode
@@ -16,6 +17,9 @@ from hybridrl.core.stored import Place
 from hybridrl.rollout.source import Position
 from hybridrl.tasks.data import PromptStream
 from hybridrl.tasks.rewards import Score
+
+if TYPE_CHECKING:
+    from hybridrl.rollout.curriculum import Curriculum
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +41,8 @@ class RolloutGroup:
         The rewards are told `step`, and `version` steps have finished when the group starts.
         """
         self.prompt, self.step, self.version = prompt, step, version
+        self.scheduled_limit: int | None = None
+        """The most tokens of a response, if a schedule has set that."""
         tokens = [int(token) for token in prompt.tokens]
         rest = params, (), 0 if is_trained else None, prompt.images
         self.requests = [
@@ -66,6 +72,14 @@ class RolloutGroup:
     @property
     def has_reward_variance(self) -> bool:
         return len(set(_rewards_of([self])) - {None}) > 1
+
+    @property
+    def pass_rate(self) -> float | None:
+        """The mean of the reward's main part, kept within 0 and 1. A failure counts as 0."""
+        scores = [self.scores[request.id] for request in self.requests]
+        values = [0.0 if failed(each.status) else each.correct for each in scores]
+        passed = [min(1.0, max(0.0, value)) for value in values if value is not None]
+        return sum(passed) / len(passed) if passed else None
 
     def add_score(self, key: str, score: Score) -> None:
         """Complete the episode's header with its score, and with what the rewards were given."""
@@ -162,9 +176,13 @@ class RolloutBuffer:
         seed: int,
         rounds: int = 1,
         max_decoding: int | None = None,
+        curriculum: "Curriculum | None" = None,
     ) -> None:
-        """With `rounds` above 1, dynamic sampling replaces groups of equal rewards, as in DAPO."""
-        self.backlog, self.params, self.seed = backlog, params, seed
+        """With `rounds` above 1, dynamic sampling replaces groups of equal rewards, as in DAPO.
+
+        A `curriculum` chooses among the `prompts`, and is told how each group has done.
+        """
+        self.backlog, self.params, self.seed, self.curriculum = backlog, params, seed, curriculum
         self._prompts, self._rounds = prompts, rounds
         self._max_decoding = max(params.n, max_decoding or backlog.per_step * params.n)
         self.step = 0
@@ -172,6 +190,25 @@ class RolloutBuffer:
         self._dropped: dict[int, RolloutGroup] = {}
         self._sampled: set[int] = set()
         self._complete: set[int] = set()
+
+    @property
+    def position(self) -> Position:
+        consumed, owed, _ = self.backlog.position
+        if not self.curriculum:
+            return Position(consumed, owed)
+        if self.curriculum.settings.chooses_prompts:  # It has not heard of the dropped ones yet.
+            owed = (*sorted(self._dropped), *owed)
+        return Position(consumed, owed, self.curriculum.saved(owed))
+
+    @property
+    def settings_of_batches(self) -> list[str]:
+        """The settings in use that act only on the groups that `admit` starts."""
+        staleness = self.backlog.max_staleness
+        return [
+            *[f"algorithm.sampling_rounds={self._rounds}"] * (self._rounds > 1),
+            *[f"rollout.max_staleness={staleness}"] * (staleness > 0),
+            *(self.curriculum.settings.keys_in_use if self.curriculum else ()),
+        ]
 
     def begin(self, step: int) -> None:
         if self.groups and step > self.step:
@@ -181,8 +218,28 @@ class RolloutBuffer:
             )
         self.step = step
 
-    def next_prompts(self) -> list[Prompt]:
-        return [self._prompts[self.backlog.draw()] for _ in range(self.backlog.per_step)]
+    def next_prompts(self, step: int) -> list[Prompt]:
+        prompts = []
+        for _ in range(self.backlog.per_step):
+            prompts.append(self._prompt_at(index := self.backlog.draw(), step))
+            if self.curriculum:
+                self.curriculum.release(index)
+        return prompts
+
+    def group_of(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        seed: tuple[object, ...],
+        version: int,
+        step: int,
+    ) -> RolloutGroup:
+        """Make a group to train on, under the length limit of `step`."""
+        limit = self.curriculum.limit(step) if self.curriculum else None
+        params = replace(params, max_new_tokens=limit) if limit else params
+        group = RolloutGroup(prompt, params, (self.seed, *seed), version + 1, version)
+        group.scheduled_limit = limit
+        return group
 
     def admit(self, version: int, decoding: int) -> RolloutGroup | None:
         """Start one more group beside `decoding` episodes, if staleness and concurrency allow."""
@@ -191,8 +248,8 @@ class RolloutBuffer:
         if (index := self.backlog.admit(version, self.step)) is None:
             return None
         step, place = divmod(index, self.backlog.per_step)
-        seed = self.seed, step + 1, place
-        group = RolloutGroup(self._prompts[index], self.params, seed, version + 1, version)
+        prompt = self._prompt_at(index, self.step)
+        group = self.group_of(prompt, self.params, (step + 1, place), version, self.step)
         group.index, self.groups[index] = index, group
         return group
 
@@ -229,10 +286,18 @@ class RolloutBuffer:
         if self._rounds > 1:
             kept = [group for group in drawn if group.has_reward_variance]
             metrics |= self._sampling_metrics(drawn, len(kept))
+        if self.curriculum:
+            metrics |= self.curriculum.record(self.step, drawn)
+            if self.curriculum.settings.max_new_tokens:
+                limit = self.curriculum.limit(self.step)
+                metrics["response/limit"] = limit or self.params.max_new_tokens
         self.step, self._dropped = self.step + 1, {}
         for group in complete:
             self.filter(group)  # Again, since the new step has rounds of its own.
         return kept or drawn[: self.backlog.per_step], drawn, metrics
+
+    def _prompt_at(self, index: int, step: int) -> Prompt:
+        return self.curriculum.prompt_at(index, step) if self.curriculum else self._prompts[index]
 
     def _chosen_among(self, ready: set[int]) -> list[int]:
         if len(ready) < self.backlog.per_step:  # Choosing looks at every group.

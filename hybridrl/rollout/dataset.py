@@ -70,6 +70,9 @@ class DatasetSource:
     def publish(self) -> None:
         pass
 
+    def check_loop(self) -> None:
+        pass
+
     def next_batch(self) -> Batch:
         batch = batch_of(self._rows_from(self.position.consumed), self._step)
         self.position = Position(self.position.consumed + self._size)

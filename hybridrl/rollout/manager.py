@@ -20,7 +20,7 @@ from typing import Any
 from hybridrl.cluster.group import Pending
 from hybridrl.cluster.watchdog import Watchdog
 from hybridrl.core.batch import Batch
-from hybridrl.core.errors import DeviceMemoryError, StopRequested
+from hybridrl.core.errors import DeviceMemoryError, InputError, StopRequested
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.sampling import SamplingParams
 from hybridrl.core.stored import Place, batch_of_headers
@@ -33,14 +33,18 @@ from hybridrl.outputs.monitoring.metrics import (
 )
 from hybridrl.outputs.monitoring.profiling import Stopwatch
 from hybridrl.rollout.buffer import RolloutBuffer, RolloutGroup, episodes_of
+from hybridrl.rollout.pass_rate_log import PassRateLog
 from hybridrl.rollout.router import Router
 from hybridrl.rollout.weight_sync import GapProbe, WeightSync
 from hybridrl.tasks.data import Prompts
+from hybridrl.tasks.data.made_rows import as_stored
 from hybridrl.tasks.rewards import ErrorWatch
 from hybridrl.workers.custody import held_by
 from hybridrl.workers.generator import GeneratorWorker
 from hybridrl.workers.policy import PolicyGroup
 from hybridrl.workers.role import Role
+
+_SAMPLE = "run.rollouts.sample"
 
 
 class RolloutManager:
@@ -57,11 +61,13 @@ class RolloutManager:
         display: Display,
         stopwatch: Stopwatch,
         watchdog: Watchdog,
+        pass_rate_log: PassRateLog | None = None,
     ) -> None:
         self._buffer, self._router, self._sync, self._probe = buffer, router, sync, probe
         self._prompts, self._eval_params = prompts, eval_params
         self._display, self._stopwatch, self._watchdog = display, stopwatch, watchdog
-        self.position = buffer.backlog.position
+        self._pass_rate_log, self.position = pass_rate_log, buffer.position
+        self._has_given_a_batch = False
         self._watch_errors = ErrorWatch()
         self._version = 0
         """Of the weights that the generators took last."""
@@ -97,7 +103,9 @@ class RolloutManager:
         self._generate(self._step - 1)
         groups, drawn, queue_metrics = self._buffer.take()
         self._check_scores(drawn)
-        self.position = self._buffer.backlog.position
+        self.position, self._has_given_a_batch = self._buffer.position, True
+        if self._pass_rate_log and "prompts/seen" in queue_metrics:
+            self._pass_rate_log.note_step(self._step)
         self._metrics = queue_metrics | self._idle_metrics()
         is_async = self._buffer.backlog.max_staleness > 0
         self._generates_ahead = is_async and not self._sync.is_colocated
@@ -111,14 +119,14 @@ class RolloutManager:
     def next_prompts(self) -> list[Prompt]:
         """Return the next `rollout.prompts_per_step` prompts, for a loop that calls `sample`."""
         self._stop_background()
-        prompts = self._buffer.next_prompts()
-        self.position = self._buffer.backlog.position
+        prompts = self._buffer.next_prompts(self._step)
+        self.position = self._buffer.position
         self._start_background()
         return prompts
 
     def sample(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[Prompt | Mapping[str, Any]],
         samples: int | None = None,
         temperature: float | None = None,
     ) -> Batch:
@@ -127,14 +135,23 @@ class RolloutManager:
         temperature = params.temperature if temperature is None else temperature
         params = dataclasses.replace(params, n=samples or params.n, temperature=temperature)
         groups = [
-            RolloutGroup(prompt, params, (self._buffer.seed, "sample", step, i), step, step - 1)
-            for i, prompt in enumerate(prompts, self._groups_handed_out)
+            self._buffer.group_of(prompt, params, ("sample", step, i), step - 1, step)
+            for i, prompt in enumerate(map(self._as_prompt, prompts), self._groups_handed_out)
         ]
         self._wake_and_sync(step - 1)
         self._generate(step - 1, groups)
         self._check_scores(groups)
         self._sleep()
         return self._batch_of(groups)
+
+    def check_loop(self) -> None:
+        if not self._has_given_a_batch and (unheeded := self._buffer.settings_of_batches):
+            raise InputError(
+                f"This loop trains without run.rollouts.next_batch(), so {', '.join(unheeded)} "
+                "would have no effect. Take each batch from there, and choose its prompts with "
+                "curriculum.hook. Or set algorithm.sampling_rounds=1 and rollout.max_staleness=0, "
+                "with no curriculum keys."
+            )
 
     def evaluate(self, step: int) -> Iterator[tuple[str, Batch, dict[str, Any]]]:
         """Sample each evaluation set with seeds of its own, so that training is not changed."""
@@ -159,12 +176,20 @@ class RolloutManager:
     def close(self) -> None:
         self._generates_ahead, self._policy.resource_pool.before_next_call = False, None
         self._stop_background(raising=False)
+        if self._pass_rate_log:
+            self._pass_rate_log.close()
 
     def release_devices(self) -> None:
         self.close()
         if self._sync.is_colocated:
             self._router.abandon_calls()
             self._sleep()
+
+    def _as_prompt(self, given: Prompt | Mapping[str, Any]) -> Prompt:
+        if isinstance(given, Prompt):
+            return given
+        assert self._buffer.curriculum
+        return self._buffer.curriculum.read(as_stored(given, _SAMPLE), _SAMPLE)
 
     def _evaluate_set(self, name: str, step: int) -> tuple[Batch, dict[str, Any]]:
         params = self._eval_params

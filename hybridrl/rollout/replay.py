@@ -41,4 +41,4 @@ class Replay:
         pass
 
     next_prompts = sample = _refuse
-    connect = publish = close = release_devices = _do_nothing
+    connect = publish = check_loop = close = release_devices = _do_nothing

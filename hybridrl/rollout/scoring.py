@@ -27,6 +27,7 @@ class Scoring:
             "opens_reasoning": prompt.opens_reasoning,
             "reasoning_marks": list(prompt.reasoning_marks),
             "prompt_was_text": prompt.prompt_was_text,
+            "max_new_tokens": group.scheduled_limit,
         }
         if any(x.form == "trl" for x in bindings):
             context["progress"] = self._progress(group)._asdict()

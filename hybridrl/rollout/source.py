@@ -38,14 +38,20 @@ class BatchSource(Protocol):
         """Return the step's prompts. A source that cannot sample raises InputError."""
 
     def sample(
-        self, prompts: Sequence[Prompt], samples: int | None = ..., temperature: float | None = ...
+        self,
+        prompts: Sequence[Prompt | Mapping[str, Any]],
+        samples: int | None = ...,
+        temperature: float | None = ...,
     ) -> Batch:
-        """Return scored episodes of `prompts`. A source that cannot sample raises InputError."""
+        """Return scored episodes of prompts or rows. A source that cannot raises InputError."""
 
     def connect(self, policy: PolicyGroup, roles: Mapping[str, Role[Any]]) -> None:
         """Finish starting. This comes first, once the workers are up with their initial weights."""
 
     def begin_step(self, step: int) -> None: ...
+
+    def check_loop(self) -> None:
+        """Before an update, raise InputError if the loop has bypassed a setting in use."""
 
     def metrics(self, batch: Batch, stats: Mapping[str, Any]) -> dict[str, Any]:
         """Return the step's metrics: the update's `stats`, and the source's own on `batch`."""

@@ -1,5 +1,6 @@
 """From the recipe's `data` section to the training stream and the evaluation sets."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -18,6 +19,7 @@ from hybridrl.core.images import ImageRef, marks_in
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.terminal import printable
 from hybridrl.tasks.data.layouts import question_of
+from hybridrl.tasks.data.made_rows import PromptTooLong, RowReader
 from hybridrl.tasks.data.reply_tokens import RowEncoder
 from hybridrl.tasks.data.row import FEW, Row, Tally
 from hybridrl.tasks.data.screening import Flaw, LeftOut, ReplyRules
@@ -51,6 +53,8 @@ class Prompts:
     """The end-of-turn tokens that the replies train."""
     images: Sequence[ImageRef] = ()
     """One of each source that has any."""
+    read_row: RowReader | None = None
+    """Makes a prompt of a row that comes up during the run."""
 
     def rows_in_use(self) -> Iterator[tuple[Prompt, str]]:
         yield from self.train.rows_in_use() if self.train else ()
@@ -178,20 +182,35 @@ def load_prompts(
                 store, rows, name, questions, overlap == "remove_some", first_rules, unit
             )
         rows = _select(rows, source, seed if settings.shuffle else None)
-        parts.append(SourceRows(store, rows, (source.weight or 1) if by_weight else len(rows)))
+        weight = (source.weight or 1) if by_weight else len(rows)
+        parts.append(SourceRows(store, rows, weight, name))
         log.info(f"data.train: {len(rows):,} {unit} from {name}.")
     lengths = [int(np.asarray(x.store.row_lengths)[x.rows].max()) for x in parts]
     lengths += (store.row_lengths[row] for each in sets.values() for store, row in each)
     stores = {x.store for x in parts} | {store for each in sets.values() for store, _ in each}
+    names, tokenise = [part.name for part in parts], functools.partial(_with_tokens, encoder)
     return Prompts(
-        PromptStream(parts, seed, settings.shuffle) if parts else None,
+        PromptStream(parts, seed, settings.shuffle, by_weight) if parts else None,
         evaluated,
         {name: [store.where(row) for store, row in each] for name, each in sets.items()},
         too_long,
         longest_row=max(lengths, default=0),
         end_tokens=row_encoder.end_tokens if row_encoder else frozenset(),
         images=[store.an_image for store in stores if store.an_image],
+        read_row=RowReader(settings, names, guess_rewards, tokenise),
     )
+
+
+def _with_tokens(encoder: ChatEncoder, prompt: Prompt, row: Row, max_tokens: int) -> Prompt:
+    ((prompt, _, text, tokens, length),) = _tokenised(
+        iter([(prompt, row)]), "", encoder, max_tokens
+    )
+    if length > max_tokens:
+        raise PromptTooLong(
+            f"its prompt has {length:,} tokens, and the run is planned for {max_tokens:,}."
+        )
+    opens, marks = _reasoning_of(prompt, text, encoder)
+    return replace(prompt, tokens=tokens, opens_reasoning=opens, reasoning_marks=marks)
 
 
 def _with_room_to_sample(

@@ -1,7 +1,9 @@
 """The training prompts, and their order: a pure function of the seed and of how many were used."""
 
+import bisect
 import functools
 import hashlib
+import itertools
 import json
 import math
 import pickle
@@ -106,10 +108,14 @@ def _unpacked(
     return EncodedReply(messages, ids, loss_mask, tree if parents else None, images)
 
 
-def permutation(size: int, *seed: object) -> np.ndarray:
+def random_state(*seed: object) -> np.random.RandomState:
     # RandomState's draws are frozen across NumPy versions, which a resumed run relies on.
     key = np.frombuffer(hashlib.sha256(repr(seed).encode()).digest(), "<u4")
-    return np.random.RandomState(key).permutation(size)
+    return np.random.RandomState(key)
+
+
+def permutation(size: int, *seed: object) -> np.ndarray:
+    return random_state(*seed).permutation(size)
 
 
 @dataclass(frozen=True)
@@ -120,33 +126,60 @@ class SourceRows:
     rows: np.ndarray
     """The places in `store` that are trained on."""
     weight: float
+    name: str = ""
 
 
 class PromptStream:
-    """An endless sequence. Sources take turns by weight, and each cycles through its own rows."""
+    """An endless sequence. Sources take turns by weight, and each cycles through its own rows.
 
-    def __init__(self, parts: Sequence[SourceRows], seed: int, shuffle: bool) -> None:
-        self.parts, self._seed, self._shuffle = parts, seed, shuffle
+    A prompt's number is its place among all sources' stores, which lie end to end.
+    """
+
+    def __init__(
+        self, parts: Sequence[SourceRows], seed: int, shuffle: bool, is_weighted: bool = False
+    ) -> None:
+        """Unless the recipe `is_weighted`, a source's weight is its size."""
+        self.parts, self.seed, self._shuffle, self.is_weighted = parts, seed, shuffle, is_weighted
+        self.first_numbers = [0, *itertools.accumulate(len(part.store) for part in parts)]
+        self.size = self.first_numbers[-1]
         weights = [Fraction(str(part.weight)) for part in parts]
         self._shares = [weight / sum(weights[n:]) for n, weight in enumerate(weights)]
         # Two passes a source, since a step may straddle the end of one.
-        self._order = functools.lru_cache(2 * len(parts))(self._order_of)
+        self.order = functools.lru_cache(2 * len(parts))(self._order_of)
         self.epoch_size = sum(len(part.rows) for part in parts)
         self.longest_tokens = max(int(np.asarray(x.store.lengths)[x.rows].max()) for x in parts)
         self.fingerprint = self._fingerprint()
 
     def __getitem__(self, index: int) -> Prompt:
+        return self.numbered(self.number_at(index))
+
+    def number_at(self, index: int) -> int:
         if index < 0:
             raise IndexError("An endless stream has no last prompt.")
         # Each source takes its share of the places that the sources before it left, evenly spaced.
         for number, share in enumerate(self._shares):
             taken = math.ceil(index * share)
             if math.ceil((index + 1) * share) > taken:
-                part = self.parts[number]
-                passes, place = divmod(taken, len(part.rows))
-                return part.store[self._order(number, passes)[place]]
+                passes, place = divmod(taken, len(self.parts[number].rows))
+                return self.first_numbers[number] + int(self.order(number, passes)[place])
             index -= taken
         raise AssertionError("The last source's share is 1.")
+
+    def places_after(self, count: int) -> list[int]:
+        """Return how many of the first `count` prompts each source gives."""
+        places: list[int] = []
+        for share in self._shares:
+            places.append(math.ceil((count - sum(places)) * share))
+        return places
+
+    def numbered(self, number: int) -> Prompt:
+        source = bisect.bisect_right(self.first_numbers, number) - 1
+        return self.parts[source].store[number - self.first_numbers[source]]
+
+    def numbers(self) -> np.ndarray:
+        """Return those of the prompts that are trained on, each as often as it is in an epoch."""
+        pairs = zip(self.first_numbers, self.parts, strict=False)
+        return np.concatenate([first + part.rows for first, part in pairs])
 
     def at_most_an_epoch(self, rows: int) -> int:
         """Limit a step's rows. More would only repeat some, and use several epochs up at once."""
@@ -154,7 +187,7 @@ class PromptStream:
 
     def with_parts(self, parts: Sequence[SourceRows]) -> "PromptStream":
         """Return the stream of fewer rows of the same data, so with the same fingerprint."""
-        stream = PromptStream(parts, self._seed, self._shuffle)
+        stream = PromptStream(parts, self.seed, self._shuffle, self.is_weighted)
         stream.fingerprint = self.fingerprint
         return stream
 
@@ -176,13 +209,11 @@ class PromptStream:
     def _fingerprint(self) -> str:
         """Hash the data and its order. Checkpoints hold this, so a new way needs a new prefix."""
         shares = [share.as_integer_ratio() for share in self._shares]
-        digest = hashlib.sha256(
-            json.dumps([self._seed if self._shuffle else None, shares]).encode()
-        )
+        digest = hashlib.sha256(json.dumps([self.seed if self._shuffle else None, shares]).encode())
         for part in self.parts:
             digest.update(part.store.digest() + part.rows.astype("<i8").tobytes())
         return f"1:{digest.hexdigest()[:32]}"
 
     def _order_of(self, number: int, passes: int) -> np.ndarray:
         rows = self.parts[number].rows
-        return rows[permutation(len(rows), self._seed, number, passes)] if self._shuffle else rows
+        return rows[permutation(len(rows), self.seed, number, passes)] if self._shuffle else rows

@@ -92,8 +92,16 @@ class Scorer:
         return [Binding(part, prompt, self._known) for part in self.parts(prompt)]
 
     def check(self, prompt: Prompt) -> None:
-        """Raise InputError if this row cannot be scored."""
+        """Raise InputError if this row of the data cannot be scored, and note what it has."""
         self._known.update(prompt.columns, prompt.cells)
+        self.check_alone(prompt)
+        is_index = "right_label" not in prompt.columns and str(prompt.answer).isdecimal()
+        for part in self.parts(prompt) if is_index else ():
+            if part.verifies and part.name == "multiple_choice":
+                self._indexes[prompt.source][str(prompt.answer)] += 1
+
+    def check_alone(self, prompt: Prompt) -> None:
+        """Raise InputError if this row cannot be scored."""
         for binding in self.bindings(prompt):
             binding.check()
             part = binding.part
@@ -102,9 +110,6 @@ class Scorer:
                     f"The reward gsm8k needs a number, and the answer is {prompt.answer!r:.60}. "
                     "Mend the row, or use reward=math."
                 )
-            is_index = "right_label" not in prompt.columns and str(prompt.answer).isdecimal()
-            if part.verifies and part.name == "multiple_choice" and is_index:
-                self._indexes[prompt.source][str(prompt.answer)] += 1
 
     def check_sources(self) -> None:
         """Raise InputError for a fault that only all of the checked rows of a source can show."""
