@@ -28,7 +28,8 @@ class FsdpTrainer(PackingTrainer):
         head_kernels: Any = None,
     ) -> None:
         model = ShardedModel(source, config, optimizer is not None, attention_kernel)
-        super().__init__(model, optimizer and FsdpOptimizer(model, optimizer), head_kernels)
+        stepping = FsdpOptimizer(model, optimizer) if optimizer else None
+        super().__init__(model, stepping, head_kernels)
 
 
 class FsdpOptimizer(ShardOptimizer):
