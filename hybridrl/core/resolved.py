@@ -46,6 +46,8 @@ class ResolvedConfig:
     """A data set's longest row or pair, which is never cut. With 0 that is `max_tokens`."""
     backend: str = "fsdp"
     """What trains the policy."""
+    engine_tensor_parallel: int = 1
+    """Devices for each replica of the engine."""
 
     @property
     def generates(self) -> bool:

@@ -61,7 +61,7 @@ def pool_for(
 
 def placement_specs(recipe: Recipe, choices: ResolvedConfig) -> list[PlacementSpec]:
     """List the roles that have devices of their own, in the order in which they take them."""
-    engine = {"rollout.tensor_parallel": recipe.rollout.tensor_parallel}
+    engine = {"rollout.tensor_parallel": choices.engine_tensor_parallel}
     counts, specs = {"policy": choices.policy_devices, **roles_of(recipe)}, []
     for role, layout in (layouts_of(recipe) | {"policy": choices.layout}).items():
         keys, devices = layout_keys(role), counts[role]

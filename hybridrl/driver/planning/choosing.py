@@ -92,6 +92,7 @@ def _leanest(job: Job, offload: Offload, tokens: int) -> ResolvedConfig:
         layout=job.recipe.train.layout,
         backend=job.trainer.name,
         generator_devices=job.recipe.rollout.devices,
+        engine_tensor_parallel=job.recipe.rollout.tensor_parallel,
         least_kv_cache_bytes=engine.least_cache_bytes() if engine else 0,
         least_microbatch_tokens=workload.least_tokens if workload.from_data else 0,
     )
