@@ -35,7 +35,7 @@ def token_bytes(model: Served, itemsize: int, ranks: int) -> int:
 def environment(settings: EngineSettings, model: Served) -> dict[str, str]:
     """List the variables that SGLang's processes have beside those of this one."""
     on_gpu = settings.device.type == "cuda"
-    path = [each or os.getcwd() for each in sys.path] + ([] if on_gpu else [str(side_folder())])
+    path = ([] if on_gpu else [str(side_folder())]) + [each or os.getcwd() for each in sys.path]
     variables = {
         "PYTHONPATH": os.pathsep.join(path),
         # A replica never spans nodes. Unless told, SGLang finds its address by way of a public one.

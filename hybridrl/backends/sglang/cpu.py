@@ -29,6 +29,9 @@ def do_without_kernels() -> None:
     """Prepare SGLang, before anything else imports it."""
     warnings.filterwarnings("ignore", module="sglang")  # Each names a kernel for GPUs.
     sys.modules.update(dict.fromkeys(_HIDDEN))  # type: ignore[arg-type]
+    # A build of PyTorch for CUDA would answer with that module, even where there is no GPU.
+    module_of = torch.get_device_module
+    torch.get_device_module = lambda device=None: module_of(device or "cpu")  # type: ignore[assignment]
     for name in _UNUSED:
         sys.modules[name] = module = _Absent(name)
         module.__spec__ = ModuleSpec(name, None)
