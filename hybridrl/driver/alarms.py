@@ -2,11 +2,16 @@
 
 import difflib
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from hybridrl.core.errors import RunError, WeightUpdateError
-from hybridrl.outputs.monitoring.diagnoses import diagnose, gap_limit, too_few_for_a_gap
+from hybridrl.outputs.monitoring.diagnoses import (
+    advised_settings,
+    diagnose,
+    gap_limit,
+    too_few_for_a_gap,
+)
 from hybridrl.outputs.monitoring.history import History
 
 log = logging.getLogger(__name__)
@@ -16,8 +21,9 @@ _STEPS_BETWEEN_REMINDERS = 100
 
 
 class Alarms:
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, history: History, to_branch: Callable[[list[str], int], str]) -> None:
+        """`to_branch` words the command that tries some settings, up to a step."""
+        self._history, self._to_branch = history, to_branch
         self._failed_steps = 0
         self._warned_at: dict[str, int] = {}
 
@@ -41,15 +47,15 @@ class Alarms:
                 f"The gradient was not finite in {self._failed_steps} steps in a row. Lower "
                 "train.lr, or check a loss of your own, and resume."
             )
-        best = self._history.setting("checkpoint.best")
+
+    def warn(self, metrics: Mapping[str, Any]) -> None:
+        """Log what the diagnoses find. Call it once the step is in the history."""
+        step, best = metrics["step"], self._history.setting("checkpoint.best")
         if best and not best.startswith("eval/") and best not in metrics:
             close = difflib.get_close_matches(best, metrics, 1, 0)[0]
             self._warn("checkpoint.best", f"no metric is called {best}. Try {close}.", step)
-
-    def warn_of_diagnoses(self) -> None:
-        """Log what the diagnoses find. Call it once the step is in the history."""
         for title, text in diagnose(self._history).items():
-            self._warn(title, text, self._history.step)
+            self._warn(title, text, step)
 
     def _warn(self, title: str, text: str, step: int) -> None:
         if (
@@ -57,4 +63,7 @@ class Alarms:
             or step >= self._warned_at[title] + _STEPS_BETWEEN_REMINDERS
         ):
             self._warned_at[title] = step
+            if settings := advised_settings(text):
+                # So many steps that it also works once this run has finished.
+                text += "\n" + self._to_branch(settings, self._history.plan["steps"] + step)
             log.warning(f"{title}: {text}")

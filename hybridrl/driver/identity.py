@@ -58,6 +58,7 @@ def first_manifest(prepared: "Preflight", loop: Callable[..., None], code: UserC
             for name, prompts in prepared.prompts.eval.items()
         },
         data_rules=1 if prepared.first_rules else 2,
+        origin=prepared.trunk.origin if prepared.trunk else None,
         run_id=uuid.uuid4().hex,
         model_commit=hub_commit(policy.folders[-1]),
         dtype=choices.dtype,

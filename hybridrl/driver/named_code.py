@@ -9,6 +9,7 @@ from hybridrl.core.config import loading
 from hybridrl.core.config.recipe import BUILT_IN_ROLES, Recipe, roles_of
 from hybridrl.core.errors import InputError
 from hybridrl.core.sampling import SamplingParams
+from hybridrl.rollout.hook import hook_of
 from hybridrl.tasks.agents.runner import agent_of, command_of
 from hybridrl.tasks.environments.agent_loop import code_of
 from hybridrl.tasks.rewards import Scorer
@@ -35,6 +36,8 @@ def check_names(recipe: Recipe) -> None:
     for role in ("policy", *roles_of(recipe)):
         worker_of(recipe, role)
     own_roles(recipe)
+    if recipe.curriculum.hook:
+        hook_of(recipe.curriculum.hook)
     sources = (*(recipe.data.train or ()), *(recipe.data.eval or ()))
     Scorer(recipe.reward, [source.reward for source in sources if source.reward])
     if recipe.environment.agent:

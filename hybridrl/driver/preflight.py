@@ -17,6 +17,7 @@ from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError, RunError, UnsuitedEngineError
 from hybridrl.core.prompt import Prompt
 from hybridrl.driver import models, reward_checks
+from hybridrl.driver.branching import Trunk, with_recipe_of_trunk
 from hybridrl.driver.named_code import check_names, own_roles
 from hybridrl.driver.planning import Hardware, Plan, make_plan
 from hybridrl.driver.planning.checks import allowed_engines
@@ -24,6 +25,7 @@ from hybridrl.driver.seeing import chosen_vision, possible_vision, seeing
 from hybridrl.outputs.monitoring.rollout_log import file_of, read_rollouts
 from hybridrl.outputs.monitoring.statistics import summarise
 from hybridrl.outputs.run_dir import Record
+from hybridrl.rollout.curriculum import check_curriculum
 from hybridrl.tasks.agents.runner import AgentRunner
 from hybridrl.tasks.data import Prompts, ReplyRules, load_prompts
 from hybridrl.tasks.data.column_report import ColumnReport
@@ -65,6 +67,13 @@ class Preflight:
     """Whether the run began under the first release's rules for choosing rows."""
     record: Record | None = None
     """What the run's folder is to say of this command. An evaluation has none."""
+    trunk: Trunk | None = None
+    """The checkpoint of another run at which this one began."""
+
+    @property
+    def first_step(self) -> int:
+        """The step after which the run's own begin."""
+        return self.trunk.origin["step"] if self.trunk else 0
 
 
 def prepare(
@@ -116,6 +125,10 @@ def prepare(
         prompts = replace(sampled, train=sampled.train or prompts.train)
     lengths = [len(prompt.tokens) for prompt in itertools.chain(*sampled.eval.values())]
     lengths += [sampled.train.longest_tokens] if sampled.train else []
+    check_curriculum(recipe.curriculum, prompts.train)
+    if recipe.curriculum.hook:  # It may make longer prompts than the data has.
+        room = _room_for_evaluation(recipe, sources["policy"])
+        lengths.append(min(room, recipe.data.max_prompt_tokens))
     steps = _steps_of(recipe, prompts)
     _check_best_metric(recipe, prompts)
     longest_prompt = max([*lengths, replayed.longest_prompt])
@@ -261,6 +274,7 @@ def with_next_engine(prepared: Preflight, error: UnsuitedEngineError) -> Preflig
 
 
 def plan_without_data(recipe: Recipe) -> Plan:
+    recipe = with_recipe_of_trunk(recipe)
     check_names(recipe)
     allowed_engines(recipe.rollout)
     sources = models.sources_of(recipe, weights=False)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from hybridrl.core import run_files
 from hybridrl.core.batch import Batch
 from hybridrl.core.run_files import json_line, json_rows
 from hybridrl.driver.alarms import Alarms
+from hybridrl.driver.next_commands import branch_for_advice
 from hybridrl.driver.preflight import Preflight
 from hybridrl.outputs.monitoring import profiling
 from hybridrl.outputs.monitoring.display import Display
@@ -40,6 +42,7 @@ class Recorder:
         display: Display,
         stopwatch: Stopwatch,
         finished: int,
+        has_own_loop: bool,
     ) -> None:
         """Open the run's folder, and drop what it holds of steps after `finished`."""
         recipe = prepared.recipe
@@ -59,7 +62,7 @@ class Recorder:
 
         self._folder = RunFolder(folder, recipe.run, finished, describe)
         self._history = History.of(folder, recipe.model_dump(mode="json"), plan)
-        self._alarms = Alarms(self._history)
+        self._alarms = Alarms(self._history, partial(branch_for_advice, recipe, has_own_loop))
         self._report = LiveReport(folder, self._folder.files.write)
         if recipe.tracking.trackers:
             with contextlib.suppress(StorageError):  # A full disk does not end a run.
@@ -110,12 +113,15 @@ class Recorder:
         metrics = self._meaningful(metrics)
         self._folder.log_step(metrics, rollouts if step == metrics["step"] else lines_of(batch))
         self._pass_on(metrics)
-        self._alarms.warn_of_diagnoses()
+        self._alarms.warn(metrics)
 
-    def write_evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """Pass on an evaluation that is no part of a step. Its files are written already."""
-        if metrics:
-            self._pass_on({"step": step, **metrics})
+    def write_evaluation(self, metrics: Mapping[str, Any], added: Mapping[str, Any]) -> None:
+        """Pass on an evaluation that is no part of a step. Its files lack only what is `added`."""
+        name = run_files.evaluation(Path(), metrics["step"]) / run_files.SUMMARY
+        for summary in list(json_rows(self._dir / name)) if added else ():
+            with contextlib.suppress(StorageError):  # A full disk does not end a run.
+                self._folder.files.write(str(name), [json_line({**summary, **added})])
+        self._pass_on(metrics)
 
     def flusher(self) -> Callable[[], None]:
         return self._folder.flusher()
@@ -142,7 +148,8 @@ class Recorder:
 def evaluation_is_pending(prepared: Preflight, step: int, is_last: bool = False) -> bool:
     """Return whether a run's evaluation after `step` is due, and has not been finished."""
     every = prepared.recipe.eval.every
-    due = is_last or step in (0, prepared.steps) or (every is not None and step % every == 0)
+    ends = prepared.first_step, prepared.steps
+    due = is_last or step in ends or (every is not None and step % every == 0)
     possible = bool(prepared.prompts.eval) and not prepared.recipe.rollout.replay
     summary = run_files.evaluation(Path(), step) / run_files.SUMMARY
     return due and possible and not OwnFiles(Path(str(prepared.recipe.run.dir))).owns(str(summary))

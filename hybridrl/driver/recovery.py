@@ -24,9 +24,11 @@ from hybridrl.core.errors import (
 )
 from hybridrl.core.processes import in_background
 from hybridrl.core.resolved import ResolvedConfig
+from hybridrl.driver.callbacks import Callbacks
 from hybridrl.driver.export import pushing_checkpoints
 from hybridrl.driver.loop import loop as built_in_loop
 from hybridrl.driver.nodes import pool_for
+from hybridrl.driver.patience import Patience
 from hybridrl.driver.planning.choosing import with_less_memory
 from hybridrl.driver.preflight import Preflight, with_next_engine
 from hybridrl.driver.recorder import evaluation_is_pending
@@ -52,19 +54,22 @@ def train_with_restarts(
     first: Manifest,
     saved: Manifest | None,
     loop: Callable[[Run], None],
+    callbacks: Callbacks,
     stop: threading.Event,
-) -> None:
-    """Run `loop` from the checkpoint `saved` to the last step, which is then saved."""
+) -> str:
+    """Run `loop` from the checkpoint `saved` to its end, and save. Say why, if that came early."""
     recipe, choices, folder = prepared.recipe, prepared.plan.choices, store.run_dir
     restarts = 0
-    while not is_done(prepared, saved):
+    while not is_done(prepared, first, saved):
         store.clear_after(saved.step if saved else 0)
         try:
             with pushing_checkpoints(recipe.tracking, folder, store.steps):
-                _attempt(prepared, choices, first, saved, loop, stop, restarts > 0)
+                reason = _attempt(
+                    prepared, choices, first, saved, loop, callbacks, stop, restarts > 0
+                )
             if stop.is_set():
                 raise StopRequested("Stopped in the last step.")
-            break
+            return reason
         except (Exception, Interrupted) as error:
             # A signal to every process may end a user's program or vLLM's, and so fail a worker.
             if stop.is_set():
@@ -94,16 +99,24 @@ def train_with_restarts(
                 log.warning(f"Going on with {settings}.")
             saved = store.latest()
             log.warning(
-                f"Starting the workers again after step {saved.step if saved else 0} "
+                "Starting the workers again after step "
+                f"{saved.step if saved else prepared.first_step} "
                 f"(restart {restarts} of {recipe.cluster.max_restarts})."
             )
+    return out_of_patience(prepared, first, saved)
 
 
-def is_done(prepared: Preflight, saved: Manifest | None) -> bool:
+def out_of_patience(prepared: Preflight, first: Manifest, saved: Manifest | None) -> str:
+    """Say why `checkpoint.patience_steps` ends the run early at `saved`, if it does."""
+    is_early = saved and saved.step < prepared.steps
+    return Patience(prepared.recipe, first, saved).reason if is_early else ""
+
+
+def is_done(prepared: Preflight, first: Manifest, saved: Manifest | None) -> bool:
     """Tell whether `saved` is the last step, and has been evaluated if that was due."""
-    return bool(
-        saved and saved.step >= prepared.steps and not evaluation_is_pending(prepared, saved.step)
-    )
+    if not saved or (saved.step < prepared.steps and not out_of_patience(prepared, first, saved)):
+        return False
+    return not evaluation_is_pending(prepared, saved.step, is_last=True)
 
 
 def _attempt(
@@ -112,9 +125,10 @@ def _attempt(
     first: Manifest,
     saved: Manifest | None,
     loop: Callable[[Run], None],
+    callbacks: Callbacks,
     stop: threading.Event,
     restarting: bool,
-) -> None:
+) -> str:
     """Start the workers, load the checkpoint `saved`, and run the loop on them once."""
     recipe = prepared.recipe
     folder, display = Path(str(recipe.run.dir)), Display(live=not recipe.cluster.debug)
@@ -124,7 +138,7 @@ def _attempt(
     with pool_for(prepared, choices, folder / run_files.LOGS, stop, restarting) as pool:
         log.info("Starting the workers.")
         with display.loading(pool.weights_read):
-            run = Run(prepared, choices, pool, first, saved, display)
+            run = Run(prepared, choices, pool, first, saved, display, callbacks)
         failed = True
         with saving_first():
             try:
@@ -136,6 +150,7 @@ def _attempt(
         raise RunError(
             "The last step could not be saved. Make room, and run the same command again."
         )
+    return run.reason_for_ending
 
 
 def _run_and_save(loop: Callable[[Run], None], run: Run) -> None:
@@ -193,7 +208,8 @@ def _users_frames(frame: FrameType | None) -> list[tuple[FrameType, int]]:
 
     The built-in loop counts as the user's code, since it calls a user's advantage function.
     """
-    callers = {(f.__module__, f.__qualname__) for f in (_run_and_save, Run.update, annotated)}
+    calling = _run_and_save, Run.update, annotated, Callbacks.call
+    callers = {(f.__module__, f.__qualname__) for f in calling}
     stack = list(traceback.walk_stack(frame)) if frame else []
     for depth, (each, _) in enumerate(stack):
         module = str(each.f_globals.get("__name__"))

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatch
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -31,11 +31,12 @@ LEARNING = (
 """These change what is learnt, so they may change only in a run that the user has named."""
 KEEPING = (
     *("checkpoint.keep", "checkpoint.best", "checkpoint.every", "checkpoint.every_s"),
+    *("checkpoint.weights_every", "checkpoint.best_is", "checkpoint.patience_steps"),
     *("run.log_rollouts_limit", "run.log_rollouts_every"),
 )
 """These decide what is saved and what is deleted."""
 MAY_CHANGE = (
-    *(*LENGTH, *LEARNING, "cluster.*"),
+    *(*LENGTH, *LEARNING, "cluster.*", "plan.*"),
     *(key for role in BUILT_IN_ROLES for key in layout_keys(role).values()),
     *(f"{role}.devices" for role in BUILT_IN_ROLES[1:]),
     *("rollout.devices", "rollout.tensor_parallel", "rollout.max_concurrent"),
@@ -49,7 +50,10 @@ MAY_CHANGE = (
 _BY_FINGERPRINT = (
     *("model.path", "model.revision", "model.tokenizer", "critic.path", "reward_model.path"),
     *("teacher.path", "data.train", "data.train.*", "data.encoding", "data.chat_template"),
+    "run.start_from",
 )
+TRUNK = "starting_checkpoint"
+"""The name of a branch's fingerprint of `run.start_from`."""
 _CODE, _EVALUATION = "the code of ", "the evaluation set "
 _CONNECTION = "the connection's "
 """Marks how a built-in reward reaches its server. Such keys change as those of LEARNING do."""
@@ -139,18 +143,25 @@ def is_lasting(key: str) -> bool:
     return not any(fnmatch(key, each) for each in patterns)
 
 
-def check_resume(saved: Manifest, new: Manifest, steps: int, named: bool) -> None:
-    """Refuse a command whose result would not be what it asks for. `steps` is its length."""
+def check_resume(
+    saved: Manifest, new: Manifest, steps: int, named: bool, branch: Callable[[], str]
+) -> None:
+    """Refuse a command whose result would not be what it asks for. `steps` is its length.
+
+    `branch` says how to go on with these settings in a new run.
+    """
     folder, url = new.recipe["run"]["dir"], new.recipe["checkpoint"]["url"]
     anew = f"start anew with another {'checkpoint.url' if url else 'run.dir'}"
 
-    def refuse(problem: str, causes: Collection[object], fix: str) -> None:
+    def refuse(problem: str, causes: Collection[object], fix: str, may_branch: bool = True) -> None:
         if causes:
             listed = "".join(f"\n  {cause}" for cause in causes)
-            raise InputError(f"{url or folder} {problem}:{listed}\n{fix}")
+            offer = branch() if may_branch else ""
+            raise InputError(f"{url or folder} {problem}:{listed}\n{fix}\n{offer}".rstrip())
 
     problem = "holds another run, which cannot resume with these changes"
-    refuse(problem, refusals(saved, new), f"Undo them, or {anew}.")
+    same_trunk = saved.fingerprints.get(TRUNK) == new.fingerprints.get(TRUNK)
+    refuse(problem, refusals(saved, new), f"Undo them, or {anew}.", same_trunk)
     if saved.step > steps:
         raise InputError(
             f"{url or folder} has {saved.step} steps already, and this command asks for {steps}. "
@@ -162,7 +173,7 @@ def check_resume(saved: Manifest, new: Manifest, steps: int, named: bool) -> Non
         refuse(problem, learning, f"To train on with these, raise train.steps. Or {anew}.")
         problem = f"has finished its {steps} steps, and was not evaluated in this way on"
         fix = f"Use `hybridrl eval {url or folder}` with these settings."
-        refuse(problem, _evaluated_otherwise(saved, new), fix)
+        refuse(problem, _evaluated_otherwise(saved, new), fix, may_branch=False)
     if not named:
         fix = f"To continue it with these changes, add run.dir={folder}. Or {anew}."
         refuse("holds a run with other settings", learning, fix)
@@ -180,8 +191,16 @@ def log_changes(saved: Manifest, new: Manifest, steps: int) -> list[dict[str, An
             )
         else:
             log.info(f"Changed on resume: {change}")
+    warn_of_a_jump(saved, new, steps)
+    rows = [{"key": key, "from": before, "to": after} for key, before, after in changes]
+    return [*saved.changes, *({"step": saved.step + 1, **row} for row in rows)]
+
+
+def warn_of_a_jump(saved: Manifest, new: Manifest, steps: int) -> None:
+    """Warn if a longer run takes a falling rate back up."""
     train, last = new.recipe["train"], saved.metrics.get("lr")
-    if train["lr_schedule"] != "constant" and last and any(x.key in LENGTH for x in changes):
+    is_stretched = any(each.key in LENGTH for each in changes_between(saved, new))
+    if train["lr_schedule"] != "constant" and last and is_stretched:
         schedule = Schedule(train["lr"], train["lr_schedule"], train["warmup_steps"], steps)
         if (rate := schedule(saved.step + 1)) > last and saved.step > train["warmup_steps"]:
             log.warning(
@@ -189,8 +208,6 @@ def log_changes(saved: Manifest, new: Manifest, steps: int) -> list[dict[str, An
                 f"from {last:.2g} to {rate:.2g}. To avoid that, set train.lr={last:.2g} and "
                 "train.lr_schedule=constant."
             )
-    rows = [{"key": key, "from": before, "to": after} for key, before, after in changes]
-    return [*saved.changes, *({"step": saved.step + 1, **row} for row in rows)]
 
 
 def keys_given(recipe: Recipe) -> set[str]:

@@ -21,8 +21,11 @@ from hybridrl.core.batch import Batch, without_routes
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.errors import RunError, StopRequested
 from hybridrl.core.resolved import ResolvedConfig
+from hybridrl.driver.branching import starting_point
 from hybridrl.driver.build import Builder
+from hybridrl.driver.callbacks import Callbacks
 from hybridrl.driver.named_code import algorithm_of
+from hybridrl.driver.patience import Patience
 from hybridrl.driver.preflight import Preflight
 from hybridrl.driver.recorder import Recorder, evaluate, evaluation_is_pending
 from hybridrl.driver.saver import Saver
@@ -42,8 +45,9 @@ _SAVE_AGAIN_S = 30.0
 class Run:
     """The parts that a loop uses. `hybridrl.train` makes it.
 
-    A loop calls `remaining_steps`, `annotate`, `update` and `record`. The other public methods are
-    for the code that runs the loop, which saves the last step however the loop ends.
+    A loop calls `remaining_steps`, `annotate`, `update` and `record`. It or a callback may call
+    `save` and `stop`. The other public methods are for the code that runs the loop, which saves the
+    last step however the loop ends.
     """
 
     recipe: Recipe
@@ -62,7 +66,15 @@ class Run:
         first: Manifest,
         saved: Manifest | None,
         display: Display,
+        callbacks: Callbacks,
     ) -> None:
+        is_resumed, trunk = bool(saved), prepared.trunk
+        if trunk and trunk.manifest and not saved:
+            saved = starting_point(trunk.manifest, first)
+        self._callbacks, self._patience = callbacks, Patience(prepared.recipe, first, saved)
+        if not is_resumed:  # A branch takes at least a step, even from where its trunk gave up.
+            self._patience.reason = ""
+        self._stop_reason, self._wants_a_save = "", False
         self.recipe = recipe = prepared.recipe
         self.algorithm = algorithm_of(recipe)
         self._prepared, self.choices, self._first = prepared, choices, first
@@ -86,31 +98,57 @@ class Run:
         groups: dict[str, Any] = {"policy": self.policy, **self.roles}
         dry_run = builder.dry_run(list(groups.values()))
         Pending.all([*(group.ready for group in groups.values()), dry_run]).result()
+        if recipe.is_supervised:  # It works out ahead which rows the remaining steps have.
+            self.rollouts.begin_step(self._finished + 1)
         self.rollouts.connect(self.policy, self.roles)
         store = CheckpointStore(Path(str(recipe.run.dir)), recipe.checkpoint.url)
         self._saver = Saver(store, recipe.checkpoint, groups, pool, recipe.cluster.timeout_s, first)
-        if saved:
-            self._saver.load(saved.step)
+        if is_resumed:
+            self._saver.load(self._finished)
         else:
             self._saver.check(name for name in groups if name in recipe.roles)
+            if trunk and saved:
+                self._saver.load_trunk(trunk.checkpoint, saved)
+        logged = self._finished if is_resumed else 0
         self._recorder = Recorder(
-            prepared, pool, self.policy, display, self._stopwatch, self._finished
+            prepared, pool, self.policy, display, self._stopwatch, logged, bool(first.loop)
         )
         self._end_step(self._finished)
 
     def remaining_steps(self) -> Iterator[int]:
         """Yield the steps still to run, counted from 1. Each must end with a call of `record`."""
         steps = self._prepared.steps
-        self._recorder.write_evaluation(self._finished, self._evaluate(self._finished))
+        found = self._evaluate_between_steps()
+        if self._finished > self._prepared.first_step:
+            self._patience.see(self._finished, found)
         with self._display.activity("training", steps, self._finished) as advance:
             for step in range(self._finished + 1, steps + 1):
+                if self._stop_reason or self._patience.reason:
+                    return
                 self._raise_if_stopped()
                 self._recorder.begin(step)
                 self.rollouts.begin_step(step)
                 yield step
                 if self._finished != step:
                     raise RunError(f"The loop did not call run.record for step {step}.")
+                if self._wants_a_save:  # The loop has asked for it after `record`.
+                    self._save_what_is_due(step, is_due=True)
                 advance(step)
+
+    def save(self) -> None:
+        """Ask for a checkpoint of this step. It is kept as long as `checkpoint.keep` says."""
+        self._wants_a_save = True
+
+    def stop(self, reason: str = "run.stop was called") -> None:
+        """End the run after this step, which is then evaluated, saved and exported."""
+        self._stop_reason = str(reason).rstrip(".") or "run.stop was called"
+
+    @property
+    def reason_for_ending(self) -> str:
+        """Why the loop has ended before the last step, if it has."""
+        if self._finished >= self._prepared.steps:
+            return ""
+        return self._stop_reason or self._patience.reason or "the loop returned"
 
     def annotate(self, batch: Batch) -> Batch:
         """Add what the other roles give: reference log-probabilities, values, further rewards."""
@@ -125,6 +163,7 @@ class Run:
     def update(self, batch: Batch, step: int) -> dict[str, Any]:
         """Train the policy, then every other role that learns. Return their statistics."""
         self._raise_if_stopped()
+        self.rollouts.check_loop()
         batch = held_by(self.policy, batch)  # A loop may have called a role itself.
         self._unrecorded = batch, {}
         with self._stopwatch("train"), self._display.activity("updating"):
@@ -147,14 +186,27 @@ class Run:
         metrics = self._recorder.measure(step, batch, self.rollouts.metrics(batch, stats))
         self._state_when_finished = json.loads(json.dumps(self.state))
         try:
-            metrics |= self._evaluate(step)
+            if found := self._evaluate(step):
+                metrics |= found
+                self._callbacks.call("on_evaluation", metrics, run=self)
+            self._callbacks.call("on_step", metrics, run=self, batch=batch)
+            self._state_when_finished = json.loads(json.dumps(self.state))
         finally:
+            self._patience.see(step, metrics)
             self._finish(step, metrics, batch)
-        if self._saver.is_due(step, metrics) and step < self._prepared.steps:
+        self._save_what_is_due(step, self._saver.is_due(step, metrics))
+
+    def _save_what_is_due(self, step: int, is_due: bool) -> None:
+        """Save `step`, unless it is the last, whose checkpoint must wait for its evaluation."""
+        is_due, self._wants_a_save = is_due or self._wants_a_save, False
+        if step >= self._prepared.steps or self._stop_reason or self._patience.reason:
+            return
+        # The weights go first, so that a resume never starts after a step that lacks them.
+        for weights_only in [True] * self._saver.weights_are_due(step) + [False] * is_due:
             self.watchdog.may_abandon = False
             # Dedicated generators need not make way for a save, and so keep their weights.
             with self.policy.resource_pool.only_reading(bool(self.choices.generator_devices)):
-                self._save()
+                self._save(weights_only=weights_only)
             self.watchdog.may_abandon = True
 
     def _raise_if_stopped(self) -> None:
@@ -185,9 +237,19 @@ class Run:
 
     def evaluate_last_step(self) -> None:
         """Evaluate where the loop ended, which is before `train.steps` if it stopped early."""
-        if self._unrecorded is None and (found := self._evaluate(self._finished, is_last=True)):
-            self._metrics = self._metrics | found
-            self._recorder.write_evaluation(self._finished, found)
+        if self._unrecorded is None:
+            self._metrics = self._metrics | self._evaluate_between_steps(is_last=True)
+
+    def _evaluate_between_steps(self, is_last: bool = False) -> dict[str, Any]:
+        if not (found := self._evaluate(self._finished, is_last)):
+            return {}
+        metrics = {"step": self._finished, **found}
+        try:
+            self._callbacks.call("on_evaluation", metrics, run=self)
+        finally:
+            added = {name: x for name, x in metrics.items() if name not in (*found, "step")}
+            self._recorder.write_evaluation(metrics, added)
+        return metrics
 
     def _evaluate(self, step: int, is_last: bool = False) -> dict[str, Any]:
         if not evaluation_is_pending(self._prepared, step, is_last):
@@ -197,7 +259,7 @@ class Run:
         metrics = evaluate(self.rollouts, self.policy, step, folder, root, {})
         return {**metrics, "time/evaluate": time.perf_counter() - start}
 
-    def _save(self, halted: bool = False) -> None:
+    def _save(self, halted: bool = False, weights_only: bool = False) -> None:
         metrics, state = json.loads(run_files.json_line(self._metrics)), self._state_when_finished
         consumed, owed, steering = self._position
         manifest = replace(
@@ -208,6 +270,8 @@ class Run:
             steering=steering,
             metrics=metrics,
             state=state,
+            last_gain=self._patience.state,
+            weights_only=weights_only,
         )
         self._saver.save(manifest, self._recorder.flusher(), halted)
 
@@ -224,6 +288,9 @@ class Run:
         if step > self._finished:
             self._finish_unrecorded(step)
         self._saver.wait()
+        if self._saver.weights_are_due(self._finished):
+            self._save(halted=bool(cause), weights_only=True)
+            self._saver.wait()
         # The workers hold the only copy, so someone gets time to make room on the disk.
         timeout_s = self.recipe.cluster.timeout_s
         deadline = time.monotonic() + timeout_s

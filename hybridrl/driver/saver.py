@@ -14,9 +14,10 @@ from hybridrl.cluster.watchdog import LeftRunning
 from hybridrl.cluster.worker import Worker
 from hybridrl.core.config.checkpoint import CheckpointSettings
 from hybridrl.core.errors import RunError, WeightUpdateError, WorkerError, WorkerLostError
+from hybridrl.driver.branching import keeps_role
 from hybridrl.outputs.checkpoints import shards
 from hybridrl.outputs.checkpoints.publishing import Mirror
-from hybridrl.outputs.checkpoints.store import CheckpointStore, Manifest, Superseded
+from hybridrl.outputs.checkpoints.store import MANIFEST, CheckpointStore, Manifest, Superseded
 from hybridrl.outputs.monitoring.statistics import merit_of
 from hybridrl.outputs.storage import StorageError, StoragePath
 from hybridrl.rollout.source import BatchSource
@@ -47,7 +48,10 @@ class Saver:
         self._written, self._written_s = 0, self._last_s
         self._committing = False
         self._mirror = Mirror(store)
-        self.saved_step = max(store.steps(), default=0)
+        self.saved_step = max(store.steps(), default=(first.origin or {}).get("step", 0))
+        self._first, self._weights = first, store.of_weights()
+        self._target = store
+        """The store of the save under way."""
         best = store.best(settings.best, like=first)
         self._best = best[0] if best else -float("inf")
 
@@ -60,6 +64,35 @@ class Saver:
         calls = [group.broadcast(shards.load, folder / n) for n, group in self._groups.items()]
         Pending.all(calls).result()
 
+    def load_trunk(self, folder: StoragePath, theirs: Manifest) -> None:
+        """Load what fits of another run's checkpoint, and say what starts afresh."""
+        first = self._first
+        # A loss scale suits one type only.
+        left_out = ("loss_scale", "updates_at_scale") * (theirs.computed_in != first.computed_in)
+        towers = [each.recipe["model"].get("tower") for each in (theirs, first)]
+        has_grown = towers[0] != towers[1] == "trained"
+        kept = {n: x for n, x in self._groups.items() if keeps_role(n, theirs, first)}
+        try:
+            calls = [
+                group.broadcast(shards.load_what_fits, folder / name, left_out, has_grown)
+                for name, group in kept.items()
+            ]
+            unfit = dict(zip(kept, Pending.all(calls).result(), strict=True))
+        except Exception:  # Files that vanish raise many unrelated kinds.
+            if (folder / MANIFEST).exists():
+                raise
+            raise RunError(
+                f"run.start_from: {folder} was deleted before it was loaded. If that run is still "
+                "going, name a later checkpoint, or a copy of one."
+            ) from None
+        for name in self._groups:
+            if name not in kept:
+                log.info(f"The trunk has no such {name}, so it starts afresh.")
+            elif entries := sorted({entry for rank in unfit[name] for entry in rank}):
+                log.info(
+                    f"The {name}'s {', '.join(entries)} starts afresh: the trunk's is another."
+                )
+
     def end_step(self, step: int, keep: Collection[str] = ()) -> None:
         """Tell the workers that they have finished `step`. Those in `keep` copy their state."""
         for name, group in self._groups.items():
@@ -67,12 +100,16 @@ class Saver:
 
     def is_due(self, step: int, metrics: Mapping[str, Any]) -> bool:
         settings = self._settings
-        merit = merit_of(settings.best, metrics)
+        merit = merit_of(settings.best, metrics, settings.best_is)
         if merit is not None and merit > self._best:
             self._best = merit
             return True
         late = settings.every_s and time.monotonic() - self._last_s >= settings.every_s
         return bool(late or (settings.every and step % settings.every == 0))
+
+    def weights_are_due(self, step: int) -> bool:
+        every = self._settings.weights_every
+        return bool(every and step % every == 0) and step > self.saved_step
 
     def save(
         self, manifest: Manifest, before_commit: Callable[[], object], halted: bool = False
@@ -82,21 +119,24 @@ class Saver:
         `halted` says that the run has been halted, so that the workers will do no more work.
         """
         self.wait()
-        self._last_s = self._written_s = time.monotonic()
+        self._written_s, alone = time.monotonic(), manifest.weights_only
+        self._last_s = self._last_s if alone else self._written_s
+        self._target = store = self._weights if alone else self._store
+        groups = {"policy": self._groups["policy"]} if alone else self._groups
         try:
-            self._store.clear_unfinished()
-            if manifest.step in self._store.steps():  # Only the server's answer was lost.
-                self.saved_step = manifest.step
+            store.clear_unfinished()
+            if manifest.step in store.steps():  # Only the server's answer was lost.
+                self.saved_step = self.saved_step if alone else manifest.step
                 return
-            partial = self._store.begin(manifest.step)
+            partial = store.begin(manifest.step)
         except StorageError as error:
             self._warn(manifest.step, str(error))
             return
         after = manifest.step if halted else None
         calls = [
-            g.broadcast(shards.start_saving, partial / n, after) for n, g in self._groups.items()
+            g.broadcast(shards.start_saving, partial / n, after, alone) for n, g in groups.items()
         ]
-        started = zip(self._groups, Pending.all(calls).result(), strict=True)
+        started = zip(groups, Pending.all(calls).result(), strict=True)
         markers = [partial / name / shards.WRITTEN_LAST for name, ranks in started if ranks[0]]
         self._abandon.clear()
         commit = self._thread.submit(self._commit, manifest, markers, before_commit)
@@ -118,7 +158,7 @@ class Saver:
             self._end_saving()
             if error:
                 with contextlib.suppress(StorageError):
-                    self._store.clear_unfinished()
+                    self._target.clear_unfinished()
                 self._warn(step, str(error))
 
     def close(self) -> None:
@@ -188,7 +228,7 @@ class Saver:
             return errors[0]
         if time.monotonic() - self._written_s > self._timeout_s:
             raise WorkerLostError(
-                f"Nothing reached {self._store.partial(step)} for {self._timeout_s:g} s. On "
+                f"Nothing reached {self._target.partial(step)} for {self._timeout_s:g} s. On "
                 "several nodes, set checkpoint.url, or put run.dir on a disk that all share."
             )
         return None
@@ -214,7 +254,9 @@ class Saver:
             )
         before()
         self._mirror.upload_logs()
-        self._store.commit(manifest)
+        self._target.commit(manifest)
+        if manifest.weights_only:
+            return
         self.saved_step = manifest.step
         try:
             self._store.prune(self._settings.keep, self._settings.best)

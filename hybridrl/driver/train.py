@@ -9,13 +9,11 @@ import contextlib
 import importlib
 import logging
 import os
-import shlex
 import shutil
-import sys
-import sysconfig
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,15 +22,17 @@ from hybridrl.cluster.session import LAUNCHED, on_every_node, ray_session
 from hybridrl.cluster.signals import stop_on_signals
 from hybridrl.core import plugins, run_files
 from hybridrl.core.collector import importing_for_good
-from hybridrl.core.config import secrets
 from hybridrl.core.config.recipe import Recipe
-from hybridrl.core.config.reward import AUTO
 from hybridrl.core.errors import InputError
 from hybridrl.core.terminal import guarded_output
-from hybridrl.driver import resume
+from hybridrl.driver import branching, resume
+from hybridrl.driver.callbacks import Callbacks
 from hybridrl.driver.identity import default_run_dir, first_manifest, may_be_under_first_rules
 from hybridrl.driver.loop import loop as built_in_loop
-from hybridrl.driver.user_code import UserCode, scoring_code, training_code
+from hybridrl.driver.next_commands import best_step, branch_for_refusal, next_commands
+from hybridrl.driver.outcome import Outcome
+from hybridrl.driver.stored_models import with_exports
+from hybridrl.driver.user_code import UserCode
 from hybridrl.outputs.checkpoints.access import check_unused, check_url
 from hybridrl.outputs.checkpoints.following import heartbeat_at_url
 from hybridrl.outputs.checkpoints.publishing import Mirror, exported_files
@@ -62,21 +62,26 @@ _LORA_FACTOR = 10  # An adapter hardly moves at the default rate of a full fine-
 _EPOCHS = {"sft": 2.0, "dpo": 1.0, "reward_model": 1.0}
 
 
-def train(recipe: Recipe, loop: Loop = built_in_loop) -> Path:
+def train(recipe: Recipe, loop: Loop = built_in_loop, callbacks: Iterable[Any] = ()) -> Path:
     """Train, or resume what `run.dir` holds. Returns the run's folder.
 
+    `callbacks` see each step and evaluation. `Callbacks` says what they may be.
     Raises InputError if the recipe or the data is at fault, and RunError for a failure later on.
     """
     plugins.refuse_while_loading()
     show_messages()
     with guarded_output(), stop_on_signals() as stop, contextlib.ExitStack() as stack:
+        hooks, recipe = Callbacks(callbacks), branching.with_recipe_of_trunk(recipe)
         check_inputs(recipe)
+        branching.check_apart(recipe)
         check_installed(recipe.tracking.trackers)
         if not (recipe.data.train or recipe.rollout.replay):
             raise InputError("data.train is not set. Give a file, a folder or a hub data set.")
         given = resume.keys_given(recipe)
         folder, prepared, code = _open_run(recipe, given, loop, stack)
-        _train_to_the_end(prepared, folder.resolve(), given, code, loop, stop)
+        outcome = Outcome(CheckpointStore(folder.resolve(), recipe.checkpoint.url))
+        with outcome.recorded():
+            _train_to_the_end(prepared, folder.resolve(), given, code, loop, hooks, stop, outcome)
     return folder
 
 
@@ -98,18 +103,27 @@ def _open_run(
         stack.enter_context(locked(folder))
         saved = CheckpointStore(folder, recipe.checkpoint.url).newest_manifest()
     log.info("Loading the libraries, the data and the model's files.")
+    recipe = branching.with_own_copies(with_exports(recipe, is_resumed=bool(saved)))
+    trunk = branching.find_trunk(recipe, saved)
 
     def start(first_rules: bool) -> tuple["Preflight", UserCode]:
         full = recipe if first_rules else _with_defaults(recipe, given)
         if saved:
             full = resume.with_values_of(saved, {*resume.LEARNING} - given, full)
         prepared = stack.enter_context(started(_resolved(full), first_rules=first_rules))
+        prepared = branching.as_branch(prepared, trunk) if trunk else prepared
         return prepared, UserCode.of(prepared.recipe, loop)
 
-    prepared, code = start(saved.data_rules == 1 if saved else may_be_under_first_rules(recipe))
+    if theirs := None if saved else trunk and trunk.manifest:
+        prepared, code = start(theirs.data_rules == 1)
+        if prepared.first_rules and prepared.fingerprints["data"] != theirs.fingerprints["data"]:
+            prepared, code = start(first_rules=False)
+    else:
+        prepared, code = start(saved.data_rules == 1 if saved else may_be_under_first_rules(recipe))
     if not recipe.run.dir:
         folder = default_run_dir(prepared, loop, code)
-        if prepared.first_rules and not CheckpointStore(folder, recipe.checkpoint.url).steps():
+        store = CheckpointStore(folder, recipe.checkpoint.url)
+        if prepared.first_rules and not (theirs or store.steps()):
             prepared, code = start(first_rules=False)
             folder = default_run_dir(prepared, loop, code)
         stack.enter_context(locked(folder))
@@ -133,7 +147,9 @@ def _train_to_the_end(
     given: set[str],
     code: UserCode,
     loop: Loop,
+    callbacks: Callbacks,
     stop: threading.Event,
+    outcome: Outcome,
 ) -> None:
     """Start or resume the run in `folder`, train its remaining steps, and export the model."""
     from hybridrl.driver import export, recovery
@@ -144,46 +160,65 @@ def _train_to_the_end(
         left_out, best = {*resume.KEEPING} - given, str(newest.recipe["checkpoint"]["best"])
         sets = tuple(f"eval/{name}/" for name in prepared.prompts.eval)
         if best.startswith("eval/") and not best.startswith(sets):
-            left_out.discard("checkpoint.best")  # Its set is gone. Its checkpoint is still kept.
+            # Its set is gone. Its checkpoint is still kept.
+            left_out -= {"checkpoint.best", "checkpoint.patience_steps"}
+        if recipe.checkpoint.best not in (None, best):
+            left_out.discard("checkpoint.best_is")  # It was said of another metric.
         recipe = resume.with_values_of(newest, left_out, recipe)
+    if recipe.checkpoint.patience_steps and not recipe.checkpoint.best:
+        raise InputError("checkpoint.patience_steps needs checkpoint.best, the metric to watch.")
     prepared = replace(prepared, recipe=recipe)
     first, mirror = first_manifest(prepared, loop, code), Mirror(store)
     if newest:
-        resume.check_resume(newest, first, prepared.steps, named="run.dir" in given)
+        branch = partial(branch_for_refusal, recipe, store, newest, first, prepared.steps)
+        resume.check_resume(newest, first, prepared.steps, "run.dir" in given, branch)
         mirror.restore(newest.step, overwrite=False)
     elif not store.latest():  # It raises if every checkpoint is damaged.
         check_unused(store)
+        if prepared.trunk:
+            branching.check_branch(prepared.trunk, first, prepared.steps)
     if repository := recipe.tracking.push_to:  # Only now, since it creates the repository.
         check_writable(repository, "tracking.push_to")
     # Verifying a checkpoint takes minutes, and is needless once `model/` has been made from it.
     if (
         newest
-        and recovery.is_done(prepared, newest)
+        and recovery.is_done(prepared, first, newest)
         and (exported_files(files, run_files.MODEL, newest) or store.latest() == newest)
     ):
-        log.info(f"All {prepared.steps} steps are done. Raise train.steps to go on.")
+        outcome.reason = recovery.out_of_patience(prepared, first, newest)
+        if not outcome.reason:
+            log.info(f"All {prepared.steps} steps are done. Raise train.steps to go on.")
+        outcome.begin_unless_finished(newest.step)
     else:
         _check_disk(prepared.plan, store)
         if saved := _take_over(store):
             changes = resume.log_changes(saved, first, prepared.steps)
             first = replace(first, changes=changes, run_id=saved.run_id or first.run_id)
-        step = saved.step + 1 if saved else 1
+        else:
+            branching.record_origin(prepared, files)
+        step = (saved.step if saved else prepared.first_step) + 1
         record = Record(recipe, rows, code.copies(), first.changes, step, prepared.first_rules)
         if not (saved and (folder / run_files.RECIPE).exists()):
             record.write(OwnFiles(folder))
+        outcome.begin(step - 1)
         mirror.upload_logs()
         log.info(prepared.plan.summary())
         log.info(f"The run's folder is {folder}.")
         prepared = replace(prepared, record=record)
         with heartbeat_at_url(store):
-            recovery.train_with_restarts(prepared, store, first, saved, loop, stop)
+            outcome.reason = recovery.train_with_restarts(
+                prepared, store, first, saved, loop, callbacks, stop
+            )
             mirror.upload_logs()
     if not (steps := store.steps()):
         return
     last = read_manifest(store.path(steps[-1]))
     names = export.export_final_model(prepared, store, last)
     if (folder / run_files.RECIPE).exists():
-        log.info("\n".join([closing_summary(folder), *next_commands(recipe, last.step, loop)]))
+        gave_up = bool(recovery.out_of_patience(prepared, first, last))
+        commands = next_commands(recipe, last.step, loop, gave_up)
+        lines = closing_summary(folder, outcome.reason), *best_step(recipe, store), *commands
+        log.info("\n".join(lines))
     if repository:
         push(folder / run_files.MODEL, names, repository, last.step, last.run_id or folder.name)
         log.info(f"The model is on the hub, in {repository}.")
@@ -266,6 +301,7 @@ def started(
 ) -> Iterator["Preflight"]:
     """Start Ray, and yield the recipe's preflight. With `frozen`, plan for an evaluation only."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    recipe = with_exports(recipe)
     with contextlib.ExitStack() as stack:
         if not recipe.cluster.debug:
             # PyTorch and transformers load while Ray starts. Ray gets the main thread, since its
@@ -313,40 +349,3 @@ def _cluster_hardware() -> "Hardware":
         bfloat16=all(node.bfloat16 for node in used),
         host_bytes=sum(node.host_bytes or 0 for node in used),
     )
-
-
-def next_commands(recipe: Recipe, steps: int, loop: Loop) -> Iterator[str]:
-    """Yield the commands to suggest once a run has ended, without those that could not work."""
-    folder, program = Path(str(recipe.run.dir)), _program()
-    scores = all(map(plugins.can_be_found, scoring_code(recipe)))
-    if scores:
-        words = [*program, "eval", str(folder)]
-        if not (recipe.data.eval or recipe.data.eval_fraction):
-            words.append("data.eval=FILE")
-            is_scored = recipe.reward != AUTO or recipe.environment.gives_rewards
-            if recipe.reward_model.path and not is_scored:
-                words.append("reward=NAME")
-        yield f"To evaluate it:   {shlex.join(words)}"
-    epochs = recipe.train.epochs
-    longer = f"train.epochs={2 * epochs:g}" if epochs else f"train.steps={2 * steps}"
-    # A falling rate depends on the length, so a longer command would be another run.
-    again = longer + f" and run.dir={folder}" * (recipe.train.lr_schedule != "constant")
-    if scores and loop is built_in_loop and all(map(plugins.can_be_found, training_code(recipe))):
-        words = [*program, "train", str(folder / run_files.RECIPE), longer]
-        yield f"To train further: {shlex.join(words)}"
-    elif hasattr(sys.modules["__main__"], "__file__"):
-        yield f"To train further, set {again} and run this again: {shlex.join(sys.orig_argv)}"
-    else:
-        yield f"To train further, set {again} and call hybridrl.train again."
-    stored = secrets.variables_in(recipe.model_dump(mode="json"))
-    for name, key in stored.items():
-        if scores and name not in os.environ:
-            yield f"{key} is not stored. For these commands, set the environment variable {name}."
-
-
-def _program() -> list[str]:
-    """Return the shortest command that calls this install."""
-    ours, found = Path(sysconfig.get_path("scripts"), "hybridrl"), shutil.which("hybridrl")
-    if not ours.exists():
-        return [sys.executable, "-m", "hybridrl"]
-    return ["hybridrl" if found and ours.samefile(found) else str(ours)]

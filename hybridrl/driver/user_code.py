@@ -49,7 +49,8 @@ def _scripts_in(command: str | Sequence[str] | None) -> list[str]:
 
 def training_code(recipe: Recipe) -> list[Any]:
     roles = [role.group or role.worker for role in recipe.roles.values()]
-    return [x for x in (recipe.algorithm.advantage, recipe.algorithm.loss, *roles) if x]
+    named = recipe.algorithm.advantage, recipe.algorithm.loss, recipe.curriculum.hook
+    return [x for x in (*named, *roles) if x]
 
 
 def hash_of(file: Path) -> str:

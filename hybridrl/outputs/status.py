@@ -47,6 +47,8 @@ class Origin(NamedTuple):
     step: int
     metrics: list[dict[str, Any]]
     """The trunk's rows up to `step`, in order, with its evaluations and its own trunk's rows."""
+    weights_only: bool = False
+    """Whether only the weights were taken. Such a run counts from step 0, and has no `metrics`."""
 
 
 def read_status(folder: Path | str) -> Status | None:
@@ -85,12 +87,29 @@ def read_origin(folder: Path) -> Origin | None:
     if not isinstance(said.get("step"), int):
         return None
     rows = [x for x in json_rows(folder / run_files.TRUNK) if isinstance(x.get("step"), int)]
-    return Origin(str(said.get("run")), said["step"], rows)
+    return Origin(str(said.get("run")), said["step"], rows, bool(said.get("weights_only")))
 
 
-def write_origin(files: OwnFiles, run: str, step: int, metrics: Iterable[dict[str, Any]]) -> None:
+def first_step(folder: Path) -> int:
+    """Return the step after which the run's own begin. Only for a branch is it above 0."""
+    said = next(json_rows(folder / run_files.ORIGIN), {})
+    step = said.get("step")
+    return step if isinstance(step, int) and not said.get("weights_only") else 0
+
+
+def origin_line(run: str, step: int, weights_only: bool) -> str:
+    return json_line({"run": run, "step": step, "weights_only": weights_only})
+
+
+def write_origin(
+    files: OwnFiles,
+    run: str,
+    step: int,
+    metrics: Iterable[dict[str, Any]],
+    weights_only: bool = False,
+) -> None:
     files.write(run_files.TRUNK, map(json_line, metrics))
-    files.write(run_files.ORIGIN, [json_line({"run": run, "step": step})])
+    files.write(run_files.ORIGIN, [origin_line(run, step, weights_only)])
 
 
 def last_logged_step(root: StoragePath) -> int:

@@ -1,7 +1,7 @@
 """The settings that say which checkpoints are saved and kept, and where."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import (
     AfterValidator,
@@ -33,9 +33,22 @@ class CheckpointSettings(Section):
     """In steps. The last step is always saved."""
     every_s: PositiveFloat | None = 1800.0
     """In seconds since the last checkpoint."""
-    keep: PositiveInt = 2
+    keep: PositiveInt | Literal["all"] = 2
     """The newest checkpoints to keep."""
+    weights_every: PositiveInt | None = None
+    """In steps. Also keep the policy's weights alone, to evaluate, export or start from."""
     best: str | None = None
-    """A metric, such as `eval/gsm8k/accuracy`, whose best step is kept: for a loss, the lowest."""
+    """A metric, such as `eval/gsm8k/accuracy`, whose best step is kept."""
+    best_is: Literal["auto", "highest", "lowest"] = "auto"
+    """`auto` is the lowest of a held-out loss, and the highest of any other metric."""
+    patience_steps: PositiveInt | None = None
+    """End the run when `checkpoint.best` is measured this long after its last gain, with none."""
     url: Annotated[str, AfterValidator(checked_url)] | None = None
     """An fsspec URL, such as `s3://bucket/run`, that holds checkpoints in place of `run.dir`."""
+
+    def most_on_disk(self, steps: int) -> int:
+        """Count the checkpoints at the peak. Those that a clock decides cannot be foreseen."""
+        kept = self.keep if self.keep != "all" else max(2, steps // (self.every or steps))
+        # Weights are a third of a checkpoint that has Adam's two moments.
+        alone = -(-(steps // self.weights_every) // 3) if self.weights_every else 0
+        return kept + 1 + bool(self.best) + alone

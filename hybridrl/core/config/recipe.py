@@ -31,9 +31,11 @@ from hybridrl.core.config.algorithm import (
 )
 from hybridrl.core.config.checkpoint import CheckpointSettings
 from hybridrl.core.config.cluster import ClusterSettings
+from hybridrl.core.config.curriculum import CurriculumSettings
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.environment import EnvironmentSettings
 from hybridrl.core.config.own_devices import layout_in, layout_keys
+from hybridrl.core.config.plan import PlanSettings
 from hybridrl.core.config.relevance import why_irrelevant
 from hybridrl.core.config.reward import AUTO, Rewards, ScoringSettings
 from hybridrl.core.config.rollout import RolloutSettings
@@ -114,6 +116,10 @@ class TrackingSettings(Section):
 class RunSettings(Section):
     dir: Location | None = None
     """By default a folder under `runs/`, which only a command that learns the same shares."""
+    start_from: Location | None = None
+    """Another run's checkpoint, or that run for its newest. This run goes on from its step."""
+    weights_only: bool = False
+    """Take only the weights of `run.start_from`, as the initial model, and count from step 0."""
     seed: NonNegativeInt = 0
     """Decides the order of the data and every random draw."""
     log_rollouts_every: NonNegativeInt = 1
@@ -151,9 +157,11 @@ class Recipe(Section):
     roles: dict[str, RoleSettings] = Field(default_factory=dict)
     """Your own roles, and your subclasses of the built-in ones, by name."""
     rollout: RolloutSettings = RolloutSettings()
+    curriculum: CurriculumSettings = CurriculumSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     cluster: ClusterSettings = ClusterSettings()
+    plan: PlanSettings = PlanSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     tracking: TrackingSettings = TrackingSettings()
     run: RunSettings = RunSettings()
@@ -242,6 +250,10 @@ def _in_its_folder(values: dict[str, Any], file: Path) -> Mapping[str, Any]:
     if file.name != run_files.RECIPE or not run_files.is_a_run(folder):
         return values
     values = loading.merge(values, {"run.dir": str(folder)})
+    for section in (each for each in values.values() if isinstance(each, dict)):
+        model = re.search(rf"/({run_files.INITIAL}/[^/]+)$", str(section.get("path")))
+        if model and (folder / model[1]).exists():
+            section["path"] = str(folder / model[1])
     data = values["data"] if isinstance(values.get("data"), dict) else {}
     for sources in (data.get("train"), data.get("eval")):
         for source in sources if isinstance(sources, list) else ():
@@ -303,6 +315,7 @@ def conflicts(recipe: Recipe) -> Iterator[str]:
     else:
         yield from _algorithm_conflicts(recipe)
         yield from _rollout_conflicts(recipe)
+        yield from recipe.curriculum.conflicts(recipe.rollout)
     if recipe.algorithm.name == "distill":
         yield from _distillation_conflicts(recipe)
     yield from _role_conflicts(recipe)
@@ -320,11 +333,13 @@ def conflicts(recipe: Recipe) -> Iterator[str]:
             "train.compile has not been tested with tensor, sequence, pipeline or expert parallel. "
             "Set train.compile=false, or those sizes to 1."
         )
+    if recipe.run.weights_only and not recipe.run.start_from:
+        yield "run.weights_only needs run.start_from, which says whose weights."
     if recipe.cluster.debug and (recipe.cluster.devices or 1) > 1:
         yield "cluster.debug runs one device. Set cluster.devices=1."
     if recipe.cluster.debug and recipe.cluster.address:
         yield "cluster.debug runs without Ray. Remove cluster.address."
-    own = {**roles_of(recipe), "generator": recipe.rollout.devices}
+    own = {**roles_of(recipe), "generator": recipe.rollout.devices not in (0, "auto")}
     for role in recipe.cluster.role_nodes:
         if role != "policy" and not own.get(role):
             key = "rollout" if role == "generator" else role

@@ -15,7 +15,7 @@ _ONLY_FOR = {
     "teacher.*": ("distill",),
 }
 _OF_TRAINING_ON_ROLLOUTS = (
-    *("algorithm.*", "critic.*", "reference.*", "reward_model.*"),
+    *("algorithm.*", "critic.*", "reference.*", "reward_model.*", "curriculum.*"),
     *("rollout.prompts_per_step", "rollout.group_size", "rollout.top_p", "rollout.top_k"),
     *("rollout.devices", "rollout.max_staleness", "rollout.replay"),
     *("train.updates_per_step", "train.passes_per_step", "train.routing_replay"),

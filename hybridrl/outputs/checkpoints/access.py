@@ -187,25 +187,34 @@ def folder_for_results(target: str) -> Path:
     return run.on_disk or Path("runs", run.name)
 
 
+def run_of(place: StoragePath) -> StoragePath:
+    """Return the run that a checkpoint lies in, by its path alone. Any other place is itself."""
+    is_inside = place.parent.name in (run_files.CHECKPOINTS, run_files.WEIGHTS)
+    return place.parent.parent if is_inside and run_files.is_step_name(place.name) else place
+
+
 def _find_checkpoint(path: StoragePath, step: str | None) -> tuple[StoragePath, Manifest]:
     if (path / MANIFEST).exists():
         if step is not None:
             raise InputError(f"--step {step}: {path} is one checkpoint. Name the run's folder.")
         return path, verified(path)
     store = CheckpointStore(path.url)
-    if not (steps := store.steps()):
-        raise InputError(
-            f"{path} has no checkpoint. Name a run's folder, or one of its checkpoints."
-        )
-    if step is None or step == "best":
-        latest = store.latest()
-        assert latest
-        if step is None:
+    places = {x: each.path(x) for each in (store.of_weights(), store) for x in each.steps()}
+    if not places:
+        run = run_of(path)
+        others = ", ".join(map(str, CheckpointStore(run.url).steps()))
+        fix = f"The run has steps {others}." if others else ""
+        fix = fix or "Name a run's folder, or one of its checkpoints."
+        raise InputError(f"{path} has no checkpoint. {fix}")
+    if step is None:
+        if latest := store.latest():
             return store.path(latest.step), latest
+        step = str(max(places))
+    elif step == "best":
         named = (each.recipe["checkpoint"]["best"] for each in reversed(store.manifests()))
         if not (best := store.best(next(filter(None, named), None))):
             raise InputError("--step best needs a run that was trained with checkpoint.best.")
         step = str(best[1])
-    if not step.isdigit() or int(step) not in steps:
-        raise InputError(f"--step {step}: {path} has steps {', '.join(map(str, steps))}.")
-    return store.path(int(step)), verified(store.path(int(step)))
+    if not step.isdigit() or int(step) not in places:
+        raise InputError(f"--step {step}: {path} has steps {', '.join(map(str, sorted(places)))}.")
+    return places[int(step)], verified(places[int(step)])

@@ -59,14 +59,14 @@ class FollowedRun:
         self._target, self._kind = target, "url" if "://" in target else "disk"
         self._starts_by = time.monotonic() + _STARTS_WITHIN_S[self._kind]
         self._was_going = False
-        self._seen: dict[int, object] = {}
+        self._seen: dict[int, tuple[StoragePath, object]] = {}
         self._beat, self._beat_at = b"", 0.0
 
     def first_checkpoints(self) -> list[tuple[StoragePath, Manifest]]:
         """Wait until the run has a checkpoint, and list those that it has then, oldest first."""
         for number, found in enumerate(self._looks()):
             if found:
-                self._seen = {manifest.step: manifest.files for _, manifest in found}
+                self._seen = {manifest.step: (x, manifest.files) for x, manifest in found}
                 return found
             if not number:
                 log.info(f"Waiting for the first checkpoint of {self._target}.")
@@ -82,8 +82,10 @@ class FollowedRun:
         """
         for found in self._looks():
             for checkpoint, manifest in found:
-                if self._seen.get(manifest.step) != manifest.files:
-                    self._seen[manifest.step] = manifest.files
+                # A step's whole checkpoint has the weights that were also kept alone.
+                place, files = self._seen.get(manifest.step, (checkpoint, None))
+                self._seen[manifest.step] = checkpoint, manifest.files
+                if place == checkpoint and files != manifest.files:
                     yield checkpoint, manifest
 
     def is_going(self) -> bool:
@@ -103,7 +105,7 @@ class FollowedRun:
         while True:
             try:
                 is_going, store = self.is_going(), store_of(self._target)
-                found = [(store.path(each.step), each) for each in store.manifests()]
+                found = store.with_weights()
                 is_finished = bool(found) and found[-1][1].step == _planned_steps(store)
             except StorageError as error:
                 away_since, self._beat_at = away_since or time.monotonic(), time.monotonic()

@@ -31,9 +31,7 @@ _CONFIGS = ("config.json", "adapter_config.json")
 _LOGS = (
     *(run_files.RECIPE, run_files.PLAN, run_files.METRICS, run_files.REPORT, run_files.TRACKER_ID),
     *(run_files.CHANGES, f"{run_files.CODE}/*", f"{run_files.EVALS}/*/{run_files.SUMMARY}"),
-    run_files.REFERENCE_SUMS,
-    # Later evaluations are paired with these responses.
-    f"{run_files.EVALS}/{run_files.step_name(0)}/*.jsonl",
+    *(run_files.REFERENCE_SUMS, run_files.PASS_RATES, run_files.ORIGIN, run_files.TRUNK),
 )
 
 
@@ -131,9 +129,9 @@ class Mirror:
         self._active, self._check_owner = bool(store.url), store.check_owner
         self._uploaded: dict[str, tuple[int, int]] = {}
 
-    def upload_logs(self) -> None:
+    def upload_logs(self, only: str | None = None) -> None:
         self._check_owner()
-        for name in _logs_of(self._here) if self._active else ():
+        for name in ([only] if only else _logs_of(self._here)) if self._active else ():
             with contextlib.suppress(FileNotFoundError):
                 stat = (self._folder / name).stat()
                 if self._uploaded.get(name) != (stat.st_size, stat.st_mtime_ns):
@@ -166,7 +164,11 @@ class Mirror:
 
 
 def _logs_of(files: OwnFiles) -> list[str]:
-    return [name for name in files.names() if any(fnmatch(name, each) for each in _LOGS)]
+    # Later evaluations are paired with the responses of the first, which is a branch's first step.
+    evaluations = (x for x in files.names(f"{run_files.EVALS}/") if (files.root / x).exists())
+    first = _step_of(next(evaluations, "")) if files.entry(run_files.ORIGIN) else 0
+    logs = *_LOGS, f"{run_files.EVALS}/{run_files.step_name(first)}/*.jsonl"
+    return [name for name in files.names() if any(fnmatch(name, each) for each in logs)]
 
 
 def _step_of(name: str) -> int:

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import filesystem
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_leaves_with_path, tree_map_only
 
 from hybridrl.cluster.worker import HEARTBEAT, Worker
 from hybridrl.core import plugins
@@ -31,6 +31,7 @@ WRITTEN_LAST = ".metadata"
 """This file appears once every rank's files are on disk."""
 
 _LARGEST_KEPT_BYTES = 2**24
+_WEIGHTS = "model"
 
 _kept: WeakKeyDictionary[Worker, tuple[int, dict[str, Any]]] = WeakKeyDictionary()
 _groups: WeakKeyDictionary[Worker, Any] = WeakKeyDictionary()
@@ -63,7 +64,9 @@ def step_reached(worker: Worker) -> int | None:
     return worker.last_completed_step()
 
 
-def start_saving(worker: Worker, folder: StoragePath, halted_after: int | None = None) -> bool:
+def start_saving(
+    worker: Worker, folder: StoragePath, halted_after: int | None = None, weights_only: bool = False
+) -> bool:
     """Copy the state to the host and write it in the background. False if there is none.
 
     `halted_after` is the step, if the run has been halted and may have left a pass half done.
@@ -72,6 +75,8 @@ def start_saving(worker: Worker, folder: StoragePath, halted_after: int | None =
         return False
     if worker in _kept and _kept[worker][0] == halted_after:
         state |= _kept[worker][1]
+    if weights_only:
+        state = {_WEIGHTS: state[_WEIGHTS]}
     if worker not in _groups:  # Its own, since training goes on with collectives meanwhile.
         _groups[worker] = dist.new_group(backend="gloo")
     writer = Writer(folder)
@@ -103,17 +108,59 @@ def saving_state(worker: Worker) -> SavingState:
 
 def load(worker: Worker, folder: StoragePath) -> None:
     if state := worker.state():
-        stored = _storable(state)
-        try:
-            dcp.load(stored, storage_reader=Reader(folder), planner=_Planner())
-        except dcp.CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            unread = isinstance(cause, StorageError)
-            fault = "cannot be read" if unread else "does not fit this worker's state"
-            raise RunError(f"{folder} {fault}: {cause}") from None
-        values = {name: pickle.loads(x) for name, x in stored.items() if isinstance(x, bytes)}
-        worker.load_state(stored | values)
-        worker.rest()
+        _load(worker, state, _storable(state), folder, _Planner())
+
+
+def load_what_fits(
+    worker: Worker, folder: StoragePath, left_out: Collection[str], has_grown: bool
+) -> list[str]:
+    """Load the entries of another run's state that fit, and name the others, which stay as new.
+
+    A model's weights must fit. `has_grown` says that more of them are trained than were then.
+    """
+    state, known = worker.state(), Reader(folder).read_metadata().state_dict_metadata
+
+    def fits(name: str, entry: Any) -> bool:
+        leaves = {
+            ".".join(map(str, (name, *(getattr(x, "key", getattr(x, "idx", x)) for x in path)))): y
+            for path, y in tree_leaves_with_path(entry)
+        }
+        found = {key: stored for key in leaves if (stored := _stored_name(key, known))}
+        sizes = (
+            (getattr(leaves[x], "shape", None), getattr(known[y], "size", None))
+            for x, y in found.items()
+        )
+        is_whole = len(found) == len(leaves) or (has_grown and bool(found))
+        return is_whole and all(ours == theirs for ours, theirs in sizes)
+
+    stored = _storable(state)
+    is_model = hasattr(worker, "trainer")
+    wanted = {
+        name: entry
+        for name, entry in stored.items()
+        if name not in left_out and ((is_model and name == _WEIGHTS) or fits(name, entry))
+    }
+    _load(worker, state, wanted, folder, _Planner(allow_partial_load=has_grown))
+    return [name for name in stored if name not in wanted and name not in left_out]
+
+
+def _load(
+    worker: Worker,
+    state: dict[str, Any],
+    stored: dict[str, Any],
+    folder: StoragePath,
+    planner: "_Planner",
+) -> None:
+    try:
+        dcp.load(stored, storage_reader=Reader(folder), planner=planner)
+    except dcp.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        unread = isinstance(cause, StorageError)
+        fault = "cannot be read" if unread else "does not fit this worker's state"
+        raise RunError(f"{folder} {fault}: {cause}") from None
+    values = {name: pickle.loads(x) for name, x in stored.items() if isinstance(x, bytes)}
+    worker.load_state(state | stored | values)
+    worker.rest()
 
 
 def missing_files(folder: StoragePath) -> set[str]:

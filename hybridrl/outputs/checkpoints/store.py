@@ -70,12 +70,21 @@ class Manifest:
     """Each change on a resume so far: its `key`, `from`, `to`, and the first `step` it held for."""
     data_rules: int = 1
     """The version of the rules by which the run chooses its rows and names its sets."""
+    origin: dict[str, Any] | None = None
+    """A branch's trunk: its `checkpoint`, `step` and `checksum`, what it was `named_as`, and the
+    step since which the data has been the same, `data_since`."""
+    last_gain: dict[str, Any] | None = None
+    """The best `merit` so far `of` what `checkpoint.best` names, and its `step`."""
+    weights_only: bool = False
+    """Whether it has the policy's weights alone, so that no run can resume from it."""
     run_id: str | None = None
     """Tells the run from others of its name."""
     model_commit: str | None = None
     """The initial model's commit, if it is from the hub."""
     dtype: str | None = None
     """The type that the step was computed in."""
+    layout: dict[str, int] = field(default_factory=dict)
+    """The sizes that the layout's keys came to, and `cluster.devices`."""
     long_rope: bool | None = None
     """Whether a LongRoPE model was trained with its long frequencies."""
     stop_tokens: list[int] = field(default_factory=list)
@@ -120,12 +129,24 @@ def verified(checkpoint: StoragePath) -> Manifest:
 
 
 class CheckpointStore:
-    def __init__(self, run_dir: Path | str, url: str | None = None) -> None:
+    def __init__(
+        self, run_dir: Path | str, url: str | None = None, kind: str = run_files.CHECKPOINTS
+    ) -> None:
         self.run_dir, self.url = Path(run_dir), url
         self.key = "checkpoint.url" if url else "run.dir"
         self.root = StoragePath(url or str(run_dir))
-        self.folder = self.root / run_files.CHECKPOINTS
+        self.folder = self.root / kind
         self.files = OwnFiles(self.root)
+
+    def of_weights(self) -> "CheckpointStore":
+        """Return the store of the steps that are kept as weights alone. No resume looks there."""
+        return CheckpointStore(self.run_dir, self.url, run_files.WEIGHTS)
+
+    def with_weights(self) -> list[tuple[StoragePath, Manifest]]:
+        """List every step that has weights, oldest first. A whole checkpoint goes before those."""
+        stores = self.of_weights(), self
+        found = {x.step: (store.path(x.step), x) for store in stores for x in store.manifests()}
+        return [found[step] for step in sorted(found)]
 
     def path(self, step: int) -> StoragePath:
         return self.folder / run_files.step_name(step)
@@ -155,7 +176,9 @@ class CheckpointStore:
         steps = self.steps()
         for step in reversed(steps):
             try:
-                return verified(self.path(step))
+                if (manifest := verified(self.path(step))).weights_only:
+                    raise DamagedCheckpoint(f"{self.path(step)} has weights alone.")
+                return manifest
             except DamagedCheckpoint as error:
                 if step == steps[0]:
                     raise InputError(
@@ -172,7 +195,9 @@ class CheckpointStore:
         """
         manifests = self.manifests() if metric else []
         scored = [each for each in manifests if merit_of(metric, each.metrics) is not None]
-        return _best_like(like or scored[-1], str(metric), scored) if scored else None
+        naming = (x for x in (like, *reversed(manifests)) if x and _judged_by(x)[0] == metric)
+        best_is = next((_judged_by(each)[1] for each in naming), "auto")
+        return _best_like(like or scored[-1], str(metric), best_is, scored) if scored else None
 
     def claim(self) -> None:
         """Take the URL over from earlier runs. A lock would keep out a lost node's successor."""
@@ -192,6 +217,11 @@ class CheckpointStore:
         self.clear_unfinished()
         for later in (each for each in self.steps() if each > step):
             self.path(later).move_to(unused(self.folder, f"{self.path(later).name}.damaged"))
+        weights = self.of_weights()
+        weights.clear_unfinished()
+        for each in weights.manifests():
+            if each.step > step:  # It will be trained again.
+                weights.delete(each.step)
 
     def clear_unfinished(self) -> None:
         self.check_owner()
@@ -230,26 +260,34 @@ class CheckpointStore:
             flush_to_disk(folder.parent)
         self.files.release(self._name_of(partial))
 
-    def prune(self, keep: int, best_metric: str | None) -> None:
+    def prune(self, keep: int | str, best_metric: str | None) -> None:
         """Keep the newest, and the best by each metric that any command of the run has named."""
+        if isinstance(keep, str):
+            return
         manifests = self.manifests()
-        named = {best_metric, *(x.recipe.get("checkpoint", {}).get("best") for x in manifests)}
-        found = (_best_like(x, name, manifests) for x in manifests for name in named if name)
+        named = dict(map(_judged_by, manifests))
+        ways = {*map(_judged_by, manifests), (best_metric, named.get(best_metric, "auto"))}
+        found = (
+            _best_like(x, name, way, manifests) for x in manifests for name, way in ways if name
+        )
         best = {step for _, step in filter(None, found)}
         for step in (each.step for each in manifests[:-keep] if each.step not in best):
-            if (folder := self.path(step).on_disk) and folder.is_symlink():
-                continue  # The user has put it away somewhere, to keep it.
-            # It stops counting first, so that half a checkpoint is never taken for one.
-            if self.root.on_disk:
-                if self.partial(step).exists():
-                    set_aside(self.partial(step))
-                self.path(step).move_to(self.partial(step))
-            else:
-                self.files.note({self._name_of(self.path(step)): True})
-                (self.path(step) / MANIFEST).remove()
-            self._remove(self.partial(step))
-            if self.root.on_disk and self.partial(step).exists():  # With files of the user's.
-                self.partial(step).move_to(self.path(step))
+            self.delete(step)
+
+    def delete(self, step: int) -> None:
+        if (folder := self.path(step).on_disk) and folder.is_symlink():
+            return  # The user has put it away somewhere, to keep it.
+        # It stops counting first, so that half a checkpoint is never taken for one.
+        if self.root.on_disk:
+            if self.partial(step).exists():
+                set_aside(self.partial(step))
+            self.path(step).move_to(self.partial(step))
+        else:
+            self.files.note({self._name_of(self.path(step)): True})
+            (self.path(step) / MANIFEST).remove()
+        self._remove(self.partial(step))
+        if self.root.on_disk and self.partial(step).exists():  # With files of the user's.
+            self.partial(step).move_to(self.path(step))
 
     def _remove(self, checkpoint: StoragePath) -> None:
         """Delete what the ranks and the driver wrote, and leave what the user has put there."""
@@ -262,16 +300,28 @@ class CheckpointStore:
             folder.remove_if_empty()
         self.files.release(self._name_of(checkpoint))
 
-    @staticmethod
-    def _name_of(checkpoint: StoragePath) -> str:
-        return f"{run_files.CHECKPOINTS}/{checkpoint.name}"
+    def _name_of(self, checkpoint: StoragePath) -> str:
+        return f"{self.folder.name}/{checkpoint.name}"
 
 
-def _best_like(one: Manifest, metric: str, manifests: list[Manifest]) -> tuple[float, int] | None:
+def evaluation_behind(metric: str, manifest: Manifest) -> str:
+    """Name the evaluation set on which `metric` is measured, or nothing."""
+    return next((x for x in manifest.evaluations if metric.startswith(f"eval/{x}/")), "")
+
+
+def _judged_by(manifest: Manifest) -> tuple[str | None, str]:
+    settings = manifest.recipe.get("checkpoint", {})
+    return settings.get("best"), settings.get("best_is", "auto")
+
+
+def _best_like(
+    one: Manifest, metric: str, best_is: str, manifests: list[Manifest]
+) -> tuple[float, int] | None:
     """Return the best merit and step among the checkpoints that were evaluated as `one` was."""
-    name = next((x for x in one.evaluations if metric.startswith(f"eval/{x}/")), "")
+    name = evaluation_behind(metric, one)
     alike = (x for x in manifests if x.evaluations.get(name) in (None, one.evaluations.get(name)))
-    merits = [(merit, x.step) for x in alike if (merit := merit_of(metric, x.metrics)) is not None]
+    found = ((merit_of(metric, x.metrics, best_is), x.step) for x in alike)
+    merits = [(merit, step) for merit, step in found if merit is not None]
     return max(merits, key=lambda item: item[0], default=None)
 
 

@@ -1,12 +1,15 @@
 """What is going wrong in a run, in plain words. Each check is a pure function of its history."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from statistics import NormalDist
 
 from hybridrl.core.config.algorithm import GROUP_ADVANTAGES, AlgorithmSettings
+from hybridrl.core.config.loading import all_keys
+from hybridrl.core.config.recipe import Recipe
 from hybridrl.outputs.monitoring import loss_diagnoses
 from hybridrl.outputs.monitoring.history import History
 from hybridrl.outputs.monitoring.statistics import error_of_change, fmean
@@ -22,8 +25,10 @@ _STEPS = 5
 _FEWEST_TOKENS_FOR_A_GAP = 64
 _RANGES = "reward/ranges/"
 _CONSTANT_WHEN_ALL_IS_WELL = {("length", 0), ("format", 1), ("final_answer", 1)}
-_ANEW = "in a new run.dir"
-"""For advice that a resume would refuse, or that would come too late for these weights."""
+_ANEW = "in a branch"
+"""For advice that a resume would refuse."""
+_EARLIER = "in a branch from an earlier checkpoint"
+"""For advice that may come too late for these weights."""
 
 
 def gap_limit(history: History) -> float:
@@ -57,15 +62,18 @@ def no_signal(history: History) -> str | None:
     if _solved(history) and min(history.between("reward/correct", 1, _STEPS) or [0]) == 1:
         return (
             f"{said} Every response has been right from the first step. Check the reward on a "
-            f"wrong one with `hybridrl score`. If it is right, use harder data.train {_ANEW}."
+            f"wrong one with `hybridrl score`. If it is right, try a harder data.train=FILE "
+            f"{_ANEW}."
         )
     if _solved(history):
         return (
-            f"{said} The policy solves these prompts. Stop here, or use harder data.train {_ANEW}."
+            f"{said} The policy solves these prompts. Stop here, or try a harder data.train=FILE "
+            f"{_ANEW}."
         )
+    larger = 2 * (history.setting("rollout.group_size") or 1)
     return (
         f"{said} Equal rewards teach nothing. Check the reward on a few responses with `hybridrl "
-        f"score`. If it is right, raise rollout.group_size or use easier data.train, {_ANEW}."
+        f"score`. If it is right, try rollout.group_size={larger} or easier data.train, {_ANEW}."
     )
 
 
@@ -102,7 +110,7 @@ def reward_falls(history: History) -> str | None:
                 f"It fell from {fmean(before):.3g} around step {start + span // 2 + 1} to "
                 f"{fmean(now):.3g}. Read the latest responses. Where a group is all wrong, a part "
                 "with a small weight counts in full, and may pay for giving up. Otherwise try "
-                f"train.lr={history.setting('train.lr') / 3:.1g} {_ANEW}."
+                f"train.lr={history.setting('train.lr') / 3:.1g} {_EARLIER}."
             )
     return None
 
@@ -117,6 +125,11 @@ def cut_off(history: History) -> str | None:
             f"For {_STEPS} steps, {fmean(shares):.0%} of the episodes ended on a call that met a "
             "limit. If calls/refused is above 0, raise environment.context_tokens or "
             f"environment.max_calls. Otherwise try rollout.max_new_tokens={2 * limit} {_ANEW}."
+        )
+    if (now := history.recent("response/limit", 1)) and now[0] < limit:
+        return (
+            f"For {_STEPS} steps, {fmean(shares):.0%} of the responses hit the schedule's limit of "
+            f"{now[0]:g} tokens. Raise it sooner, or try curriculum.max_new_tokens=null {_ANEW}."
         )
     turns = history.recent("response/turns", _STEPS)
     if turns and fmean(turns) > 0.75 * (most := history.setting("environment.max_turns")):
@@ -145,7 +158,7 @@ def entropy_collapse(history: History) -> str | None:
         return None
     return (
         f"Entropy fell from {fmean(first):.2g} to {fmean(now):.2g} nats a token, and the reward "
-        f"has stopped rising. Start again {_ANEW}, with "
+        f"has stopped rising. Go on {_EARLIER}, with "
         f"train.lr={history.setting('train.lr') / 3:.1g} or algorithm.entropy_coef=0.001."
     )
 
@@ -171,7 +184,8 @@ def drift(history: History) -> str | None:
     if capped and min(capped) > 0.05 and limit < math.inf:
         fix = f"Run `hybridrl doctor`, or use algorithm.correction_level=token {_ANEW}."
         if history.setting("rollout.max_staleness"):
-            fix = "Lower rollout.max_staleness or train.lr."
+            lower = history.setting("rollout.max_staleness") // 2
+            fix = f"Try rollout.max_staleness={lower}, or a lower train.lr."
         return (
             f"For {_STEPS} steps, {fmean(capped):.0%} of the tokens were so much likelier to the "
             f"trainer than to the sampler that their weight was capped. {fix}"
@@ -253,14 +267,14 @@ def late_rank(history: History) -> str | None:
     if sum(own) < 1.25 * sum(others) or sum(own) - sum(others) < 0.05 * sum(updates):
         return None
     rank, hosts = int(ranks[0]), history.plan.get("policy_hosts", [])
-    few = "responses each, raise rollout.prompts_per_step"
+    few, key = "responses", "rollout.prompts_per_step"
     if history.is_supervised:
-        few = "rows each, raise train.rows_per_step"
+        few, key = "rows", "train.rows_per_step"
     return (
         f"Rank {rank}{f' on {hosts[rank]}' if rank < len(hosts) else ''} was the slowest in each "
         f"of {count} steps: its layers took {fmean(own):.2g} s against {fmean(others):.2g} s, and "
         "the others wait for it. Look for another job on its device, or a device that throttles. "
-        f"If ranks get only a few {few} {_ANEW}."
+        f"If ranks get only a few {few} each, try {key}={2 * (history.setting(key) or 1)} {_ANEW}."
     )
 
 
@@ -288,6 +302,13 @@ CHECKS: dict[str, Callable[[History], str | None]] = {
 def diagnose(history: History) -> dict[str, str]:
     """Run every check at the history's present step, and return the findings by title."""
     return {title: text for title, check in CHECKS.items() if (text := check(history))}
+
+
+def advised_settings(text: str) -> list[str]:
+    """Return the first `key=value` that a diagnosis advises, if it has one that alters training."""
+    found = re.findall(r"(?<![\w/.])[a-z_]+\.[a-z_]+=[\w.+-]*\w", text)
+    known = (x for x in found if x.partition("=")[0] in all_keys(Recipe))
+    return [each for each in known if not each.startswith("checkpoint.")][:1]
 
 
 @dataclass

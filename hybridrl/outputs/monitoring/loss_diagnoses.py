@@ -23,7 +23,7 @@ def held_out_loss_rises(history: History) -> str | None:
         if latest - lowest <= max(0.02, share * abs(lowest)):
             continue
         said = f"On {name} it rose from {lowest:.3g} at step {then} to {latest:.3g} at step {now}."
-        if not then:
+        if then == history.steps(key)[0]:
             return (
                 f"{said} No evaluation was better than the initial model's. Check that the set is "
                 f"like the training data. If it is, {_try_rate(history, 1 / 3)}, with a small "
@@ -68,8 +68,8 @@ def chosen_replies_fall(history: History) -> str | None:
         return None
     return (
         f"Over {_STEPS} steps they were {lost:.2g} nats a token less likely than under the initial "
-        f"model (chosen_reward is {fmean(rewards):.3g}), so its text may degrade. Raise "
-        f"algorithm.beta to {3 * beta:.2g} or {_try_rate(history, 1 / 3)}. "
+        f"model (chosen_reward is {fmean(rewards):.3g}), so its text may degrade. Set "
+        f"algorithm.beta={3 * beta:.2g} or {_try_rate(history, 1 / 3)}. "
         "It also helps to start from a model that sft has trained on them."
     )
 
@@ -147,7 +147,7 @@ def _is_on_pairs(history: History) -> bool:
 
 
 def _try_rate(history: History, factor: float) -> str:
-    return f"try train.lr={history.setting('train.lr') * factor:.1g} in a new run.dir"
+    return f"try train.lr={history.setting('train.lr') * factor:.1g} in a branch"
 
 
 def _either_rate(history: History) -> str:

@@ -42,16 +42,21 @@ def is_held_out_loss(metric: str) -> bool:
     return metric.endswith("/loss") and bool(re.match("eval/(?!.+/parts/loss$).+/", metric))
 
 
-def merit_of(metric: str | None, metrics: Mapping[str, Any]) -> float | None:
-    """Look a metric up, and negate a held-out loss, so that higher is always better.
-
-    An accuracy that the reward does not give is the score beside it.
-    """
+def value_of(metric: str | None, metrics: Mapping[str, Any]) -> float | None:
+    """Look a metric up. An accuracy that the reward does not give is the score beside it."""
     group, _, last = str(metric).rpartition("/")
     value = metrics.get(str(metric))
     if value is None and re.fullmatch("accuracy(_low|_high)?|correct", last):
         return metrics.get(f"{group}/{re.sub('accuracy|correct', 'score', last)}")
-    return -value if value is not None and is_held_out_loss(str(metric)) else value
+    return value
+
+
+def merit_of(metric: str | None, metrics: Mapping[str, Any], best_is: str = "auto") -> float | None:
+    """Return a metric's value, negated if the lowest is best, so that higher is always better."""
+    if (value := value_of(metric, metrics)) is None or math.isnan(value):
+        return None
+    is_lowest = is_held_out_loss(str(metric)) if best_is == "auto" else best_is == "lowest"
+    return -value if is_lowest else value
 
 
 def summarise(groups: Sequence[Sequence["Episode"]], too_long: int = 0) -> dict[str, float | None]:

@@ -22,6 +22,7 @@ from hybridrl.outputs.monitoring.statistics import (
     paired_change,
     value_of_a_wrong_one,
 )
+from hybridrl.outputs.status import first_step
 
 _SHARES = {
     "accuracy": "accuracy",
@@ -49,9 +50,10 @@ def changes_since_start(
     """Compare each of `_Shares`'s shares at step 0 and at `step`, prompt by prompt.
 
     Learning the format moves `answered`. It does not move `accuracy_if_answered`. `evals` is the
-    run's folder that has the responses.
+    run's folder that has the responses. A branch's own evaluations begin at its first step.
     """
-    files = [responses_file(run / evals / run_files.step_name(each), name) for each in (0, step)]
+    ends = first_step(run) if evals == run_files.EVALS else 0, step
+    files = [responses_file(run / evals / run_files.step_name(each), name) for each in ends]
     if not all(file.exists() for file in files):
         return {}
     before, after = (_outcomes(file, file.stat().st_mtime_ns) for file in files)
@@ -95,11 +97,15 @@ def _outcomes(path: Path, _modified: int) -> dict[int, _Shares]:
     return {key: outcome(rows) for key, rows in groups.items()}
 
 
-def closing_summary(folder: Path) -> str:
-    history = History.read(folder)
+def closing_summary(folder: Path, reason: str = "") -> str:
+    """Sum the run up. `reason` says why it has ended before its last step."""
+    history, first = History.read(folder), first_step(folder)
     phases = "step", "evaluate", "reference"
     seconds = sum(sum(history.between(f"time/{x}", 0, history.step)) for x in phases)
-    lines = [f"Done: {history.step} steps in {duration(seconds)}.", *_results(folder, history)]
+    steps = f"{history.step - first} step{'s' * (history.step - first != 1)}"
+    steps += f", from step {first} to {history.step}," * bool(first)
+    done = f"Done: {steps} in {duration(seconds)}." + f" It ended early: {reason}." * bool(reason)
+    lines = [done, *_results(folder, history)]
     for each in findings(history):
         lines.append(f"  {each.title}, from step {each.first_step} to {each.last_step}.")
     model, report = folder / run_files.MODEL, folder / run_files.REPORT
@@ -120,7 +126,9 @@ def _results(folder: Path, history: History) -> Iterator[str]:
         measure = history.measure_of(name)
         step = history.steps(f"eval/{name}/{measure}")[-1]
         for share, change in (
-            changes_since_start(folder, name, step, measure).items() if step else ()
+            changes_since_start(folder, name, step, measure).items()
+            if step > first_step(folder)
+            else ()
         ):
             label = _SHARES[share].replace("accuracy", measure)
             label += f" at step {step}" * (step != history.step)
