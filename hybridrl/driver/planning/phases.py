@@ -47,7 +47,7 @@ def plan_with(job: Job, choices: ResolvedConfig) -> Plan:
             "processes": _PROCESS_BYTES * (1 + choices.devices + generators),
         },
         checkpoint_bytes=checkpoint,
-        checkpoints_on_disk=saving.keep + 1 + bool(saving.best),
+        checkpoints_on_disk=saving.most_on_disk(job.recipe.train.steps),
         export_bytes=policy.parameters * policy.stored_itemsize,
         engine_replicas=job.engine_replicas,
         devices_per_replica=job.recipe.rollout.tensor_parallel,
