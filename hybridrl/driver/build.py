@@ -112,7 +112,7 @@ class Builder:
             max_tokens=choices.max_tokens,
             stop_tokens=prepared.stop_tokens,
             tokenizer_folder=prepared.tokenizer_folder if has_stop_strings else None,
-            tensor_parallel=recipe.rollout.tensor_parallel,
+            tensor_parallel=choices.engine_tensor_parallel,
             kv_cache_bytes=choices.kv_cache_bytes,
             max_sequences=choices.max_sequences,
             batched_tokens=choices.batched_tokens,

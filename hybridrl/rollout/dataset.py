@@ -52,7 +52,9 @@ class DatasetSource:
         """Have the policy, which still has its initial weights, serve as the reference."""
         self._policy = policy
         if self._references:
-            starts = range(0, self._steps * self._size if self._prompts.train else 0, self._size)
+            at, left = self.position.consumed, self._steps - self._step + 1
+            end = at + left * self._size if self._prompts.train else 0
+            starts = range(at % self._size, end, self._size)  # A branch may begin at any place.
             sets = [rows for name in self._prompts.eval for rows in self._held_out(name)]
 
             def batches(consumed: int) -> Iterator[Batch]:
