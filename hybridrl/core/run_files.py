@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -86,16 +85,13 @@ def json_line(values: dict[str, Any]) -> str:
     return json.dumps(finite, default=_plain) + "\n"
 
 
-def json_rows(path: Path, unwanted: re.Pattern[bytes] | None = None) -> Iterator[dict[str, Any]]:
-    """Yield a file's rows. Skip broken lines and a missing file, since a run may be writing.
-
-    Text that matches `unwanted` is cut out before a line is parsed.
-    """
+def json_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield a file's rows. Skip broken lines and a missing file, since a run may be writing."""
     try:
         with path.open("rb") as file:
             for line in file:
                 try:
-                    row = json.loads(unwanted.sub(b"", line) if unwanted else line)
+                    row = json.loads(line)
                 except ValueError:
                     continue
                 if isinstance(row, dict):

@@ -156,7 +156,7 @@ def with_own_copies(recipe: Recipe) -> Recipe:
     for role in ("train", "eval"):
         if sources := getattr(recipe.data, role):
             moved = [x.model_copy(update={"path": copied(x.path, run_files.DATA)}) for x in sources]
-            recipe = recipe.with_value(f"data.{role}", tuple(moved))
+            recipe = recipe.with_value(f"data.{role}", moved)
     return recipe
 
 

@@ -31,6 +31,9 @@ class Callbacks:
             for event, hook in (hooks or {"on_step": each}).items():
                 self._hooks.setdefault(event, []).append((hook, _wanted_by(hook, event)))
 
+    def __bool__(self) -> bool:
+        return bool(self._hooks)
+
     def call(self, event: str, metrics: dict[str, Any], **others: Any) -> None:
         """Call the hooks of `event` in order, and add what each returns to `metrics`."""
         for hook, wanted in self._hooks.get(event, ()):

@@ -20,6 +20,7 @@ from hybridrl.core.config import secrets
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.errors import HybridRLError
 from hybridrl.driver import resume
+from hybridrl.driver.branching import misfits
 from hybridrl.driver.loop import loop as built_in_loop
 from hybridrl.driver.user_code import UserCode
 from hybridrl.outputs.checkpoints.publishing import url_of_run
@@ -112,6 +113,9 @@ def _say_how_to_continue(folder: Path, saved: Manifest, first: Manifest, steps: 
     if not resume.refusals(saved, first):
         longer = f", and set train.steps above {saved.step}" * (saved.step >= steps)
         text += f"\nTo continue that run instead, add run.dir={folder}{longer}."
+    elif saved.fingerprints["model"] == first.fingerprints["model"] and not misfits(saved, first):
+        longer = f" train.steps={saved.step + steps}" * (saved.step >= steps)
+        text += f"\nTo branch from that run instead, add run.start_from={folder}{longer}"
     log.info(text)
 
 

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.config.reward import AUTO
 from hybridrl.core.errors import InputError
 from hybridrl.driver.branching import misfits
-from hybridrl.driver.loop import loop as built_in_loop
 from hybridrl.driver.user_code import scoring_code, training_code
 from hybridrl.outputs.checkpoints.store import CheckpointStore, Manifest
 from hybridrl.outputs.monitoring.statistics import value_of
@@ -41,9 +40,12 @@ def best_step(recipe: Recipe, store: CheckpointStore) -> Iterator[str]:
 
 
 def next_commands(
-    recipe: Recipe, steps: int, loop: Callable[..., None], is_out_of_patience: bool = False
+    recipe: Recipe, steps: int, is_scripted: bool, is_out_of_patience: bool = False
 ) -> Iterator[str]:
-    """Yield the commands to suggest once a run has ended, without those that could not work."""
+    """Yield the commands to suggest once a run has ended, without those that could not work.
+
+    `is_scripted` says that it has a loop or callbacks, which its recipe's file does not name.
+    """
     folder, program = Path(str(recipe.run.dir)), _program()
     scores = all(map(plugins.can_be_found, scoring_code(recipe)))
     if scores:
@@ -59,7 +61,7 @@ def next_commands(
     longer = "checkpoint.patience_steps=null" if is_out_of_patience else longer
     # A falling rate depends on the length, so a longer command would be another run.
     again = longer + f" and run.dir={folder}" * (recipe.train.lr_schedule != "constant")
-    if _runs_from_its_file(recipe, loop is not built_in_loop):
+    if _runs_from_its_file(recipe, is_scripted):
         words = [*program, "train", str(folder / run_files.RECIPE), longer]
         yield f"To train further: {shlex.join(words)}"
     else:
@@ -70,20 +72,25 @@ def next_commands(
             yield f"{key} is not stored. For these commands, set the environment variable {name}."
 
 
-def branch_for_advice(recipe: Recipe, has_own_loop: bool, settings: list[str], steps: int) -> str:
+def branch_for_advice(recipe: Recipe, is_scripted: bool, settings: list[str], steps: int) -> str:
     """Say how to try `settings` from the run's newest checkpoint, up to step `steps`."""
     keys = [*_branch_keys(recipe, str(recipe.run.dir), settings), *settings, f"train.steps={steps}"]
-    return _to_branch(recipe, keys, _runs_from_its_file(recipe, has_own_loop))
+    return _to_branch(recipe, keys, _runs_from_its_file(recipe, is_scripted))
 
 
 def branch_for_refusal(
-    recipe: Recipe, store: CheckpointStore, saved: Manifest, first: Manifest, steps: int
+    recipe: Recipe,
+    store: CheckpointStore,
+    saved: Manifest,
+    first: Manifest,
+    steps: int,
+    is_scripted: bool,
 ) -> str:
     """Say how to go on from `saved` with `recipe`, which may not resume it. It may be nothing."""
     if saved.fingerprints["model"] != first.fingerprints["model"]:
         return ""
     file, wanted, changed = store.run_dir / run_files.RECIPE, _settings_of(recipe), None
-    if _runs_from_its_file(recipe, bool(first.loop)):
+    if _runs_from_its_file(recipe, is_scripted):
         with contextlib.suppress(InputError):  # Overrides cannot take every key out of a file.
             stored = _settings_of(Recipe.load(file))
             words = [_word(key, x) for key, x in wanted.items() if stored.get(key) != x]
@@ -134,9 +141,9 @@ def _to_branch(recipe: Recipe, keys: list[str], from_its_file: bool) -> str:
     return f"To branch: {shlex.join([*_program(), 'train', str(file), *keys])}"
 
 
-def _runs_from_its_file(recipe: Recipe, has_own_loop: bool) -> bool:
+def _runs_from_its_file(recipe: Recipe, is_scripted: bool) -> bool:
     code = *scoring_code(recipe), *training_code(recipe)
-    return not has_own_loop and all(map(plugins.can_be_found, code))
+    return not is_scripted and all(map(plugins.can_be_found, code))
 
 
 def _once_more() -> str:

@@ -42,7 +42,7 @@ class Recorder:
         display: Display,
         stopwatch: Stopwatch,
         finished: int,
-        has_own_loop: bool,
+        is_scripted: bool,
     ) -> None:
         """Open the run's folder, and drop what it holds of steps after `finished`."""
         recipe = prepared.recipe
@@ -62,7 +62,7 @@ class Recorder:
 
         self._folder = RunFolder(folder, recipe.run, finished, describe)
         self._history = History.of(folder, recipe.model_dump(mode="json"), plan)
-        self._alarms = Alarms(self._history, partial(branch_for_advice, recipe, has_own_loop))
+        self._alarms = Alarms(self._history, partial(branch_for_advice, recipe, is_scripted))
         self._report = LiveReport(folder, self._folder.files.write)
         if recipe.tracking.trackers:
             with contextlib.suppress(StorageError):  # A full disk does not end a run.

@@ -109,9 +109,9 @@ class Run:
             self._saver.check(name for name in groups if name in recipe.roles)
             if trunk and saved:
                 self._saver.load_trunk(trunk.checkpoint, saved)
-        logged = self._finished if is_resumed else 0
+        logged, is_scripted = self._finished if is_resumed else 0, bool(first.loop or callbacks)
         self._recorder = Recorder(
-            prepared, pool, self.policy, display, self._stopwatch, logged, bool(first.loop)
+            prepared, pool, self.policy, display, self._stopwatch, logged, is_scripted
         )
         self._end_step(self._finished)
 

@@ -169,8 +169,11 @@ def _train_to_the_end(
         raise InputError("checkpoint.patience_steps needs checkpoint.best, the metric to watch.")
     prepared = replace(prepared, recipe=recipe)
     first, mirror = first_manifest(prepared, loop, code), Mirror(store)
+    is_scripted = bool(first.loop or callbacks)
     if newest:
-        branch = partial(branch_for_refusal, recipe, store, newest, first, prepared.steps)
+        branch = partial(
+            branch_for_refusal, recipe, store, newest, first, prepared.steps, is_scripted
+        )
         resume.check_resume(newest, first, prepared.steps, "run.dir" in given, branch)
         mirror.restore(newest.step, overwrite=False)
     elif not store.latest():  # It raises if every checkpoint is damaged.
@@ -216,7 +219,7 @@ def _train_to_the_end(
     names = export.export_final_model(prepared, store, last)
     if (folder / run_files.RECIPE).exists():
         gave_up = bool(recovery.out_of_patience(prepared, first, last))
-        commands = next_commands(recipe, last.step, loop, gave_up)
+        commands = next_commands(recipe, last.step, is_scripted, gave_up)
         lines = closing_summary(folder, outcome.reason), *best_step(recipe, store), *commands
         log.info("\n".join(lines))
     if repository:

@@ -20,8 +20,8 @@ from hybridrl.cli import main
 from hybridrl.core.config import algorithm
 from hybridrl.core.config.loading import to_yaml
 from hybridrl.driver.loop import loop
+from hybridrl.driver.next_commands import next_commands
 from hybridrl.driver.resume import refusals
-from hybridrl.driver.train import next_commands
 from hybridrl.outputs.checkpoints.store import MANIFEST, _crc_of, read_manifest
 from hybridrl.outputs.storage import StoragePath
 from tests import toy_rewards
@@ -153,8 +153,8 @@ def test_a_script_with_no_main_guard_does_not_train_again(tiny_model, tmp_path, 
     assert "script.py starts a training run when it is loaded" in capsys.readouterr().err
 
 
-def commands(settings, loop=loop):
-    return list(next_commands(Recipe.load({"run.dir": "r"}, settings), 5, loop))
+def commands(settings, is_scripted=False):
+    return list(next_commands(Recipe.load({"run.dir": "r"}, settings), 5, is_scripted))
 
 
 def test_only_commands_that_work_are_offered(monkeypatch):
@@ -166,7 +166,7 @@ def test_only_commands_that_work_are_offered(monkeypatch):
     monkeypatch.setattr(sys, "orig_argv", ["python", "mine.py", "a b.yaml"])
     monkeypatch.setattr(sys.modules["__main__"], "__file__", "mine.py", raising=False)
     again = "To train further, set train.steps=10 and run this again: python mine.py 'a b.yaml'"
-    assert commands({}, own_loop) == commands({"algorithm.loss": lambda x: x}) == [evaluate, again]
+    assert commands({}, True) == commands({"algorithm.loss": lambda x: x}) == [evaluate, again]
     for reward in (lambda: 0, functools.partial(toy_rewards.varied)):
         assert commands({"reward": reward}) == [again]
 

@@ -15,7 +15,7 @@ from hybridrl.core.config.loading import all_keys
 from hybridrl.core.errors import WeightUpdateError
 from hybridrl.driver.resume import is_lasting
 from hybridrl.outputs.monitoring import profiling
-from hybridrl.outputs.monitoring.diagnoses import CHECKS, findings
+from hybridrl.outputs.monitoring.diagnoses import CHECKS, advised_settings, findings
 from hybridrl.outputs.monitoring.history import History
 from tests.outputs.monitoring.folders import add_evaluation, healthy_steps, run_folder
 from tests.runs import EXAM, IN_PROCESS, REWARDS, metrics, toy_recipe, train
@@ -31,7 +31,8 @@ def found(run):
     every = findings(History.read(run))
     for each in every:  # Advice that a resume would refuse must say so.
         keys = set(re.findall(r"\w+\.\w+", each.text)) & set(all_keys(Recipe))
-        assert not any(map(is_lasting, keys)) or "in a new run.dir" in each.text
+        assert not any(map(is_lasting, keys)) or "in a branch" in each.text
+        assert "in a branch" not in each.text or advised_settings(each.text)
     return {each.title: each for each in every}
 
 
@@ -138,13 +139,13 @@ SOLVED = {"groups/no_signal": 1, "reward/mean": 1, "reward/correct": 1}
 @pytest.mark.parametrize(
     ("values", "settings", "title", "ending"),
     [
-        ({"capped_share": 0.1}, {}, DRIFT, "correction_level=token in a new run.dir."),
+        ({"capped_share": 0.1}, {}, DRIFT, "correction_level=token in a branch."),
         ({"capped_share": 0.1}, STALE, DRIFT, "Lower rollout.max_staleness or train.lr."),
         (
             SOLVED,
             {},
             NO_SIGNAL,
-            "If it is right, use harder data.train in a new run.dir.",
+            "If it is right, try a harder data.train=FILE in a branch.",
         ),
         ({"scoring/timeout": 50}, {}, TIMEOUTS, "lower scoring.processes."),
         ({"scoring/timeout": 50}, PLAYS, TIMEOUTS, "raise environment.timeout_s."),
@@ -152,7 +153,7 @@ SOLVED = {"groups/no_signal": 1, "reward/mean": 1, "reward/correct": 1}
             {"response/truncated": 0.9, "response/turns": 4},
             PLAYS | {"environment.max_turns": 4},
             CUT_OFF,
-            "environment.max_turns=8 in a new run.dir.",
+            "environment.max_turns=8 in a branch.",
         ),
     ],
 )
@@ -181,7 +182,7 @@ def test_groups_of_one_have_a_signal_where_the_algorithm_needs_no_group(tiny_mod
 def test_entropy_collapses_at_a_rate_far_too_high(tiny_model, tmp_path, diagnosed):
     settings = {"reward": f"{REWARDS}:copies", "rollout.group_size": 16}
     run = train(tiny_model(), tmp_path, ONE_TOKEN, settings, {"train": {"steps": 14, "lr": 0.3}})
-    assert "in a new run.dir, with train.lr=0.1" in diagnosed(run)[ENTROPY].text
+    assert "from an earlier checkpoint, with train.lr=0.1" in diagnosed(run)[ENTROPY].text
 
 
 def with_a_gap(gap):
