@@ -93,7 +93,7 @@ class _SteppedScheduler(library.Scheduler):
 
 
 @dataclass
-class _Sequence:
+class _Response:
     request: Request
     state: Any
     """SGLang's `Req`."""
@@ -119,7 +119,7 @@ class _Calls:
         self._shapes, self._routed_layers = shapes, routed_layers
         self._runner = scheduler.tp_worker.model_runner
         self._runner.sample = self._sample
-        self._open: dict[str, _Sequence] = {}
+        self._open: dict[str, _Response] = {}
 
     def answer(self, connection: Connection) -> Iterator[None]:
         result: Any = None
@@ -131,12 +131,12 @@ class _Calls:
                 result = yield from result
 
     def step(self, added: Sequence[Request]) -> _Passes:
-        leaders: dict[tuple[int, ...], _Sequence] = {}
+        leaders: dict[tuple[int, ...], _Response] = {}
         for request in added:
             if leader := leaders.get(prompt := tuple(request.tokens)):
                 leader.followers.append(request)
-            elif (sequence := self._add(request)) and self._settings.share_prompts:
-                leaders[prompt] = sequence
+            elif (response := self._add(request)) and self._settings.share_prompts:
+                leaders[prompt] = response
         yield
         ended = []
         for each in list(self._open.values()):
@@ -186,7 +186,7 @@ class _Calls:
             return None
         return WeightUpdateError("SGLang kept cached keys and values that it was told to forget.")
 
-    def _add(self, request: Request) -> _Sequence:
+    def _add(self, request: Request) -> _Response:
         limits = SamplingParams(
             max_new_tokens=request.max_new_tokens, stop_token_ids=set(self._settings.stop_tokens)
         )
@@ -206,9 +206,9 @@ class _Calls:
             **dict.fromkeys(("token_type_ids", "token_ids_logprob")),
         )
         self._scheduler.handle_generate_request(message)
-        sequence = _Sequence(request, self._scheduler.newest, StopStrings(request, self._settings))
-        self._open[request.id] = sequence
-        return sequence
+        response = _Response(request, self._scheduler.newest, StopStrings(request, self._settings))
+        self._open[request.id] = response
+        return response
 
     def _sample(self, output: Any, batch: Any) -> torch.Tensor:
         requests = [self._open[key].request for key in batch.rids]
@@ -216,19 +216,19 @@ class _Calls:
         tokens, output.next_token_logprobs = sample(output.next_token_logits, requests, lengths)
         return tokens
 
-    def _ended(self, sequence: _Sequence) -> Completion:
-        tokens = sequence.state.output_ids
-        if sequence.stopped_at or (tokens and tokens[-1] in self._settings.stop_tokens):
-            return self._completion(sequence, sequence.stopped_at or len(tokens), "stop")
-        if len(tokens) != sequence.request.max_new_tokens:
-            reason = sequence.state.finished_reason.to_json()
+    def _ended(self, response: _Response) -> Completion:
+        tokens = response.state.output_ids
+        if response.stopped_at or (tokens and tokens[-1] in self._settings.stop_tokens):
+            return self._completion(response, response.stopped_at or len(tokens), "stop")
+        if len(tokens) != response.request.max_new_tokens:
+            reason = response.state.finished_reason.to_json()
             raise RunError(f"SGLang ended a request after {len(tokens)} tokens, with {reason}.")
-        return self._completion(sequence, len(tokens), "length")
+        return self._completion(response, len(tokens), "length")
 
     def _completion(
-        self, sequence: _Sequence, count: int, reason: Literal["stop", "length", "abort"]
+        self, response: _Response, count: int, reason: Literal["stop", "length", "abort"]
     ) -> Completion:
-        request, state, routes = sequence.request, sequence.state, None
+        request, state, routes = response.request, response.state, None
         if state.routed_experts is not None:  # SGLang has rows for dense layers too.
             read = len(request.tokens) + count - 1 - (request.routes_from or 0)
             routes = state.routed_experts[:read, self._routed_layers].numpy()
