@@ -1,4 +1,4 @@
-"""Reinforcement learning for language models. docs/api.md says which names are public."""
+"""Reinforcement learning for language models. docs/python.md says how to use it."""
 
 import ast
 import importlib
@@ -20,8 +20,15 @@ if TYPE_CHECKING:
     from hybridrl.core.errors import HybridRLError as HybridRLError
     from hybridrl.core.errors import InputError as InputError
     from hybridrl.core.errors import RunError as RunError
+    from hybridrl.driver.api import evaluate as evaluate
+    from hybridrl.driver.api import export as export
+    from hybridrl.driver.api import generate as generate
+    from hybridrl.driver.api import plan as plan
+    from hybridrl.driver.api import train as train
     from hybridrl.driver.run import Run as Run
-    from hybridrl.driver.train import train as train
+    from hybridrl.driver.sweep import sweep as sweep
+    from hybridrl.outputs.monitoring.comparison import compare as compare
+    from hybridrl.outputs.run_path import RunPath as RunPath
     from hybridrl.tasks.environments.environment import Environment as Environment
     from hybridrl.tasks.environments.environment import Feedback as Feedback
     from hybridrl.workers.context import Context as Context
@@ -39,6 +46,9 @@ else:
         if isinstance(node, ast.ImportFrom) and node.module.startswith("hybridrl.")
     }
     __all__ = sorted(_MODULES)
+
+    def __dir__() -> list[str]:
+        return [*__all__, *(name for name in globals() if name.startswith("__"))]
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:

@@ -16,6 +16,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hybridrl.cli.arguments import RECIPE, RECIPE_HELP, add_settings, recipe_from, split_settings
+from hybridrl.cli.comparing import compare, report, sweep
 from hybridrl.core import run_files
 from hybridrl.core.config.cluster import ClusterSettings
 from hybridrl.core.config.data import DataSettings
@@ -30,16 +32,14 @@ from hybridrl.core.terminal import print_json, printable
 if TYPE_CHECKING:
     from hybridrl.tasks.rewards import Score
 
-_RECIPE = "RECIPE.yaml | key=value"
-_RECIPE_HELP = "a recipe file, and keys that override it, such as train.lr=1e-6"
 _STEP_HELP = "a step's number, or `best` (default: the last)"
 
 
 def train(parser: ArgumentParser, argv: list[str]) -> None:
     """Train a policy, or resume the run in run.dir."""
-    _add_settings(parser, _RECIPE_HELP, _RECIPE)
-    recipe = _recipe_from(parser.parse_intermixed_args(argv).settings)
-    from hybridrl.driver.train import train
+    add_settings(parser, RECIPE_HELP, RECIPE)
+    recipe = recipe_from(parser.parse_intermixed_args(argv).settings)
+    from hybridrl.driver.api import train
 
     print(train(recipe))
 
@@ -59,7 +59,7 @@ def launch(parser: ArgumentParser, argv: list[str]) -> None:
     text = "how long to wait for all nodes (default: cluster.timeout_s)"
     parser.add_argument("--timeout-s", type=float, metavar="SECONDS", help=text)
     parser.add_argument("target", metavar="RECIPE.yaml | SCRIPT.py")
-    _add_settings(parser, "keys that override the recipe, or the script's arguments")
+    add_settings(parser, "keys that override the recipe, or the script's arguments")
     arguments = parser.parse_intermixed_args(argv)
     flags = {name: getattr(arguments, name) for name in ("nodes", "rank", "head", "port")}
     job = job_from(os.environ, flags)
@@ -87,21 +87,21 @@ def launch(parser: ArgumentParser, argv: list[str]) -> None:
 
 def plan(parser: ArgumentParser, argv: list[str]) -> None:
     """Check a recipe, and print its layout and memory."""
-    _add_settings(parser, _RECIPE_HELP, _RECIPE)
+    add_settings(parser, RECIPE_HELP, RECIPE)
     parser.add_argument("--json", action="store_true", help="print the plan as one JSON object")
     arguments = parser.parse_intermixed_args(argv)
-    recipe = _recipe_from(arguments.settings)
-    from hybridrl.driver.preflight import plan_without_data
+    recipe = recipe_from(arguments.settings)
+    from hybridrl.driver.api import plan
 
-    plan = plan_without_data(recipe)
-    print(json.dumps(plan.to_json()) if arguments.json else plan.render())
+    found = plan(recipe)
+    print(json.dumps(found.to_json()) if arguments.json else found.render())
 
 
 def data(parser: ArgumentParser, argv: list[str]) -> None:
     """Print each row of a data set as it is understood."""
     parser.add_argument("file", metavar="FILE", help="a file, a folder or a hub data set")
     text = "such as data.columns.prompt=task, algorithm.name=sft, or model.path=NAME for tokens"
-    _add_settings(parser, text)
+    add_settings(parser, text)
     text = "prove the verifier on every row, and print those that fail; takes reward=NAME too"
     parser.add_argument("--check", action="store_true", help=text)
     arguments = parser.parse_intermixed_args(argv)
@@ -132,7 +132,7 @@ def score(parser: ArgumentParser, argv: list[str]) -> None:
     text = "rows with a response and what the reward needs, or a run's log"
     parser.add_argument("file", metavar="FILE", help=text)
     parser.add_argument("--reward", metavar="NAME", help="a built-in reward, or file.py:function")
-    _add_settings(parser, "such as scoring.timeout_s=5 or data.columns.response=output")
+    add_settings(parser, "such as scoring.timeout_s=5 or data.columns.response=output")
     arguments = parser.parse_intermixed_args(argv)
     named = {"reward.name": arguments.reward} if arguments.reward else {}
     overrides = parse_overrides(arguments.settings, Recipe)
@@ -148,7 +148,7 @@ def score(parser: ArgumentParser, argv: list[str]) -> None:
 def evaluate(parser: ArgumentParser, argv: list[str]) -> None:
     """Evaluate a model, or a run's checkpoints."""
     text = "a run (folder or URL), checkpoint, recipe or model; then keys such as data.eval=FILE"
-    _add_settings(parser, text, "TARGET | key=value")
+    add_settings(parser, text, "TARGET | key=value")
     text = "of a run: a number, `best`, several as in 0,20,best, or `all` (default: the last)"
     parser.add_argument("--step", action="append", help=text)
     text = "evaluate step 0 and each checkpoint of a run that is going, until it ends"
@@ -157,7 +157,7 @@ def evaluate(parser: ArgumentParser, argv: list[str]) -> None:
     arguments = parser.parse_intermixed_args(argv)
     from hybridrl.driver.manual_evaluation import evaluate_stored
 
-    target, overrides = _split_settings(arguments.settings)
+    target, overrides = split_settings(arguments.settings)
     steps = ",".join(arguments.step) if arguments.step else None
 
     def show(metrics: dict[str, Any]) -> None:
@@ -169,55 +169,21 @@ def evaluate(parser: ArgumentParser, argv: list[str]) -> None:
 def export(parser: ArgumentParser, argv: list[str]) -> None:
     """Turn a checkpoint into a Hugging Face folder."""
     parser.add_argument("run_dir", help="a run's folder or URL, or one of its checkpoints")
-    _add_settings(parser, "if it has moved", "model.path=...")
+    add_settings(parser, "if it has moved", "model.path=...")
     parser.add_argument("--step", help=_STEP_HELP)
     parser.add_argument("--output", type=Path, help="default: RUN_DIR/exports/STEP")
     parser.add_argument("--adapter", action="store_true", help="the LoRA adapter, not merged")
     parser.add_argument("--push", metavar="REPO", help="also upload it to this hub repository")
     arguments = parser.parse_intermixed_args(argv)
-    from hybridrl.outputs.checkpoints.access import find_checkpoint, folder_for_results
-    from hybridrl.outputs.checkpoints.publishing import export_to_output, export_to_run
-    from hybridrl.outputs.hub import push
+    from hybridrl.driver.api import export
 
-    checkpoint, manifest = find_checkpoint(arguments.run_dir, arguments.step)
-    run_dir = folder_for_results(arguments.run_dir)
-
-    def write(folder: Path) -> None:
-        from hybridrl.driver.export import export_checkpoint
-
-        export_checkpoint(checkpoint, manifest, folder, arguments.adapter, arguments.settings)
-
-    if arguments.output:
-        target = arguments.output.resolve()
-        names = export_to_output(write, target)
-    else:
-        name = run_files.step_name(manifest.step) + "-adapter" * arguments.adapter
-        target = (run_dir / run_files.EXPORTS / name).resolve()
-        names = export_to_run(write, run_dir, f"{run_files.EXPORTS}/{name}", manifest)
-    if arguments.push:
-        push(target, names, arguments.push, manifest.step, manifest.run_id or run_dir.name)
-    print(target)
-
-
-def report(parser: ArgumentParser, argv: list[str]) -> None:
-    """Write a run's report.html, or compare several runs."""
-    parser.add_argument("run_dirs", nargs="+", metavar="RUN_DIR", help="a run's folder")
-    text = "default: report.html, or comparison.html, in the first RUN_DIR"
-    parser.add_argument("--output", type=Path, help=text)
-    arguments = parser.parse_intermixed_args(argv)
-    if any("://" in each for each in arguments.run_dirs):
-        raise InputError(
-            "RUN_DIR: a report is made from a local folder, not from a URL. Name the run's "
-            "run.dir, or download the report.html that the run keeps at its URL."
-        )
-    from hybridrl.outputs.report import write_report
-
-    print(write_report([Path(each) for each in arguments.run_dirs], arguments.output))
+    options = {name: getattr(arguments, name) for name in ("step", "output", "adapter", "push")}
+    print(export(arguments.run_dir, arguments.settings, **options))
 
 
 def doctor(parser: ArgumentParser, argv: list[str]) -> None:
     """Check that this machine can train."""
-    _add_settings(parser, "for the trial run, such as rollout.tensor_parallel=2")
+    add_settings(parser, "for the trial run, such as rollout.tensor_parallel=2")
     overrides = parser.parse_intermixed_args(argv).settings
     Recipe.load(overrides)
     from hybridrl.driver.doctor import machine
@@ -247,22 +213,20 @@ def doctor(parser: ArgumentParser, argv: list[str]) -> None:
 
 COMMANDS = {
     "eval" if command is evaluate else command.__name__: command
-    for command in (train, launch, plan, data, score, evaluate, export, report, doctor)
+    for command in (
+        train,
+        sweep,
+        launch,
+        plan,
+        data,
+        score,
+        evaluate,
+        export,
+        compare,
+        report,
+        doctor,
+    )
 }
-
-
-def _add_settings(parser: ArgumentParser, text: str, metavar: str = "key=value") -> None:
-    parser.add_argument("settings", nargs="*", default=[], metavar=metavar, help=text)
-
-
-def _split_settings(words: list[str]) -> tuple[str | None, list[str]]:
-    """Return the leading word that is no `key=value`, if there is one, and the overrides."""
-    return (words[0], words[1:]) if words and "=" not in words[0] else (None, words)
-
-
-def _recipe_from(words: list[str]) -> Recipe:
-    file, overrides = _split_settings(words)
-    return Recipe.load(*([file] if file else []), overrides)
 
 
 def _cluster_settings(words: list[str], is_script: bool) -> ClusterSettings:
@@ -274,7 +238,7 @@ def _cluster_settings(words: list[str], is_script: bool) -> ClusterSettings:
     overrides = [word for word in words if word.startswith(keys)]
     for each in [overrides] if is_script else [words, overrides]:
         with contextlib.suppress(InputError):
-            return _recipe_from(each).cluster
+            return recipe_from(each).cluster
     return ClusterSettings()
 
 

@@ -6,7 +6,7 @@ import json
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from hybridrl.core.config.recipe import Recipe, StoredRecipe
 from hybridrl.core.errors import InputError, RunError
 from hybridrl.core.run_files import json_rows
 from hybridrl.driver.stored_code import edited_since, with_code_of_the_run
+from hybridrl.driver.stored_models import with_exports
 from hybridrl.driver.stored_steps import StoredStep, followed_steps, named_steps, refresh_report
 from hybridrl.driver.train import check_inputs, started
 from hybridrl.driver.user_code import UserCode
@@ -32,37 +33,43 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Show = Callable[[dict[str, Any]], None]
+Adapt = Callable[[Recipe], Recipe]
 
 
 def evaluate_stored(
-    target: str | None,
+    target: str | Path | Mapping[str, Any] | None,
     step: str | None,
-    overrides: list[str],
+    overrides: list[str] | Mapping[str, Any],
     output: Path | None,
     follow: bool = False,
     show: Show = lambda _: None,
+    adapt: Adapt = lambda recipe: recipe,
 ) -> dict[str, Any]:
     """Evaluate a run, a checkpoint, a recipe or a model. A run brings its own recipe.
 
     `step` may list several, and `follow` takes each checkpoint until the run ends. `show` gets
-    each step's metrics as they are ready, and the last are returned.
+    each step's metrics as they are ready, and the last are returned. `adapt` may change the recipe.
     """
+    if not isinstance(overrides, Mapping):
+        overrides = loading.parse_overrides(overrides, Recipe)
+    values, target = (target, None) if isinstance(target, Mapping) else (None, str(target or ""))
     path = Path(target or "").expanduser()
     if follow and (step is not None or not target or path.is_file()):
         raise InputError("--follow takes every step of a run. Name its folder, and no --step.")
     if target and not path.is_file() and (follow or _is_a_run(target, path)):
         target = target if "://" in target else str(path)
-        return _evaluate_run(target, step, overrides, output, follow, show)
+        return _evaluate_run(target, step, overrides, output, follow, show, adapt)
     if step is not None:
         raise InputError(f"--step {step} picks one of a run's checkpoints. Name a run's folder.")
-    first = path if path.is_file() else {"model.path": target}
-    recipe = _for_evaluation(Recipe.load(first, overrides))
+    first = values or (path if path.is_file() else {"model.path": target or None})
+    recipe = _for_evaluation(adapt(Recipe.load(first, overrides)))
     if recipe.algorithm.name == "dpo":
         raise InputError(
             "DPO's figures compare a model with the one that it started from, which only its run "
             "knows. Name the run's folder, or set algorithm.name=sft for the chosen replies' loss."
         )
     check_inputs(recipe)
+    recipe = with_exports(recipe)
     with started(recipe, frozen=True) as prepared, contextlib.ExitStack() as stack:
         from hybridrl.driver.evaluator import Evaluator
 
@@ -89,18 +96,20 @@ def _about(prepared: "Preflight") -> dict[str, Any]:
 def _evaluate_run(
     target: str,
     steps: str | None,
-    overrides: list[str],
+    overrides: Mapping[str, Any],
     output: Path | None,
     follow: bool,
     show: Show,
+    adapt: Adapt,
 ) -> dict[str, Any]:
     """Evaluate each step's weights, written out in the type that the plan computes in."""
     # These keys stand by themselves, so a mistake in one need not wait for a first checkpoint.
-    StoredRecipe.load([x for x in overrides if x.startswith(("eval.", "rollout.", "cluster."))])
+    alone = "eval", "rollout", "cluster"
+    StoredRecipe.load({k: v for k, v in overrides.items() if k.partition(".")[0] in alone})
     newest, chosen = followed_steps(target) if follow else named_steps(target, steps)
     run, is_one = folder_for_results(target), not (follow or steps == "all" or "," in (steps or ""))
     given = _recipe_of_the_run(newest, run, overrides, follow)
-    recipe = _for_evaluation(given)
+    recipe = _for_evaluation(adapt(given))
     check_inputs(recipe)
     first_rules = newest.data_rules == 1 and bool(recipe.data.eval_fraction)  # For its split.
     metrics: dict[str, Any] = {}
@@ -131,7 +140,7 @@ def _evaluate_run(
                 found = evaluator.evaluate(
                     model, step, folder, folder if output else run, about, notes
                 )
-                show(metrics := found if is_one else {"step": step, **found})
+                show(metrics := {"step": step, **found})
                 if not output:
                     refresh_report(target)
     if follow and not output:  # While the run was going, the report was left to it.
@@ -139,7 +148,9 @@ def _evaluate_run(
     return metrics
 
 
-def _recipe_of_the_run(manifest: Manifest, run: Path, overrides: list[str], follow: bool) -> Recipe:
+def _recipe_of_the_run(
+    manifest: Manifest, run: Path, overrides: Mapping[str, Any], follow: bool
+) -> Recipe:
     stored = with_code_of_the_run({**manifest.recipe, "roles": {}}, manifest, run, overrides)
     if follow:  # The run still has its cluster and its devices.
         stored["cluster"] = {key: stored["cluster"][key] for key in ("debug", "timeout_s")}

@@ -1,6 +1,7 @@
 """Finding the user's code as it was when a checkpoint was saved."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ _OF_THE_ENVIRONMENT = {
 
 
 def with_code_of_the_run(
-    stored: dict[str, Any], manifest: Manifest, run: Path, overrides: list[str]
+    stored: dict[str, Any], manifest: Manifest, run: Path, overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Name the run's own copy of each file that has been edited or deleted since."""
     step_name = run_files.step_name(manifest.step)
@@ -44,7 +45,7 @@ def with_code_of_the_run(
         )
         return f"{copy}:{name}"
 
-    named = {override.partition("=")[0] for override in overrides}
+    named = set(overrides)
     replaced = {"reward"} & named | ({"environment"} if named & _OF_THE_ENVIRONMENT else set())
     sections = {"reward", "environment", "data"} - replaced
     return stored | {name: as_trained(stored[name]) for name in sections if name in stored}

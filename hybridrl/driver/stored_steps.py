@@ -36,12 +36,12 @@ def named_steps(target: str, steps: str | None) -> tuple[Manifest, list[StoredSt
         found[manifest.step] = StoredStep(checkpoint, manifest, is_named=True)
     if "0" in words or "all" in words:
         _refuse_a_checkpoint(target, f"--step {steps}")
-        store = store_of(target)
-        manifests = store.manifests() or [find_checkpoint(target)[1]]  # Which says what is wrong.
+        kept = store_of(target).with_weights() or [find_checkpoint(target)]  # Which says why not.
+        manifests = [manifest for _, manifest in kept]
         if "0" in words and not _has_step_0(manifests[-1]):
             raise InputError("--step 0: a reward model has no head before its first step. Drop it.")
-        for each in manifests if "all" in words else ():
-            found.setdefault(each.step, StoredStep(store.path(each.step), each))
+        for checkpoint, each in kept if "all" in words else ():
+            found.setdefault(each.step, StoredStep(checkpoint, each))
         newest = found[max(found)].manifest if found else manifests[-1]
         return newest, [*_step_0(newest), *(found[step] for step in sorted(found))]
     return found[max(found)].manifest, [found[step] for step in sorted(found)]

@@ -38,8 +38,9 @@ def printed(language, page):
 CAPITALS = [tuple(line.split(",")) for line in printed("csv", "own-task.md").splitlines()[1:]]
 
 
-def each_block(*languages):
-    return pytest.mark.parametrize("block", blocks(*languages), ids=lambda block: block.page)
+def each_block(*languages, but=None):
+    found = [block for block in blocks(*languages) if block.page != but]
+    return pytest.mark.parametrize("block", found, ids=lambda block: block.page)
 
 
 def prose(page):

@@ -11,8 +11,10 @@ from unittest import mock
 
 import pytest
 
+import hybridrl
 from hybridrl import Recipe
 from hybridrl.cli import main
+from hybridrl.driver import sweep
 from tests.manual.pages import CAPITALS, blocks, each_block
 from tests.manual.shell import QUICK, SMALL, output_of, run_script
 from tests.runs import PROJECT, ROOT, metrics, weights
@@ -36,7 +38,8 @@ def trains(words):
 
 
 def evaluates(words):
-    assert (lines := output_of(*words, *SMALL).splitlines())
+    lines = output_of(*words, *SMALL).splitlines()
+    assert lines
     for found in map(json.loads, lines):
         assert [value for key, value in found.items() if key.endswith("/prompts")] == [3]
         assert list(Path(found["responses"]).glob("*.jsonl"))
@@ -78,6 +81,23 @@ def reports(words):
     assert "reward/mean" in page.read_text()
 
 
+def sweeps(words):
+    """Two points train, in this process. tests/driver/test_sweep.py has whole sweeps."""
+
+    def train_two(points, *_):
+        for point, _ in points[:2]:
+            hybridrl.train(point.recipe)
+        return []
+
+    with mock.patch.object(sweep, "_train", train_two):
+        assert "The best is train.lr=" in output_of(*words, *SMALL)
+
+
+def ranks(words):
+    printed = output_of(*words)
+    assert json.loads(printed)["ranking"] if "--json" in words else "Ranked by" in printed
+
+
 def finds_the_machine_sound(words):
     assert {line.split()[0] for line in output_of(*words, *QUICK).splitlines()} == {"ok"}
 
@@ -94,6 +114,8 @@ RUN = {
     "hybridrl data": shows_rows,
     "hybridrl score": scores,
     "hybridrl report": reports,
+    "hybridrl sweep": sweeps,
+    "hybridrl compare": ranks,
     "hybridrl doctor": finds_the_machine_sound,
     "export ": sets_variables,
 }

@@ -41,7 +41,7 @@ def globals_read(scope):
     return own.union(*map(globals_read, scope.get_children()))
 
 
-@each_block("python")
+@each_block("python", but="python.md")  # test_python.py runs that page.
 def test_python_runs_and_uses_only_what_is_public(block, folder):
     defined = {*names_of(block), *vars(builtins)}
     assert globals_read(symtable.symtable(block.text, block.page, "exec")) <= defined
@@ -75,7 +75,7 @@ def test_the_keys_that_are_named_exist(page):
     sections = "|".join(set(hybridrl.Recipe.model_fields) - {"roles"})
     named = set(re.findall(rf"(?<![\w./-])(?:{sections})\.[a-z_]+\b(?!\*)", text))
     files = {x for x in named if re.search(r"\.(md|py|jsonl?|yaml|safetensors)$", x)}
-    shows_the_loop = page.name in ("README.md", "extending.md", "api.md")
+    shows_the_loop = page.name in ("README.md", "extending.md", "api.md", "python.md")
     of_a_run = {x for x in named if x.startswith("run.") and shows_the_loop}
     columns = {"reward_model.ground_truth"}
     assert named - files - of_a_run - columns - set(all_keys(hybridrl.Recipe)) == set()

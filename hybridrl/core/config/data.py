@@ -50,7 +50,7 @@ class Source(Section):
     path: str | None = Field(default=None, min_length=1)
     """A file, a folder, or a hub data set as owner/name."""
     rows: Any = Field(default=None, repr=False)
-    """The rows themselves, in place of `path`: a list of mappings or a `datasets.Dataset`."""
+    """The rows themselves, in place of `path`: a list of mappings, a DataFrame or a data set."""
     name: str | None = Field(default=None, min_length=1)
     """The name in metrics. Default: each row's data_source or dataset, else taken from `path`."""
     config: str | None = None
@@ -81,6 +81,11 @@ class Source(Section):
     def _path_as_text(cls, path: Any) -> Any:
         return os.fspath(path) if isinstance(path, os.PathLike) else path
 
+    @field_validator("rows", mode="before")
+    @classmethod
+    def _frame_as_list(cls, rows: Any) -> Any:
+        return _rows_of_frame(rows) if _is_frame(rows) else rows
+
     @field_serializer("rows", when_used="json-unless-none")
     def _rows_as_list(self, rows: Any) -> list[Any]:
         return list(rows)
@@ -90,7 +95,7 @@ class Source(Section):
         if (self.path is None) == (self.rows is None):
             raise ValueError("a source needs either 'path' or 'rows'")
         if not (self.rows is None or isinstance(self.rows, list | tuple) or _is_dataset(self.rows)):
-            raise ValueError("'rows' must be a list of mappings or a datasets.Dataset")
+            raise ValueError("'rows' must be a list of mappings, a DataFrame or a datasets.Dataset")
         if self.fraction and self.count:
             raise ValueError("give 'fraction' or 'count', not both")
         return self
@@ -165,6 +170,23 @@ def _is_dataset(value: Any) -> bool:
     return hasattr(value, "features") and hasattr(value, "num_rows")
 
 
+def _is_frame(value: Any) -> bool:
+    """Know a DataFrame of pandas or Polars by its methods, so that neither is imported."""
+    return hasattr(type(value), "columns") and hasattr(type(value), "to_dict")
+
+
+def _rows_of_frame(frame: Any) -> list[dict[Any, Any]]:
+    """Return the rows without the index. A missing cell is None, and not NaN."""
+    if hasattr(type(frame), "to_dicts"):
+        return list(frame.to_dicts())
+    if twice := [str(name) for name in frame.columns[frame.columns.duplicated()]]:
+        raise ValueError(f"the DataFrame has the column {twice[0]} twice. Rename or drop one")
+    cells = frame.astype(object)
+    for name in frame.select_dtypes(["float16", "float32"]):  # Or 0.1 would become 0.100000001.
+        cells[name] = frame[name].to_numpy(na_value=float("nan")).astype(str).astype(float).tolist()
+    return list(cells.astype(object).where(frame.notna(), None).to_dict("records"))
+
+
 def _is_row(item: Any) -> bool:
     if not isinstance(item, Mapping):
         return False
@@ -175,7 +197,7 @@ def _is_row(item: Any) -> bool:
 def _as_source(item: Any) -> Any:
     if isinstance(item, str | os.PathLike):
         return {"path": item}
-    if isinstance(item, list | tuple) or _is_dataset(item):
+    if isinstance(item, list | tuple) or _is_dataset(item) or _is_frame(item):
         return {"rows": item}
     if isinstance(item, Mapping) and item and all(map(_is_dataset, item.values())):
         if "rows" not in item:

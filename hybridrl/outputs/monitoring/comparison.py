@@ -103,8 +103,8 @@ def compare(
 ) -> Comparison:
     """Rank runs, or the runs in a folder, by `metric` at the end of each, or else at `step`.
 
-    The default is the first evaluation set's figure, or else the training reward or loss. `lowest`
-    says that lower is better, as it is by default for a loss or a time.
+    The default is `checkpoint.best`, the first evaluation set's figure, or the training reward or
+    loss. `lowest` says that lower is better, as it is by default for a loss or a time.
     """
     if not runs:
         raise InputError("There is nothing to compare. Name runs' folders, or a folder of runs.")
@@ -112,8 +112,7 @@ def compare(
     histories = {folder: History.read(folder) for folder in folders}
     groups = grouped({folder: history.recipe for folder, history in histories.items()})
     metric = _checked(metric, histories.values()) if metric else _default(histories.values())
-    if lowest is None:
-        lowest = is_held_out_loss(metric) or bool(_LOWER_IS_BETTER.fullmatch(metric))
+    lowest = _is_best_when_lowest(metric, histories.values()) if lowest is None else lowest
     found = {
         folder: _read(folder, seed, histories[folder], metric, step)
         for group in groups
@@ -131,7 +130,8 @@ def compare(
 def _default(histories: Iterable[History]) -> str:
     """Choose the metric that the most runs have. An evaluation comes before training."""
     histories = [each for each in histories if each.step]
-    names = [f"eval/{x}/{each.measure_of(x)}" for each in histories for x in each.eval_sets]
+    names = [x for each in histories if (x := each.setting("checkpoint.best")) in each.columns]
+    names += [f"eval/{x}/{each.measure_of(x)}" for each in histories for x in each.eval_sets]
     names += [f"eval/{x}/loss" for each in histories for x in each.held_out_sets]
     for each in [] if names else histories:
         has_reward = each.reward_name in each.columns
@@ -150,6 +150,14 @@ def _checked(metric: str, histories: Iterable[History]) -> str:
         close = difflib.get_close_matches(metric, known, 1, 0.3) or ["reward/mean"]
         raise InputError(f"No run has logged the metric {metric}. Did you mean {close[0]}?")
     return metric
+
+
+def _is_best_when_lowest(metric: str, histories: Iterable[History]) -> bool:
+    for history in histories:
+        order = history.setting("checkpoint.best_is")
+        if history.setting("checkpoint.best") == metric and order in ("lowest", "highest"):
+            return bool(order == "lowest")
+    return is_held_out_loss(metric) or bool(_LOWER_IS_BETTER.fullmatch(metric))
 
 
 def _column(history: History, metric: str) -> str:

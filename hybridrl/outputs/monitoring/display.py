@@ -23,6 +23,7 @@ from rich.progress import (
 
 from hybridrl.core.processes import in_background
 from hybridrl.core.terminal import duration, printable
+from hybridrl.outputs.monitoring.notebook import bars_in_the_cell, is_in_a_notebook
 
 log = logging.getLogger(__name__)
 
@@ -106,13 +107,14 @@ class Display:
             TaskProgressColumn(),
             TimeElapsedColumn(),
             TimeRemainingColumn(),
-            console=Console(stderr=True),
+            console=Console(stderr=True, force_jupyter=False),
             transient=True,
             refresh_per_second=4,
             speed_estimate_period=3600,
             redirect_stdout=sys.stdout.isatty(),
             disable=not (live and sys.stderr.isatty()),
         )
+        self._in_notebook = is_in_a_notebook()
         self._took_s: dict[str, float] = {}
         self._step_ends: deque[float] = deque(maxlen=50)
         self._next_sample = 0, 0.0
@@ -123,7 +125,9 @@ class Display:
     ) -> Iterator[Callable[[int], None]]:
         """Show a bar during the block, and yield a function that takes how much is done."""
         progress, label = self._progress, _NAMES.get(name, name)
-        outermost = not progress.tasks and not progress.disable
+        bars: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        if not progress.tasks and (self._in_notebook or not progress.disable):
+            bars = bars_in_the_cell(progress) if self._in_notebook else progress
         size = total or self._took_s.get(name)
         task = progress.add_task(label, total=size, completed=done, timed=not total)
         start = shown = time.monotonic()
@@ -137,7 +141,7 @@ class Display:
                 log.info(f"{label}: {completed / total:.0%}, about {duration(left)} left")
 
         try:
-            with progress if outermost else contextlib.nullcontext():
+            with bars:
                 yield advance
         finally:
             progress.remove_task(task)

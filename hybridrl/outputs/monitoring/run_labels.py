@@ -19,6 +19,7 @@ _NO_SETTING = ("run.dir", "run.seed", "tracking.", "checkpoint.url", "cluster.ad
 _MINOR = ("cluster.", "checkpoint.", "run.log_", "run.profile", "run.savings_off", "eval.every")
 """Seeds of one setting may differ in these, which label only runs that nothing else tells apart."""
 _COPIED_ROWS = re.compile(rf"/({run_files.DATA}/(train|eval)-\d+/rows\.jsonl)$")
+_COPIED_MODEL = re.compile(rf"^/.*/{run_files.INITIAL}/([^/]+-[0-9a-f]{{6}})$")
 _LONGEST_VALUE = 40
 
 
@@ -84,7 +85,7 @@ def grouped(recipes: Mapping[Path, Mapping[str, Any]]) -> list[RunGroup]:
             labels = {run: f"{label} ({folders[run]})" if label else folders[run] for run in runs}
             groups += [RunGroup(printable(labels[x]), own, {x: seeds[x]}) for x in runs]
         else:
-            label = label or ("all runs" if runs[1:] else folders[runs[0]])
+            label = label or os.path.relpath(os.path.commonpath([run.resolve() for run in runs]))
             groups.append(RunGroup(printable(label), own, {run: seeds[run] for run in runs}))
     return groups
 
@@ -97,6 +98,8 @@ def _settings_of(run: Path, recipe: Mapping[str, Any]) -> dict[str, Any]:
         if rows := _COPIED_ROWS.search(str(value)):  # Each run has its own copy of them.
             with contextlib.suppress(OSError), (run / rows[1]).open("rb") as file:
                 settings[key] = f"rows {hashlib.file_digest(file, 'sha256').hexdigest()[:6]}"
+        elif model := _COPIED_MODEL.search(str(value)):
+            settings[key] = model[1]
     for change in reversed(list(run_files.json_rows(run / run_files.CHANGES))):
         key = str(change.get("key"))
         if key in settings and key not in ("train.steps", "train.epochs", "run.seed"):

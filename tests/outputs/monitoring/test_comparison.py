@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 
 import numpy as np
 import pytest
@@ -159,7 +160,7 @@ def test_labels_name_what_differs_and_fall_back_on_folders(tmp_path):
     def labels(*runs):
         return [x.label for x in compare(*runs).ranking]
 
-    assert labels(one, other_seed, one) == ["all runs"]
+    assert labels(one, other_seed, one) == [os.path.relpath(tmp_path)]
     assert labels(one, two) == ["cluster.devices=1", "cluster.devices=2"]
     assert labels(one, copy) == ["one", "copy"]
     write(copy / "changes.jsonl", [{"step": 3, "key": "train.lr", "from": 0.5, "to": 1e-6}])
