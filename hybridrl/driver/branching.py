@@ -58,7 +58,7 @@ def with_recipe_of_trunk(recipe: Recipe) -> Recipe:
     if not (target := recipe.run.start_from) or recipe.model.path:
         return recipe
     given = dict.fromkeys(_OF_ONE_RUN), recipe.model_dump(exclude_unset=True)
-    if recipe.run.dir and CheckpointStore(own := absolute(recipe.run.dir)).steps():
+    if recipe.run.dir and store_of(own := absolute(recipe.run.dir)).steps():
         return Recipe.load(Path(own, run_files.RECIPE), *given)
     file = run_of(StoragePath(absolute(target))) / run_files.RECIPE
     if not file.exists():

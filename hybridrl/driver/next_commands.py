@@ -106,7 +106,7 @@ def branch_for_refusal(
 
 def _settings_of(recipe: Recipe) -> dict[str, Any]:
     """Flatten to `section.name`, without the keys that say which run it is."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in recipe.model_dump(mode="json").items():
         is_section = isinstance(value, dict) and name != "roles"
         flat |= {f"{name}.{k}": x for k, x in value.items()} if is_section else {name: value}

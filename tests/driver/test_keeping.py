@@ -60,6 +60,10 @@ def test_a_resume_never_takes_weights_alone_and_spares_what_is_the_users(tiny_mo
     assert_identical(run, unbroken)
     assert CheckpointStore(run).of_weights().steps() == [1, 2, 3, 4]
     assert [x.read_text() for x in run.rglob("notes.txt")] == ["mine"]
+    for name in ("checkpoints", "model"):
+        shutil.rmtree(run / name)
+    train(tiny_model(), tmp_path, {"train.steps": 1})
+    assert len(list(run.glob("weights/*.earlier/checkpoint.json"))) == 4
 
 
 def test_a_run_gives_up_at_the_same_step_across_resumes(tiny_model, tmp_path, caplog):

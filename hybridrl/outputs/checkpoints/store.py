@@ -219,9 +219,12 @@ class CheckpointStore:
             self.path(later).move_to(unused(self.folder, f"{self.path(later).name}.damaged"))
         weights = self.of_weights()
         weights.clear_unfinished()
-        for each in weights.manifests():
-            if each.step > step:  # It will be trained again.
+        for each in (x for x in weights.manifests() if x.step > step):  # They are trained again.
+            if each.weights_only and each.run_id in {x.run_id for x in self.manifests()}:
                 weights.delete(each.step)
+            else:  # They may be all that is left of another run.
+                place = weights.path(each.step)
+                place.move_to(unused(weights.folder, f"{place.name}.earlier"))
 
     def clear_unfinished(self) -> None:
         self.check_owner()
