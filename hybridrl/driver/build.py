@@ -1,5 +1,6 @@
 """Starting the worker groups that a prepared recipe calls for."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ from hybridrl.cluster.group import Pending
 from hybridrl.cluster.pool import ResourcePool
 from hybridrl.core.config.algorithm import ON_PAIRS
 from hybridrl.core.config.recipe import layouts_of
+from hybridrl.core.errors import InputError
 from hybridrl.core.microbatch import Objective
+from hybridrl.core.prompt import Prompt
 from hybridrl.core.resolved import ResolvedConfig
 from hybridrl.core.sampling import SamplingParams
 from hybridrl.driver.named_code import algorithm_of, worker_of
@@ -29,15 +32,18 @@ from hybridrl.outputs.monitoring.display import Display
 from hybridrl.outputs.monitoring.profiling import Stopwatch
 from hybridrl.outputs.ownership import OwnFiles
 from hybridrl.rollout.buffer import Backlog, RolloutBuffer
+from hybridrl.rollout.curriculum import Curriculum
 from hybridrl.rollout.dataset import DatasetSource
 from hybridrl.rollout.distillation import DistillationManager
 from hybridrl.rollout.manager import RolloutManager
+from hybridrl.rollout.pass_rate_log import PassRateLog
 from hybridrl.rollout.reference_sums import ReferenceSums
 from hybridrl.rollout.replay import Replay
 from hybridrl.rollout.router import Router, RoutingLimits
 from hybridrl.rollout.scoring import Scoring
 from hybridrl.rollout.source import BatchSource, Position
 from hybridrl.rollout.weight_sync import GapProbe, WeightSync
+from hybridrl.tasks.agents.runner import AgentRunner
 from hybridrl.workers.context import Context
 from hybridrl.workers.generator import GeneratorGroup, GeneratorWorker
 from hybridrl.workers.libraries import import_for_models
@@ -83,12 +89,15 @@ class Builder:
     def batch_source(
         self, display: Display, stopwatch: Stopwatch, start: Position | None = None
     ) -> BatchSource:
-        """Start the source and its workers. Call this before any trainer starts."""
+        """Start the source and its workers. Call this before any trainer starts.
+
+        With no `start`, it only evaluates.
+        """
         if self._recipe.rollout.replay:
             return Replay(Path(self._recipe.rollout.replay))
         if self._recipe.is_supervised:
             return self._dataset(display, stopwatch, start or Position())
-        return self._rollouts(display, stopwatch, start or Position())
+        return self._rollouts(display, stopwatch, start)
 
     def _dataset(self, display: Display, stopwatch: Stopwatch, start: Position) -> DatasetSource:
         recipe, prepared, references = self._recipe, self._prepared, None
@@ -98,7 +107,7 @@ class Builder:
             model = f"{prepared.fingerprints['model']} {self._choices.dtype}"
             files = OwnFiles(Path(recipe.run.dir)) if recipe.run.dir else None
             references = ReferenceSums(model, files, display)
-        generation = self._rollouts(display, stopwatch, Position()) if recipe.generates else None
+        generation = self._rollouts(display, stopwatch, None) if recipe.generates else None
         rows = prepared.prompts, recipe.train.rows_per_step, prepared.steps, start
         return DatasetSource(*rows, algorithm.objective, references, generation, display)
 
@@ -150,14 +159,23 @@ class Builder:
             generators.ready.result()
         return generators, WeightSync(len(generators) * settings.tensor_parallel, relays), rewards
 
-    def _rollouts(self, display: Display, stopwatch: Stopwatch, start: Position) -> RolloutManager:
+    def _rollouts(
+        self, display: Display, stopwatch: Stopwatch, start: Position | None
+    ) -> RolloutManager:
         recipe, prepared, choices = self._recipe, self._prepared, self._choices
         rollout, train, seed = recipe.rollout, prepared.prompts.train, recipe.run.seed
+        per_step, curriculum, pass_rate_log = rollout.prompts_per_step, None, None
+        if train and start:
+            curriculum = Curriculum(recipe.curriculum, train, per_step, self._read_row, start)
+            files = OwnFiles(Path(str(recipe.run.dir)))
+            pass_rate_log = PassRateLog(files, curriculum.rows, prepared.steps)
         generators, sync, rewards = self._start_generation()
         max_concurrent = None if rollout.max_concurrent == "auto" else rollout.max_concurrent
-        backlog = Backlog(rollout.prompts_per_step, rollout.max_staleness, prepared.steps, start)
+        backlog = Backlog(per_step, rollout.max_staleness, prepared.steps, start or Position())
         rounds = recipe.algorithm.with_preset().sampling_rounds or 1
-        buffer = RolloutBuffer(train or (), backlog, self._params, seed, rounds, max_concurrent)
+        buffer = RolloutBuffer(
+            train or (), backlog, self._params, seed, rounds, max_concurrent, curriculum
+        )
         limits = RoutingLimits(
             choices.max_sequences,
             max_concurrent,
@@ -177,8 +195,22 @@ class Builder:
         evaluation = prepared.prompts, self._eval_params()
         parts = buffer, router, sync, probe, *evaluation, display, stopwatch, self._all.watchdog
         if "teacher" in prepared.sources:
-            return DistillationManager(*parts, has_reward=recipe.names_a_reward)
-        return RolloutManager(*parts)
+            return DistillationManager(*parts, pass_rate_log, has_reward=recipe.names_a_reward)
+        return RolloutManager(*parts, pass_rate_log)
+
+    def _read_row(self, row: Mapping[str, Any], maker: str) -> Prompt:
+        """Make a prompt of a row from the user's code, with the checks that the data has had."""
+        prepared = self._prepared
+
+        def check(prompt: Prompt) -> None:
+            prepared.scorer.check_alone(prompt)
+            if isinstance(prepared.agent_loop, AgentRunner):
+                prepared.agent_loop.columns_of(prompt)
+            if prompt.images and not prepared.sources["policy"].vision:
+                raise InputError("it has an image, and the data has none. Set model.tower=frozen.")
+
+        assert prepared.prompts.read_row
+        return prepared.prompts.read_row(row, maker, prepared.longest_prompt, check)
 
     def _eval_params(self) -> SamplingParams:
         settings, rollout = self._recipe.eval, self._recipe.rollout
