@@ -78,13 +78,14 @@ def test_a_branch_that_changes_nothing_ends_where_its_trunk_does(tiny_model, tmp
 def test_a_branch_trains_on_with_other_settings_on_more_devices(tiny_model, tmp_path):
     trunk = train(tiny_model(), tmp_path / "a", FOUR)
     before = hashes(trunk)
-    other = {"reward": f"{REWARDS}:varied_unless_a", "rollout.group_size": 3}
+    (tmp_path / "mine.py").write_text("def size(response):\n    return len(response)\n")
+    other = {"reward": f"{tmp_path}/mine.py:size", "rollout.group_size": 3}
     other |= {"rollout.max_new_tokens": 20, "train.steps": 3}
     one = train(tiny_model(), tmp_path / "b", other, at(trunk, 2))
     two = train(tiny_model(), tmp_path / "c", other, at(trunk, 2), {"cluster.devices": 2})
     rows = rollouts(two, 3)
     assert len(rows) == 12 and max(sum(x["loss_mask"]) for x in rows) == 20
-    assert {x["reward"] for x in rows if x["answer"] == "a"} == {0.35}
+    assert [x["reward"] for x in rows] == [len(x["response"]) for x in rows]
     assert [x["prompt"] for x in rows[::3]] == [x["prompt"] for x in rollouts(trunk, 3)[::4]]
     assert metrics(two)[0]["grad_norm"] == pytest.approx(metrics(one)[0]["grad_norm"], rel=1e-3)
     assert hashes(trunk) == before

@@ -140,7 +140,7 @@ SOLVED = {"groups/no_signal": 1, "reward/mean": 1, "reward/correct": 1}
     ("values", "settings", "title", "ending"),
     [
         ({"capped_share": 0.1}, {}, DRIFT, "correction_level=token in a branch."),
-        ({"capped_share": 0.1}, STALE, DRIFT, "Lower rollout.max_staleness or train.lr."),
+        ({"capped_share": 0.1}, STALE, DRIFT, "or a lower train.lr."),
         (
             SOLVED,
             {},

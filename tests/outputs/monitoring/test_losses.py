@@ -57,7 +57,7 @@ def test_false_alarms_are_rare(algorithm, tmp_path):
         ("sft", lambda x: 1.5, STALLED, "train.lr=5e-06"),
         ("dpo", lambda x: 0, CHANCE, "chosen replies are better"),
         ("reward_model", lambda x: 0, CHANCE, "train.lr=5e-06"),
-        ("dpo", lambda x: 20 * x, UNLIKELY, "algorithm.beta to 0.3"),
+        ("dpo", lambda x: 20 * x, UNLIKELY, "algorithm.beta=0.3"),
         ("distill", lambda x: 0.5, TEACHER, "too low"),
         ("distill", lambda x: 3 if x else 0.5, TEACHER, "too high"),
     ],
