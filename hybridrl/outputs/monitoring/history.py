@@ -29,6 +29,8 @@ class History:
     """Each metric's steps, in order, and its finite values there."""
     records: dict[str, list[int]] = field(default_factory=dict)
     """The places in each column of the values that were better than all before them."""
+    gaps: dict[str, list[int]] = field(default_factory=dict)
+    """The steps at which a metric was logged without a finite value. Its file has null there."""
     texts: dict[tuple[str, int], str] = field(default_factory=dict)
     """The metrics that are text, by their name and step."""
 
@@ -66,7 +68,9 @@ class History:
         for name, value in metrics.items():
             if isinstance(value, str):
                 self.texts[name, step] = value
-            if isinstance(value, int | float) and math.isfinite(value):
+            elif value is None or (isinstance(value, float) and not math.isfinite(value)):
+                self.gaps.setdefault(name, []).append(step)
+            elif isinstance(value, int | float):
                 if name not in self.columns:
                     self.columns[name], self.records[name] = ([], []), []
                 (steps, values), records = self.columns[name], self.records[name]

@@ -7,20 +7,19 @@ import pytest
 
 from hybridrl.outputs.monitoring.history import History
 from hybridrl.outputs.monitoring.statistics import mean, paired_change
-from hybridrl.outputs.report import curve_of
+from hybridrl.outputs.report.curves import curve_of
 
 
 @pytest.mark.parametrize("count", [2001, 100_000])
 def test_a_long_curve_is_bounded_and_keeps_its_spikes_mean_and_ends(count):
     values = [float(step % 7) for step in range(count)]
     values[1234], values[1235] = 9000.0, -500.0
-    steps, means, more = curve_of(list(range(1, count + 1)), values, count)
-    extremes = dict(zip(*more["extremes"].values(), strict=True))
-    assert len(steps) <= 421 and len(extremes) <= 842
-    assert (extremes[1235], extremes[1236]) == (9000, -500)
-    assert (steps[-1], means[:10], means[-10:]) == (count, values[:10], values[-10:])
-    total = sum(each * weight for each, weight in zip(means, more["counts"], strict=True))
-    assert total == pytest.approx(sum(values), rel=1e-3)
+    steps, kept, more = curve_of(list(range(1, count + 1)), values, 2000, values)
+    assert len(steps) <= 2000 and kept == [values[step - 1] for step in steps]
+    assert {*range(1, 11), 1235, 1236, *range(count - 9, count + 1)} <= set(steps)
+    assert (more["count"], more["mean"]) == (count, pytest.approx(sum(values) / count))
+    total = sum((last - first + 1) * each for first, last, each in more["stretches"])
+    assert total == pytest.approx(sum(values), rel=1e-6)
 
 
 def test_the_best_value_so_far_is_the_first_maximum():

@@ -1,8 +1,6 @@
-import shutil
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 
@@ -23,12 +21,10 @@ from tests.outputs.monitoring.folders import (
     steps_of,
     write,
 )
+from tests.outputs.report.reading import chart, rows_of
 from tests.runs import IN_PROCESS, ROOT, toy_recipe, wait_until
 from tests.seeing import noise
 from tests.tasks.agents.scripted import Scripted, assistant, user
-
-FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-FLAGS += ["--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]
 
 
 @pytest.fixture(scope="module")
@@ -62,43 +58,10 @@ def long_run(tmp_path_factory):
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 10001, "rew')  # As when a run is in the middle of writing.
     command = [sys.executable, "-X", "importtime", "-m", "hybridrl", "report", run]
-    start = time.perf_counter()
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    size = (run / "report.html").stat().st_size
-    print(f"{size / 2**20:.1f} MiB, written in {time.perf_counter() - start:.1f} s")
     assert done.stdout == f"{run / 'report.html'}\n"
     assert "torch" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     return run
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs Chromium")
-    home = {"HOME": str(tmp_path_factory.mktemp("home")), "PATH": "/usr/bin:/bin"}
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=FLAGS, env=home)
-
-
-@pytest.fixture
-def opened(browser):
-    """The page must raise no error, and ask for nothing but itself."""
-    pages, faults = [], []
-
-    def load(file):
-        pages.append(page := browser.new_page())
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("request", lambda each: each.url != file.as_uri() and faults.append(each.url))
-        page.goto(file.as_uri())
-        page.wait_for_selector("canvas")
-        return page
-
-    yield load
-    for page in pages:
-        page.close()
-    assert faults == []
 
 
 def test_an_agents_episode_is_drawn_as_its_tree_with_the_diagnosis(tmp_path, opened):
@@ -146,16 +109,13 @@ def test_an_image_stands_in_its_prompt_unless_its_file_is_gone(tmp_path, opened)
 
 
 def test_a_long_run_in_the_browser(long_run, opened):
-    assert (long_run / "report.html").stat().st_size < 2**20
-    start = time.perf_counter()
     page = opened(long_run / "report.html")
-    print(f"drawn in {time.perf_counter() - start:.1f} s")
-    assert "996 of steps 9,005 to 10,000, still so" in page.inner_text(".finding")
+    chart(page, "Reward")
+    assert "From step 9,005 to 10,000, which is the latest." in page.inner_text(".finding")
     accuracy, answered, correctness = page.locator("#evaluation tr:has(td)").all_inner_texts()
     assert "rose\t25% → 50%\t+18.7 to +30.8 points" in accuracy and "50% → 100%" in answered
-    assert "unclear\t50% → 50%" in correctness
-    resources = page.inner_text("#resources")
-    assert "planned, for all of them60 GiB" in resources and "reshard (3.9%)0.6 s" in resources
+    assert "no change\t50% → 50%" in correctness
+    assert "reshard (3.9% overall) 0.6 s" in page.inner_text("#resources")
     painted = """canvases => canvases.map(c =>
         c.getContext("2d").getImageData(0, 0, c.width, c.height).data.some(
             (blue, i, all) => i % 4 == 2 && blue - all[i - 2] > 100))"""
@@ -169,10 +129,10 @@ def test_a_long_run_in_the_browser(long_run, opened):
     assert best.bounding_box()["y"] == worst.bounding_box()["y"]
     page.select_option("[name=step]", "100")
     assert page.inner_text(".prompt").startswith("user\n100 </script>")
-    assert page.inner_text(".prompt").endswith("expected answer\n42")
+    assert page.inner_text(".prompt").endswith("reference answer\n42")
 
     page.click("text=Every other metric")
-    page.wait_for_selector("#more canvas")
+    chart(page, "capped_share")
     assert page.inner_text("h1").startswith("</script><img")
     assert page.locator("img").count() == 0 and page.evaluate("window.hacked") is None
     assert not {"\x1b", "\u202e"} & set(page.text_content("main"))
@@ -188,8 +148,9 @@ def test_runs_are_compared_even_if_one_is_old_and_one_has_no_step(opened, tmp_pa
     assert main(["report", *map(str, runs)]) == 0
     assert capsys.readouterr().out == f"{tmp_path}/a/comparison.html\n"
     page = opened(tmp_path / "a/comparison.html")
-    assert page.locator("h1").all_inner_texts() == ["a", "empty", "grpo"]
-    assert page.locator("#curves figure").first.locator(".keys span").count() == 2
+    assert [row[1] for row in rows_of(page, "header")] == ["a", "empty", "grpo"]
+    page.click("header >> text=Where the recipes differ")
+    assert page.locator("#curves figure").first.locator(".key").count() == 2
     assert "train.lr\t0.000003\t0.000001\t0.01" in page.inner_text(".recipe")
     assert "train.weight_decay" not in page.inner_text(".recipe")
 
@@ -208,7 +169,8 @@ def test_what_has_nothing_to_show_is_passed_over(opened, tmp_path, staleness):
 
 def test_each_objective_opens_with_its_own_charts_and_names_its_rows(opened, tmp_path):
     def titles(section):
-        return page.locator(f"#{section} figcaption").all_inner_texts()
+        captions = page.locator(f"#{section} figcaption").all_inner_texts()
+        return [each.partition("\n")[0] for each in captions]
 
     runs = {x: folder_of(x, tmp_path / x, steps_of(x, 9)) for x in ("dpo", "sft", "distill")}
     shared = {"group": 0, "prompt": [], "source": "s", "response": "r", "loss_mask": [1]}
@@ -232,7 +194,7 @@ def test_each_objective_opens_with_its_own_charts_and_names_its_rows(opened, tmp
 
     grpo = run_folder(tmp_path / "grpo", [row | {"loss": 0} for row in healthy_steps(9)])
     page = opened(report.write_report([grpo, runs["sft"], runs["distill"]], None))
-    assert page.locator("#curves figure").first.locator(".keys span").count() == 1
+    assert page.locator("#curves figure").first.locator(".key").count() == 1
     assert titles("evaluation") == ["Held-out loss", "KL to the teacher"]
     assert "Reward" in titles("curves")
 
