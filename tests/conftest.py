@@ -10,6 +10,8 @@ pytest.register_assert_rewrite("tests.gradients", "tests.reference", "tests.runs
 gc.set_threshold(50_000)  # At the default, collections take a fifth of the imports' time.
 # Tests run side by side, and a worker's threads would spin while they wait for a core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# What `hybridrl doctor` has measured, here or in another test, must not change a test's plan.
+os.environ.setdefault("HYBRIDRL_CALIBRATION", os.path.join(os.devnull, "calibration.json"))
 EXPECTED_SKIPS = ["needs --slow", "needs vLLM's CUDA build", "is not run"]
 
 

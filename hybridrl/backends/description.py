@@ -14,6 +14,20 @@ from hybridrl.core.units import FLOAT32, ceil_div
 VOCABULARY_MULTIPLE = 64
 """An engine with tensor parallelism pads the embedding to a multiple of this many rows."""
 
+GRAPHED_GPU_COSTS = {
+    "matrices": 1.1, "thin matrices": 1.3, "experts": 2, "attention": 2, "recurrence": 8,
+    "weights": 1.1, "cache": 1.2, "activations": 0.5, "layers": 4, "recurrent layers": 4,
+    "visited experts": 0, "passes": 50, "sequences": 1.5, "collectives": 1.5, "steps": 1e4,
+}
+"""The `time_costs` of an engine that decodes in CUDA graphs. They are judged, and not measured."""
+GPU_SYNC_COSTS = {
+    "weights": 10,
+    "layers": 500,
+    "visited experts": 30,
+    "collectives": 5,
+    "steps": 1e5,
+}
+
 
 def installed_version(package: str, folder: str | None = None) -> str | None:
     """Return a package's release in this environment, or in `folder` if one is given."""
@@ -44,6 +58,11 @@ class EngineDescription(ABC):
     has_paged_cache: ClassVar[bool] = False
     """Whether it allocates the whole KV cache at its start, and preempts sequences when the
     cache is full."""
+    time_costs: ClassVar[Mapping[str, Mapping[str, float]]]
+    """By device type, the multiple of its ideal time that each kind of work takes in generation.
+    The kinds are those of the plan's `work.KINDS`. A CPU's are from `benchmark_plan.py fit`."""
+    sync_costs: ClassVar[Mapping[str, Mapping[str, float]]]
+    """The same for waking, taking the weights and going to sleep."""
 
     @staticmethod
     @abstractmethod

@@ -63,6 +63,7 @@ def first_manifest(prepared: "Preflight", loop: Callable[..., None], code: UserC
         run_id=uuid.uuid4().hex,
         model_commit=hub_commit(policy.folders[-1]),
         dtype=choices.dtype,
+        layout=prepared.plan.layout_by_key,
         long_rope=policy.for_length(choices.max_tokens).long_rope,
         stop_tokens=list(prepared.stop_tokens),
         template_defaults=template_defaults(prepared.tokenizer, recipe.data, with_tools),

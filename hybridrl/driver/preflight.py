@@ -18,10 +18,14 @@ from hybridrl.core.errors import InputError, RunError, UnsuitedEngineError
 from hybridrl.core.prompt import Prompt
 from hybridrl.driver import models, reward_checks
 from hybridrl.driver.branching import Trunk, with_recipe_of_trunk
+from hybridrl.driver.data_sizes import is_small_and_local, sizes_of
 from hybridrl.driver.named_code import check_names, own_roles
 from hybridrl.driver.planning import Hardware, Plan, make_plan
 from hybridrl.driver.planning.checks import allowed_engines
+from hybridrl.driver.planning.lengths import DataSizes
+from hybridrl.driver.resume import keys_given
 from hybridrl.driver.seeing import chosen_vision, possible_vision, seeing
+from hybridrl.driver.train import with_defaults
 from hybridrl.outputs.monitoring.rollout_log import file_of, read_rollouts
 from hybridrl.outputs.monitoring.statistics import summarise
 from hybridrl.outputs.run_dir import Record
@@ -132,8 +136,9 @@ def prepare(
     steps = _steps_of(recipe, prompts)
     _check_best_metric(recipe, prompts)
     longest_prompt = max([*lengths, replayed.longest_prompt])
-    plan = _plan(recipe, sources, longest_prompt, prompts.longest_row, hardware, frozen)
-    _check_runnable(plan)
+    data = sizes_of(prompts, steps)
+    plan = _plan(recipe, sources, longest_prompt, prompts.longest_row, hardware, frozen, data)
+    _check_runnable(plan, recipe)
     if agent:
         agent.chat.context_tokens = plan.choices.max_tokens
     if recipe.scoring.proof and recipe.generates:
@@ -262,14 +267,20 @@ def with_next_engine(prepared: Preflight, error: UnsuitedEngineError) -> Preflig
     log.warning(f"{error} So the {others[0]} engine generates, which is slower.")
     rollout = recipe.rollout.model_copy(update={"engine": others[0]})
     chosen = recipe.model_copy(update={"rollout": rollout})
-    plan = _plan(
-        chosen,
-        prepared.sources,
-        prepared.longest_prompt,
-        prepared.prompts.longest_row,
-        plan.hardware,
-    )
-    _check_runnable(plan)
+    return _planned_again(prepared, chosen, plan.layout_by_key)
+
+
+def in_layout(prepared: Preflight, kept: dict[str, int]) -> Preflight:
+    """Give a run that resumes the layout that it had, unless its devices or keys have changed."""
+    is_same = kept.items() <= prepared.plan.layout_by_key.items()
+    return prepared if is_same else _planned_again(prepared, prepared.recipe, kept)
+
+
+def _planned_again(prepared: Preflight, recipe: Recipe, kept: dict[str, int]) -> Preflight:
+    longest = prepared.longest_prompt, prepared.prompts.longest_row
+    data = sizes_of(prepared.prompts, prepared.steps)
+    plan = _plan(recipe, prepared.sources, *longest, prepared.plan.hardware, False, data, kept)
+    _check_runnable(plan, recipe)
     return replace(prepared, plan=plan)
 
 
@@ -279,11 +290,29 @@ def plan_without_data(recipe: Recipe) -> Plan:
     allowed_engines(recipe.rollout)
     sources = models.sources_of(recipe, weights=False)
     vision = chosen_vision(recipe, sources, False)
-    plan = _plan(recipe, seeing(sources, vision), None)
+    data = _sizes_of_small_data(recipe, sources["policy"])
+    plan = _plan(recipe, seeing(sources, vision), None, data=data)
     if isinstance(vision, str) and not isinstance(possible_vision(recipe, sources["policy"]), str):
         note = "The vision tower is not counted. If the data has images, set model.tower=frozen."
         return replace(plan, notes=(*plan.notes, note))
     return plan
+
+
+def _sizes_of_small_data(recipe: Recipe, policy: ModelSource) -> DataSizes | None:
+    """Read data that is at hand, for the times alone. Its faults are left to `train` and `data`."""
+    if not is_small_and_local(recipe.data):
+        return None
+    recipe = with_defaults(recipe, keys_given(recipe)).with_value("data.eval", None)
+    logging.disable(logging.WARNING)
+    try:
+        folder = models.tokenizer_folder(recipe.model, policy)
+        tokenizer = load_tokenizer(folder, recipe.model.trust_remote_code, "model.path")
+        prompts = _load(recipe, policy, tokenizer, None, False, False)
+        return sizes_of(prompts, _steps_of(recipe, prompts))
+    except InputError:
+        return None
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _plan(
@@ -293,6 +322,8 @@ def _plan(
     longest_row: int = 0,
     hardware: Hardware | None = None,
     frozen: bool = False,
+    data: DataSizes | None = None,
+    kept: dict[str, int] | None = None,
 ) -> Plan:
     def with_extra(extra: dict[str, int]) -> Plan:
         longest = longest_prompt or recipe.data.max_prompt_tokens
@@ -305,6 +336,9 @@ def _plan(
             data_loaded=longest_prompt is not None,
             longest_row=longest_row,
             frozen=frozen,
+            data=data,
+            kept=kept,
+            compares=longest_prompt is None,
         )
 
     plan = with_extra({})
@@ -313,11 +347,12 @@ def _plan(
     return with_extra(extra) if extra else plan
 
 
-def _check_runnable(plan: Plan) -> None:
+def _check_runnable(plan: Plan, recipe: Recipe) -> None:
     if plan.hypothetical:
+        key = "cluster.card" if recipe.cluster.card else "cluster.device_memory"
         raise InputError(
-            "cluster.device_memory describes GPUs that are not here. `hybridrl plan` can answer "
-            "for them. To train, remove that key."
+            f"{key} describes GPUs that are not here. `hybridrl plan` can answer for them. To "
+            "train, remove that key."
         )
     if not plan.fits:
         raise InputError(plan.shortfall())

@@ -54,6 +54,7 @@ class Recorder:
         self._dir = folder = Path(str(recipe.run.dir))
         hosts = policy.broadcast(profiling.start_clock).result() if len(policy) > 1 else []
         plan = {**prepared.plan.to_json(), "steps": prepared.steps, "policy_hosts": hosts}
+        plan["first_step"] = finished + 1
 
         def describe(files: OwnFiles) -> None:
             assert prepared.record

@@ -243,6 +243,15 @@ def spelled_out(recipe: Recipe) -> dict[str, Any]:
     return loading.merge(values, {k: v for k, v in implied.items() if given.get(k) is None})
 
 
+def layout_of(manifest: Manifest) -> dict[str, int]:
+    """Return the numbers that the layout's keys came to. Before `auto`, the recipe had them."""
+    if manifest.layout:
+        return manifest.layout
+    plain = dict.fromkeys((*layout_keys("policy").values(), "rollout.tensor_parallel"), 1)
+    keys, stored = (*plain, "rollout.devices", "cluster.devices"), _flat(manifest.recipe)
+    return plain | {"rollout.devices": 0} | {key: stored[key] for key in keys if key in stored}
+
+
 def comparable(manifest: Manifest) -> dict[str, Any]:
     """Return the settings by dotted key. A user's code is known by its file's name alone."""
     # Through the types, so that a key that is newer than the checkpoint has its default.
@@ -255,6 +264,7 @@ def comparable(manifest: Manifest) -> dict[str, Any]:
     for key in ("answer_format", "option_key"):
         values["data"][f"train {key}"] = [getattr(each, key) for each in recipe.data.train or ()]
     flat = _flat(json.loads(re.sub(r'"[^"]*/([^/"]+\.py:[\w.<>]+")', r'"\1', json.dumps(values))))
+    flat |= {key: size for key, size in layout_of(manifest).items() if flat.get(key) == "auto"}
     connection = _connection_keys(manifest)
     return {_CONNECTION * key.startswith(connection) + key: value for key, value in flat.items()}
 

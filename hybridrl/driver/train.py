@@ -8,6 +8,7 @@ that a mistake in the input is reported at once.
 import contextlib
 import importlib
 import logging
+import math
 import os
 import shutil
 import threading
@@ -107,7 +108,7 @@ def _open_run(
     trunk = branching.find_trunk(recipe, saved)
 
     def start(first_rules: bool) -> tuple["Preflight", UserCode]:
-        full = recipe if first_rules else _with_defaults(recipe, given)
+        full = recipe if first_rules else with_defaults(recipe, given)
         if saved:
             full = resume.with_values_of(saved, {*resume.LEARNING} - given, full)
         prepared = stack.enter_context(started(_resolved(full), first_rules=first_rules))
@@ -130,7 +131,7 @@ def _open_run(
     return folder, prepared, code
 
 
-def _with_defaults(recipe: Recipe, given: set[str]) -> Recipe:
+def with_defaults(recipe: Recipe, given: set[str]) -> Recipe:
     """Fill in the rate and the length that suit the algorithm, unless they are `given`."""
     name = recipe.algorithm.name
     if "train.lr" not in given:
@@ -152,7 +153,7 @@ def _train_to_the_end(
     outcome: Outcome,
 ) -> None:
     """Start or resume the run in `folder`, train its remaining steps, and export the model."""
-    from hybridrl.driver import export, recovery
+    from hybridrl.driver import export, preflight, recovery
 
     recipe, rows = placed_in(folder, prepared.recipe)
     store, files = CheckpointStore(folder, recipe.checkpoint.url), OwnFiles(folder)
@@ -168,6 +169,8 @@ def _train_to_the_end(
     if recipe.checkpoint.patience_steps and not recipe.checkpoint.best:
         raise InputError("checkpoint.patience_steps needs checkpoint.best, the metric to watch.")
     prepared = replace(prepared, recipe=recipe)
+    if newest:
+        prepared = preflight.in_layout(prepared, resume.layout_of(newest))
     first, mirror = first_manifest(prepared, loop, code), Mirror(store)
     is_scripted = bool(first.loop or callbacks)
     if newest:
@@ -283,7 +286,7 @@ def _absolute(value: Any, key: str) -> Any:
     if not isinstance(value, str):
         return value
     file, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
-    if (colon or key in ("path", "tokenizer", "replay")) and os.path.exists(
+    if (colon or key in ("path", "tokenizer", "replay", "lengths_from")) and os.path.exists(
         os.path.expanduser(file)
     ):
         return os.path.abspath(os.path.expanduser(file)) + colon + name
@@ -343,12 +346,14 @@ def _cluster_hardware() -> "Hardware":
     nodes = on_every_node(local_hardware)
     used = [node for node in nodes if node.kind == "cuda"] or nodes
     cuda = used[0].kind == "cuda"
-    devices = sum(node.devices for node in nodes_with("GPU" if cuda else "CPU"))
+    counts = [node.devices for node in nodes_with("GPU" if cuda else "CPU")]
     return Hardware(
         kind=used[0].kind,
         # Only a cluster that was launched for this run counts its CPUs in devices.
-        count=max(1, devices) if cuda or LAUNCHED in os.environ else 1,
+        count=max(1, sum(counts)) if cuda or LAUNCHED in os.environ else 1,
         device_bytes=min(node.device_bytes for node in used),
         bfloat16=all(node.bfloat16 for node in used),
         host_bytes=sum(node.host_bytes or 0 for node in used),
+        name=min(used, key=lambda node: node.device_bytes).name,
+        node_devices=math.gcd(*counts) if cuda else 0,
     )

@@ -29,6 +29,7 @@ STAGES = (
     Stage("memory", "tests/gpu/test_memory.py", 360, _RUNS, trains_outside_ray=True),
     Stage("logprob_gap", "tests/gpu/test_logprob_gap.py", 360, _RUNS),
     Stage("images", "tests/gpu/test_images.py", 465, (*_RUNS, "torchvision")),
+    Stage("calibration", "tests/gpu/test_calibration.py", 120, _RUNS),
     Stage("speed", "tests/gpu/test_speed.py", 465, _DEVICE_CODE),
     Stage("sleep_wake", "tests/gpu/test_vllm.py::test_sleep_and_wake", 300, (*_RUNS, "vllm")),
     Stage(

@@ -3,7 +3,12 @@
 from importlib.util import find_spec
 
 from hybridrl.backends.compiling import check_compiler
-from hybridrl.backends.description import EngineDescription, installed_version
+from hybridrl.backends.description import (
+    GPU_SYNC_COSTS,
+    GRAPHED_GPU_COSTS,
+    EngineDescription,
+    installed_version,
+)
 from hybridrl.backends.engine import Engine, EngineSettings, ThreadedEngine
 from hybridrl.backends.sglang.arguments import BATCHED_TOKENS, SPARE_TOKENS, token_bytes
 from hybridrl.backends.sglang.engine import SglangEngine
@@ -15,6 +20,8 @@ _CUDA_GRAPH_BYTES = 3 * GIB // 2
 """For `_FEW_SEQUENCES`, with the attention kernel's workspace. It has not been measured."""
 _FEW_SEQUENCES, _MANY_SEQUENCES = 256, 512
 _NO_GRAPHS = ("disable_cuda_graph", "disable_decode_cuda_graph")
+_TIME_COSTS = {"cuda": GRAPHED_GPU_COSTS, "cpu": {}}
+_SYNC_COSTS = {"cuda": GPU_SYNC_COSTS, "cpu": {}}
 _RESERVED_ARGS = {
     "model_path": "model.path",
     "revision": "model.revision",
@@ -48,6 +55,8 @@ class SglangDescription(EngineDescription):
     args_key = "sglang_args"
     reserved_args = _RESERVED_ARGS
     has_tensor_parallel = has_paged_cache = True
+    time_costs = _TIME_COSTS
+    sync_costs = _SYNC_COSTS
 
     @staticmethod
     def start(settings: EngineSettings) -> Engine:

@@ -1,12 +1,20 @@
 """What a trainer tells the plan about itself, without importing its library."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig, Trainer
 from hybridrl.backends.training.attention import Kernel
 from hybridrl.core.layout import ParallelDims
+
+_GPU_COSTS = {
+    "matrices": 1.1, "experts": 1.6, "attention": 2, "recurrence": 8, "head": 1.1,
+    "layers": 100, "recurrent layers": 100, "visited experts": 0, "passes": 300,
+    "sequences": 20, "collectives": 3, "steps": 5000,
+}
+_TIME_COSTS = {"cuda": _GPU_COSTS, "cpu": {}}
 
 
 class TrainerDescription(ABC):
@@ -16,6 +24,8 @@ class TrainerDescription(ABC):
     """The distribution that it needs beside PyTorch."""
     holds_whole_layers: ClassVar[bool] = False
     """Whether each data rank holds all of its layers and their gradient during a pass (ZeRO-1)."""
+    time_costs: ClassVar[Mapping[str, Mapping[str, float]]] = _TIME_COSTS
+    """As an engine's `time_costs`. A GPU's are judged, and not measured."""
 
     @abstractmethod
     def start(

@@ -5,7 +5,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from hybridrl.backends.compiling import check_compiler
-from hybridrl.backends.description import VOCABULARY_MULTIPLE, EngineDescription, installed_version
+from hybridrl.backends.description import (
+    GPU_SYNC_COSTS,
+    GRAPHED_GPU_COSTS,
+    VOCABULARY_MULTIPLE,
+    EngineDescription,
+    installed_version,
+)
 from hybridrl.backends.engine import Engine, EngineSettings, ThreadedEngine
 from hybridrl.backends.vllm.arguments import (
     BATCHED_TOKENS,
@@ -26,6 +32,8 @@ _FEW_SEQUENCES, _MANY_SEQUENCES = 256, 1024
 _LARGER_BATCHES = (16384, 8192, 4096)
 _CACHE_SHARE_FOR_BATCHES = 1 / 8
 _FEATURE_COPIES = 8
+_TIME_COSTS = {"cuda": GRAPHED_GPU_COSTS, "cpu": {}}
+_SYNC_COSTS = {"cuda": GPU_SYNC_COSTS, "cpu": {}}
 _RESERVED_ARGS = {
     "model": "model.path",
     "revision": "model.revision",
@@ -65,6 +73,8 @@ class VllmDescription(EngineDescription):
     reserved_args = _RESERVED_ARGS
     package = "vllm"
     has_tensor_parallel = has_paged_cache = True
+    time_costs = _TIME_COSTS
+    sync_costs = _SYNC_COSTS
 
     @staticmethod
     def start(settings: EngineSettings) -> Engine:

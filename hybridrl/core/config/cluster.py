@@ -27,6 +27,8 @@ class ClusterSettings(Section):
     """The network interface for gloo and NCCL. By default the one with the node's address."""
     device_memory: Size | None = None
     """Such as `80GiB`. It lets `plan` answer for GPUs that are not present."""
+    card: str | None = None
+    """Such as `H100`. It gives `plan` the speed and the memory of GPUs that are not present."""
     timeout_s: PositiveFloat = 600.0
     """Time without any progress after which workers count as hung."""
     max_restarts: NonNegativeInt = 3

@@ -16,7 +16,9 @@ LAYOUT_KEYS = {
 
 
 def layout_in(section: Section) -> ParallelDims:
-    return ParallelDims(**{kind: getattr(section, key) for kind, key in LAYOUT_KEYS.items()})
+    """Read the sizes that are set. Those that are `auto` count as 1 until the plan has chosen."""
+    sizes = {kind: getattr(section, key) for kind, key in LAYOUT_KEYS.items()}
+    return ParallelDims(**{kind: size for kind, size in sizes.items() if size != "auto"})
 
 
 def layout_keys(role: str) -> dict[str, str]:

@@ -32,13 +32,14 @@ class RolloutSettings(Section):
     """Text that ends a response, and stays part of it."""
     stop_tokens: Annotated[tuple[NonNegativeInt | str, ...], OneOrMany] = ()
     """Tokens or ids that end a response, beside the endings that the model declares."""
-    devices: NonNegativeInt = 0
-    """Devices for generation alone. 0 generates on the policy's, in turns with training."""
+    devices: NonNegativeInt | Auto = "auto"
+    """Devices for generation alone. 0 generates on the policy's, in turns with training.
+    `auto` is 0 unless staleness is allowed."""
     max_staleness: NonNegativeInt = 0
     """How many steps old a trained token may be. Above 0, training is off-policy."""
     max_concurrent: PositiveInt | Auto = "auto"
     """The most responses in flight, over all replicas. `auto` decodes one step's at a time."""
-    tensor_parallel: PositiveInt = 1
+    tensor_parallel: PositiveInt | Auto = "auto"
     """Devices for each replica of vLLM or SGLang."""
     kv_cache: Size | Auto = "auto"
     """The engine's cache on each device, such as `8GiB`."""

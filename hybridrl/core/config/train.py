@@ -61,15 +61,15 @@ class TrainSettings(Section):
     """What waits on the host while it is not in use. `all` adds every role's weights."""
     compile: bool = False
     """Run each layer through `torch.compile`."""
-    tensor_parallel: PositiveInt = 1
+    tensor_parallel: PositiveInt | Auto = "auto"
     """Devices of one node that each hold a slice of every layer."""
-    sequence_parallel: PositiveInt = 1
+    sequence_parallel: PositiveInt | Auto = "auto"
     """Devices that share each micro-batch's tokens (context parallel)."""
-    pipeline_parallel: PositiveInt = 1
+    pipeline_parallel: PositiveInt | Auto = "auto"
     """Pipeline stages."""
-    expert_parallel: PositiveInt = 1
+    expert_parallel: PositiveInt | Auto = "auto"
     """Devices that divide a model's experts."""
-    replicas: PositiveInt = 1
+    replicas: PositiveInt | Auto = "auto"
     """Copies of the sharded model (HSDP)."""
 
     @model_validator(mode="after")

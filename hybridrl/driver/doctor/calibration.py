@@ -57,7 +57,7 @@ def _trials(device: torch.device) -> dict[str, Trial]:
         trials["host"] = source.nbytes, lambda: pinned.copy_(source, non_blocking=True)
     if on_gpu and torch.cuda.device_count() > 1:
         peer = torch.empty_like(source, device="cuda:1")
-        trials["node"] = source.nbytes, lambda: (peer.copy_(source), synchronize(peer.device))
+        trials["node"] = source.nbytes, lambda: synchronize(peer.copy_(source).device)
     return trials
 
 

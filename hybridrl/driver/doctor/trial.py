@@ -32,7 +32,7 @@ def trial(overrides: list[str]) -> str:
     choices, has_pairs, found = _short_run(overrides)
     on_gpus = ENGINES[choices.engine].has_tensor_parallel and choices.device_type == "cuda"
     rollout, others = Recipe.load(overrides).rollout, []
-    can_span = has_pairs and rollout.devices % 2 == 0
+    can_span = has_pairs and choices.generator_devices % 2 == 0
     if on_gpus and can_span and "tensor_parallel" not in rollout.model_fields_set:
         others.append("rollout.tensor_parallel=2")
     for name in allowed_engines(rollout)[0]:

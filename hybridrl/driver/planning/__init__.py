@@ -1,4 +1,4 @@
-"""Checks and a memory plan, from the recipe and the models' configs alone."""
+"""Checks, a layout, and a plan of memory and time, from the recipe and the models' configs."""
 
 from hybridrl.driver.planning.hardware import Hardware, local_hardware
 from hybridrl.driver.planning.plan import Plan

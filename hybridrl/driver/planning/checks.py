@@ -17,6 +17,7 @@ from hybridrl.core.config.train import TrainSettings
 from hybridrl.core.errors import InputError
 from hybridrl.core.layout import ParallelDims
 from hybridrl.core.units import either
+from hybridrl.driver.planning.arrangement import generator_sizes
 from hybridrl.driver.planning.hardware import DEVICES_ON_A_NODE, Hardware, spans_nodes
 
 _AGENT_CONTEXT_TOKENS = 8192
@@ -24,15 +25,16 @@ _ROW_TOKENS_WITHOUT_DATA = 2048
 
 
 def policy_devices(recipe: Recipe, devices: int) -> int:
-    asked = {**roles_of(recipe), "rollout": recipe.rollout.devices}
+    size, dedicated = generator_sizes(recipe.rollout)
+    asked = {**roles_of(recipe), "rollout": dedicated}
     own = {role: count for role, count in asked.items() if count}
     taken = sum(own.values())
     if taken >= devices:
         keys = " and ".join(f"{role}.devices={count}" for role, count in own.items())
         fewer = "a role's devices to 0 to share"
-        spare = devices - 1 - taken + recipe.rollout.devices
-        if spare >= recipe.rollout.tensor_parallel:
-            fewer = f"rollout.devices to at most {spare - spare % recipe.rollout.tensor_parallel}"
+        spare = devices - 1 - taken + dedicated
+        if spare >= size:
+            fewer = f"rollout.devices to at most {spare - spare % size}"
         elif spare >= 0:
             fewer = "rollout.devices to 0 to generate on the policy's"
         more = "Leave cluster.debug out and set" if recipe.cluster.debug else "Set"
@@ -72,7 +74,7 @@ def allowed_engines(rollout: RolloutSettings) -> tuple[list[str], list[str]]:
     needs: dict[str, list[str]] = {}
     if rollout.engine != "auto":
         needs[f"rollout.engine={rollout.engine}"] = [rollout.engine]
-    if (size := rollout.tensor_parallel) > 1:
+    if (size := generator_sizes(rollout)[0]) > 1:
         able = [name for name, kind in ENGINES.items() if kind.has_tensor_parallel]
         needs[f"rollout.tensor_parallel={size}"] = able
     problems = []
@@ -190,8 +192,12 @@ def sizes_that_work(
         for each in options
         if devices % fewest_devices(each) == 0
         and not (absent and spans_nodes(each.tensor, devices))
-        and not any(_model_fault(other, each, shapes) for other in LAYOUT_KEYS)
+        and suits_models(each, shapes)
     ]
+
+
+def suits_models(layout: ParallelDims, shapes: Mapping[str, Shape]) -> bool:
+    return not any(_model_fault(kind, layout, shapes) for kind in LAYOUT_KEYS)
 
 
 def check_layout(

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
@@ -22,6 +23,7 @@ _GPU_TOKENS = 16384
 _FEWEST_TOKENS = 128
 _BUCKET_BYTES = {"cpu": 16 * MIB, "cuda": 256 * MIB}
 _MOST_CPU_CACHE_BYTES = 4 * GIB
+_SHARE_FOR_AN_ENGINE = 0.8
 _SEQUENCES_FOR_EVALUATION = 32
 _SEQUENCES_FOR_EVALUATION_ALONE = {"cpu": 32, "cuda": 256}
 
@@ -33,20 +35,42 @@ _SEQUENCES_THAT_BUSY_AN_ENGINE = 32
 
 def best_plan(job: Job) -> Plan:
     """Choose the fastest plan that fits, or else the one that misses by least."""
-    plans = list(_lean_plans(job))
-    if fitting := [_spent(job, plan.choices) for plan in plans if plan.fits]:
-        return _with_keeps(job, min(fitting, key=lambda choices: _slowdown(job, choices)))
-    return min(reversed(plans), key=lambda plan: plan.missing_bytes)
+    best, least, misses = None, math.inf, []
+    for lean in _lean_choices(job):
+        roomiest = replace(lean, recomputed_layers=0, kv_cache_bytes=job.hardware.device_bytes)
+        if _slowdown(job, roomiest) >= least:
+            continue
+        if not (plan := plan_with(job, lean)).fits:
+            misses.append(plan)
+        elif (slowdown := _slowdown(job, spent := _spent(job, lean))) < least:
+            best, least = spent, slowdown
+    if best:
+        return _with_keeps(job, best)
+    return min(reversed(misses), key=lambda plan: plan.missing_bytes)
 
 
 def can_fit(job: Job) -> bool:
-    return any(plan.fits for plan in _lean_plans(job))
+    """Try the choices with the least on a device first. Only the host can fail them alone."""
+    leanest = plan_with(job, _leanest(job, _offloads(job)[-1], _microbatch_sizes(job)[-1]))
+    if leanest.fits or leanest.missing_device_bytes:
+        return leanest.fits
+    return any(plan_with(job, each).fits for each in _lean_choices(job))
 
 
-def _lean_plans(job: Job) -> Iterator[Plan]:
+def roomiest_choices(job: Job) -> ResolvedConfig:
+    """Choose as if the trainers took no memory, for a time that the layout cannot beat by much."""
+    lean = _leanest(job, "none", _microbatch_sizes(job)[0])
+    choices = replace(lean, recomputed_layers=0, keeps=("logits",))
+    if not (engine := job.engine):
+        return choices
+    left = int(_SHARE_FOR_AN_ENGINE * job.hardware.device_bytes) - engine.weight_bytes()
+    return _with_cache(job, engine, choices, max(lean.kv_cache_bytes, left))
+
+
+def _lean_choices(job: Job) -> Iterator[ResolvedConfig]:
     for offload in _offloads(job):
         for tokens in _microbatch_sizes(job):
-            yield plan_with(job, _leanest(job, offload, tokens))
+            yield _leanest(job, offload, tokens)
 
 
 def _offloads(job: Job) -> list[Offload]:
@@ -89,10 +113,10 @@ def _leanest(job: Job, offload: Offload, tokens: int) -> ResolvedConfig:
         kv_cache_bytes=0,
         max_sequences=0,
         bucket_bytes=_bucket_bytes(job) if engine else 0,
-        layout=job.recipe.train.layout,
+        layout=job.arrangement.trainer,
         backend=job.trainer.name,
-        generator_devices=job.recipe.rollout.devices,
-        engine_tensor_parallel=job.recipe.rollout.tensor_parallel,
+        generator_devices=job.arrangement.generator_devices,
+        engine_tensor_parallel=job.arrangement.engine,
         least_kv_cache_bytes=engine.least_cache_bytes() if engine else 0,
         least_microbatch_tokens=workload.least_tokens if workload.from_data else 0,
     )
@@ -108,7 +132,7 @@ def _spent(job: Job, choices: ResolvedConfig) -> ResolvedConfig:
         most = _useful_cache(job, engine, _most_sequences(job, engine))
         if not job.on_gpu:
             most = max(choices.kv_cache_bytes, min(most, _MOST_CPU_CACHE_BYTES))
-        if job.on_gpu and engine.has_paged_cache and job.recipe.rollout.devices:
+        if job.on_gpu and engine.has_paged_cache and job.arrangement.generator_devices:
             most = job.hardware.device_bytes  # Nothing else has a use for it.
         sizes = range(choices.kv_cache_bytes, most + 1, engine.block_bytes)
         sized = functools.partial(_with_cache, job, engine, choices)
@@ -140,7 +164,7 @@ def _slowdown(job: Job, choices: ResolvedConfig) -> float:
     computed = sum(job.workload.pieces_of_group(tokens))
     training = computed / job.workload.group_tokens * (1 + _MICROBATCH_OVERHEAD_TOKENS / tokens)
     training *= 1 + choices.recomputed_layers / _depth(job) / 3  # One more pass out of three.
-    stages = job.recipe.train.pipeline_parallel  # They idle at each end of an update.
+    stages = job.arrangement.trainer.pipeline  # They idle at each end of an update.
     training *= 1 + (stages - 1) * tokens / (computed * job.groups_per_rank("policy"))
     generation = 0.0
     if engine := job.engine:

@@ -8,6 +8,7 @@ from hybridrl.backends.selection import ENGINES
 from hybridrl.core.config.rollout import RolloutSettings
 from hybridrl.core.errors import InputError
 from hybridrl.core.units import either
+from hybridrl.driver.planning.arrangement import generator_sizes
 from hybridrl.driver.planning.checks import allowed_engines
 from hybridrl.driver.planning.hardware import DEVICES_ON_A_NODE, spans_nodes
 
@@ -56,21 +57,19 @@ def _tensor_parallel_fault(size: int, shape: Shape) -> str | None:
 def check_generators(
     rollout: RolloutSettings, shape: Shape, policy_devices: int, absent: bool
 ) -> None:
-    size, sizes = rollout.tensor_parallel, tensor_parallel_sizes(shape)
+    (size, dedicated), sizes = generator_sizes(rollout), tensor_parallel_sizes(shape)
     if fault := _tensor_parallel_fault(size, shape):
         raise InputError(f"rollout.tensor_parallel={size} {fault}. Use {either(sizes)}.")
-    devices = rollout.devices or policy_devices
+    devices = dedicated or policy_devices
     sizes = [
         each
         for each in sizes
-        if each <= devices
-        and rollout.devices % each == 0
-        and not (absent and spans_nodes(each, devices))
+        if each <= devices and dedicated % each == 0 and not (absent and spans_nodes(each, devices))
     ]
-    if rollout.devices % size:
-        fewer = rollout.devices - rollout.devices % size
+    if dedicated % size:
+        fewer = dedicated - dedicated % size
         raise InputError(
-            f"rollout.devices={rollout.devices} is not a multiple of rollout.tensor_parallel="
+            f"rollout.devices={dedicated} is not a multiple of rollout.tensor_parallel="
             f"{size}. Use rollout.devices={either([n for n in (fewer, fewer + size) if n])}, or "
             f"rollout.tensor_parallel={either(sizes)}."
         )

@@ -3,6 +3,8 @@
 import functools
 import json
 import os
+import platform
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -15,16 +17,17 @@ import torch
 
 from hybridrl.core.config.cluster import ClusterSettings
 from hybridrl.core.errors import InputError, RunError
-from hybridrl.core.units import ceil_div
+from hybridrl.core.units import GIB, ceil_div
+from hybridrl.driver.planning.cards import card_named, card_of
 
 DEVICES_ON_A_NODE = 8
 """Assumed when planning for GPUs that are absent."""
 
 # CUDA can use about 14.6 GiB of a card that is sold as 16.
 _NOMINAL_OVER_REPORTED = 1.125
-_LIST_GPUS = """import torch
+_LIST_GPUS = """import json, torch
 gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-print([[gpu.total_memory, gpu.major] for gpu in gpus])"""
+print(json.dumps([[gpu.total_memory, gpu.major, gpu.name] for gpu in gpus]))"""
 _DEVICE_FILES = Path("/dev")
 _USE_THE_CPU = "To run on the CPU instead, set CUDA_VISIBLE_DEVICES to an empty string."
 
@@ -39,14 +42,27 @@ class Hardware:
     bfloat16: bool
     host_bytes: int | None
     """Of all the nodes together. None leaves host memory unchecked, and is for GPUs only."""
+    name: str = ""
+    """Of the smallest GPU or of the processor, by which its measured rates are found."""
+    node_devices: int = 0
+    """A number of which each node's devices are a multiple. 0 stands for the usual nodes."""
 
 
 def local_hardware() -> Hardware:
     host = host_memory()
     if gpus := _visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES")):
-        memory, capability = (min(each) for each in zip(*gpus, strict=True))
-        return Hardware("cuda", len(gpus), memory, capability >= 8, host)
-    return Hardware("cpu", 1, host, False, host)
+        (memory, _, name), capability = min(gpus), min(gpu[1] for gpu in gpus)
+        return Hardware("cuda", len(gpus), memory, capability >= 8, host, name, len(gpus))
+    return Hardware("cpu", 1, host, False, host, _processor_name())
+
+
+def _processor_name() -> str:
+    """Name the processor with what else decides its speed: its instructions, and the cores."""
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)", info.read_text() if info.exists() else "", re.M)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    instructions = torch.backends.cpu.get_cpu_capability()
+    return f"{model[1] if model else platform.machine()}, {instructions}, {cores} cores"
 
 
 def hardware_for(cluster: ClusterSettings, present: Hardware) -> tuple[Hardware, bool]:
@@ -54,14 +70,15 @@ def hardware_for(cluster: ClusterSettings, present: Hardware) -> tuple[Hardware,
     count = cluster.devices or present.count
     if cluster.debug:
         count = 1
-    if cluster.device_memory:
-        size = int(cluster.device_memory)
+    card = card_named(cluster.card) if cluster.card else None
+    if size := int(cluster.device_memory or (card.gib * GIB if card else 0)):
         large_enough = size <= _NOMINAL_OVER_REPORTED * present.device_bytes
-        if present.kind == "cuda" and count <= present.count and large_enough:
+        is_other = card and card_of(present.name) not in (card, None)
+        if present.kind == "cuda" and count <= present.count and large_enough and not is_other:
             return replace(
                 present, count=count, device_bytes=min(size, present.device_bytes)
             ), False
-        return Hardware("cuda", count, size, bfloat16=True, host_bytes=None), True
+        return Hardware("cuda", count, size, card.bfloat16 if card else True, None), True
     if present.kind == "cuda" and count > present.count:
         raise InputError(
             f"cluster.devices={count} is more than the {present.count} GPUs present. Use at most "
@@ -97,7 +114,7 @@ def _cgroup_limits(root: Path) -> Iterator[int]:
                 yield int(limit)
 
 
-def _visible_gpus(visible: str | None) -> list[tuple[int, int]]:
+def _visible_gpus(visible: str | None) -> list[tuple[int, int, str]]:
     if "MIG-" in (visible or ""):
         raise InputError(
             f"CUDA_VISIBLE_DEVICES names a MIG slice ({visible}). Name whole GPUs instead."
@@ -114,8 +131,8 @@ def _visible_gpus(visible: str | None) -> list[tuple[int, int]]:
 
 
 @functools.cache
-def _properties_of(visible: str | None) -> list[tuple[int, int]]:
-    """Ask a child process for each `visible` GPU's memory and major compute capability."""
+def _properties_of(visible: str | None) -> list[tuple[int, int, str]]:
+    """Ask a child process for each `visible` GPU's memory, major compute capability and name."""
     try:
         command = [sys.executable, "-P", "-c", _LIST_GPUS]
         done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)

@@ -1,7 +1,8 @@
 """A checked recipe on given hardware, with everything decided that does not depend on memory."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 from hybridrl.backends.description import EngineDescription
 from hybridrl.backends.hf.meta_model import ModelSource
@@ -13,7 +14,11 @@ from hybridrl.core.devices import flash_attn_error
 from hybridrl.core.layout import ParallelDims
 from hybridrl.core.units import FLOAT32, ceil_div
 from hybridrl.driver.planning import checks, generators
-from hybridrl.driver.planning.hardware import Hardware, hardware_for
+from hybridrl.driver.planning.arrangement import Arrangement
+from hybridrl.driver.planning.hardware import DEVICES_ON_A_NODE, Hardware, hardware_for
+from hybridrl.driver.planning.lengths import DataSizes, Expected, expected_lengths
+from hybridrl.driver.planning.speeds import Speeds, speeds_for
+from hybridrl.driver.planning.work import Layers, rates_of
 from hybridrl.driver.planning.workload import Workload, workload_of
 
 TRAINED_ROLES = ("policy", "critic")
@@ -41,6 +46,39 @@ class Job:
     notes: tuple[str, ...]
     frozen: bool
     """Nothing is trained: the policy hands its weights to the engine, or scores held-out rows."""
+    source: ModelSource
+    """The policy's."""
+    arrangement: Arrangement
+    own_devices: Mapping[str, int]
+    """As `roles_of` gives them."""
+    own_layouts: Mapping[str, ParallelDims]
+    """Of the roles, apart from the policy, that have devices of their own."""
+    engine_with: Callable[[int], EngineDescription | None]
+    """Describes the engine at another tensor parallel."""
+    steps: int
+    lengths: Expected
+    layers: Mapping[str, Layers]
+    speeds: Speeds
+    rates: Mapping[str, float]
+    """One device's best, for each kind of work."""
+
+    def arranged(self, arrangement: Arrangement) -> "Job":
+        """Return the job in another layout, which is not checked."""
+        freed = self.arrangement.generator_devices - arrangement.generator_devices
+        return replace(
+            self,
+            arrangement=arrangement,
+            policy_devices=self.policy_devices + freed,
+            engine=self.engine_with(arrangement.engine),
+        )
+
+    @property
+    def node_devices(self) -> int:
+        usual = min(DEVICES_ON_A_NODE, self.hardware.count) if self.on_gpu else self.hardware.count
+        return self.hardware.node_devices or usual
+
+    def trainer_costs(self, role: str) -> Mapping[str, float]:
+        return self.trainer_of(role).time_costs[self.hardware.kind]
 
     def trains(self, role: str) -> bool:
         return role in TRAINED_ROLES and not self.frozen
@@ -61,11 +99,11 @@ class Job:
         return self.trainer if role == "policy" else USUAL_TRAINER
 
     def ranks_of(self, role: str) -> int:
-        return roles_of(self.recipe).get(role) or self.policy_devices
+        return self.own_devices.get(role) or self.policy_devices
 
     def layout_of(self, role: str) -> ParallelDims:
         """Return a role's layout, which is the policy's unless it has devices of its own."""
-        return layouts_of(self.recipe).get(role, self.recipe.train.layout)
+        return self.own_layouts.get(role, self.arrangement.trainer)
 
     def groups_per_rank(self, role: str) -> int:
         sets = self.layout_of(role).data(self.ranks_of(role))
@@ -73,9 +111,8 @@ class Job:
 
     @property
     def engine_replicas(self) -> int:
-        rollout = self.recipe.rollout
-        devices = (rollout.devices or self.policy_devices) if self.engine else 0
-        return devices // rollout.tensor_parallel
+        _, size, dedicated = self.arrangement
+        return (dedicated or self.policy_devices) // size if self.engine else 0
 
 
 def shapes_on_devices(owner: str, recipe: Recipe, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
@@ -94,7 +131,10 @@ def job_for(
     data_loaded: bool,
     frozen: bool,
     policy: ModelSource,
+    data: DataSizes | None,
 ) -> Job:
+    """Check a recipe. Where the layout's keys are `auto`, the job has the plainest sizes."""
+    arrangement = Arrangement.given_in(recipe)
     hardware, hypothetical = hardware_for(recipe.cluster, present)
     trainer = USUAL_TRAINER if frozen else checks.trainer_for(recipe.train, policy, hypothetical)
     devices = checks.policy_devices(recipe, hardware.count)
@@ -123,7 +163,7 @@ def job_for(
             on_gpu=hardware.kind == "cuda",
             dtype=dtype,
             max_tokens=max(row, sampled),
-            tensor_parallel=rollout.tensor_parallel,
+            tensor_parallel=arrangement.engine,
             args=checks.engine_args(rollout, name),
         )
 
@@ -136,6 +176,13 @@ def job_for(
         for role, shape in shapes.items()
         if not shape.packs
     ]
+
+    @functools.cache
+    def engine_with(size: int) -> EngineDescription | None:
+        return engine and replace(engine, tensor_parallel=size)
+
+    workload, speeds = workload_of(recipe, prompt, row), speeds_for(hardware, recipe.cluster.card)
+    sharing = hardware.count if hardware.kind == "cpu" else 1
     return Job(
         recipe=recipe,
         shapes=shapes,
@@ -146,10 +193,20 @@ def job_for(
         trainer=trainer,
         engine=engine,
         has_flash_attn=not hypothetical and hardware.kind == "cuda" and not flash_attn_error(),
-        workload=workload_of(recipe, prompt, row),
+        workload=workload,
         prompt_tokens=prompt,
         sampled_tokens=sampled,
         extra_bytes=extra_bytes,
         notes=(*notes, *unpacked, *([] if rollout.replay else passed_over)),
         frozen=frozen,
+        source=policy,
+        arrangement=arrangement,
+        own_devices=roles_of(recipe),
+        own_layouts={role: each for role, each in layouts_of(recipe).items() if role != "policy"},
+        engine_with=engine_with,
+        steps=data.steps if data else recipe.train.steps,
+        lengths=expected_lengths(recipe, workload, prompt, data),
+        layers={role: Layers.of(shape) for role, shape in shapes.items()},
+        speeds=speeds,
+        rates=rates_of(speeds, dtype, sharing),
     )

@@ -1,11 +1,10 @@
 """A step, phase by phase, on each device: what given choices come to."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 from hybridrl.backends.description import EngineDescription
 from hybridrl.backends.weight_sync.protocol import BUCKETS
-from hybridrl.core.config.recipe import roles_of
 from hybridrl.core.layout import ParallelDims
 from hybridrl.core.resolved import ResolvedConfig
 from hybridrl.core.units import FLOAT32, GIB, MIB
@@ -47,10 +46,9 @@ def plan_with(job: Job, choices: ResolvedConfig) -> Plan:
             "processes": _PROCESS_BYTES * (1 + choices.devices + generators),
         },
         checkpoint_bytes=checkpoint,
-        checkpoints_on_disk=saving.most_on_disk(job.recipe.train.steps),
+        checkpoints_on_disk=saving.most_on_disk(job.steps),
         export_bytes=policy.parameters * policy.stored_itemsize,
         engine_replicas=job.engine_replicas,
-        devices_per_replica=job.recipe.rollout.tensor_parallel,
         notes=job.notes,
     )
 
@@ -68,11 +66,11 @@ def _object_store_bytes(job: Job) -> int:
 
 
 def _placements(job: Job, choices: ResolvedConfig) -> Iterator[Placement]:
-    own = roles_of(job.recipe)
+    own, (_, size, dedicated) = job.own_devices, job.arrangement
     shared = [role for role in job.shapes if not own.get(role)]
     rollout, end, engine = job.recipe.rollout, job.policy_devices, job.engine
-    is_colocated = engine and not (rollout.replay or rollout.devices)
-    generating = end - end % rollout.tensor_parallel if is_colocated else 0
+    is_colocated = engine and not (rollout.replay or dedicated)
+    generating = end - end % size if is_colocated else 0
     if generating:
         yield _placement(job, choices, range(generating), shared, engine)
     if generating < end:
@@ -81,8 +79,8 @@ def _placements(job: Job, choices: ResolvedConfig) -> Iterator[Placement]:
         if devices:
             yield _placement(job, choices, range(end, end + devices), [role])
             end += devices
-    if engine and rollout.devices:
-        yield _dedicated(job, choices, range(end, end + rollout.devices), engine)
+    if engine and dedicated:
+        yield _dedicated(job, choices, range(end, end + dedicated), engine)
 
 
 def _dedicated(
@@ -113,7 +111,7 @@ def _placement(
     stages = [_phases(job, choices, roles, each, engine) for each in {0, layout.pipeline - 1}]
     phases = {name: max((each[name] for each in stages), key=sum) for name in stages[0]}
     # Each direction of a layout has communicators of its own, as has the link to the generators.
-    further = sum(size > 1 for size in astuple(layout)) + _sends_afar(job, roles)
+    further = sum(size > 1 for size in vars(layout).values()) + _sends_afar(job, roles)
     nccl = _NCCL_BYTES * (job.ranks_of(roles[0]) > 1) + further * _NCCL_BYTES // 2
     names = (*roles, *extra, *["generator"] * bool(engine))
     own = None if "policy" in roles or layout == ParallelDims() else layout
@@ -121,7 +119,7 @@ def _placement(
 
 
 def _sends_afar(job: Job, roles: Sequence[str]) -> bool:
-    return "policy" in roles and job.recipe.rollout.devices > 0
+    return "policy" in roles and job.arrangement.generator_devices > 0
 
 
 def _phases(
@@ -203,10 +201,12 @@ def _sending(job: Job, bucket_bytes: int) -> Usage:
     held = shape.largest_transfer * job.itemsize if copies else 0
     if shape.adapters:  # Merged in float32, and a layer's largest matrix is under a third of it.
         held = max(held, (2 * FLOAT32 + job.itemsize) * shape.block // 3)
-    ranks = job.recipe.rollout.tensor_parallel
+    ranks = job.arrangement.engine
     sliced = shape.largest_transfer * job.itemsize // ranks if ranks > 1 else 0
     held += max(sliced, bucket_bytes * bool(shape.experts))  # A slice, or a stack of experts.
-    buckets = 1 if job.recipe.rollout.devices else BUCKETS  # A broadcast takes one at a time.
+    buckets = (
+        1 if job.arrangement.generator_devices else BUCKETS
+    )  # A broadcast takes one at a time.
     return Usage(gathered=held, buckets=buckets * bucket_bytes)
 
 

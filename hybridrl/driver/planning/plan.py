@@ -1,17 +1,20 @@
 """The plan: what a recipe comes to on given hardware, as numbers, as JSON and as text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from hybridrl.core.layout import ParallelDims
 from hybridrl.core.resolved import ResolvedConfig
-from hybridrl.core.units import size_text
-from hybridrl.driver.planning.hardware import Hardware
+from hybridrl.core.units import ceil_div, size_text
+from hybridrl.driver.planning.arrangement import Arrangement
+from hybridrl.driver.planning.bill import Bill, table
+from hybridrl.driver.planning.hardware import DEVICES_ON_A_NODE, Hardware
 
 _OF_AN_ENGINE = frozenset(
     {"engine", "engine_replicas", "generator_devices", "max_sequences", "batched_tokens"}
     | {"kv_cache", "kv_cache_bytes", "least_kv_cache_bytes", "buckets", "bucket_bytes"}
+    | {"engine_tensor_parallel", "full_sequences_in_cache"}
 )
 """The keys that the JSON lacks if nothing generates."""
 
@@ -82,10 +85,24 @@ class Plan:
     checkpoints_on_disk: int
     export_bytes: int
     engine_replicas: int
-    devices_per_replica: int
     notes: tuple[str, ...] = ()
     suggestions: tuple[str, ...] = ()
     """If it does not fit: sets of `key=value`, any one of which makes it fit."""
+    full_sequences: int = 0
+    """The longest sequences that one replica's cache holds."""
+    bill: Bill | None = None
+    """None if it does not fit, or is an evaluation's."""
+
+    @property
+    def devices_per_replica(self) -> int:
+        return self.choices.engine_tensor_parallel
+
+    @property
+    def layout_by_key(self) -> dict[str, int]:
+        """The numbers that the layout's keys came to."""
+        return {"cluster.devices": self.choices.devices} | Arrangement.chosen_in(
+            self.choices
+        ).by_key()
 
     @property
     def peak_bytes_per_device(self) -> int:
@@ -96,6 +113,19 @@ class Plan:
     def host_bytes(self) -> int:
         shared = self.placements if self.hardware.kind == "cpu" else ()
         return sum(self.host.values()) + sum(len(p.devices) * p.peak_bytes for p in shared)
+
+    @property
+    def host_bytes_by_node(self) -> list[int]:
+        """Divide it among the nodes. The trainers' nodes hold all but the processes themselves."""
+        devices, size = self.choices.devices, self.hardware.node_devices or DEVICES_ON_A_NODE
+        if self.hardware.kind == "cpu" and not self.hardware.node_devices:
+            return [self.host_bytes]
+        trainers, processes = devices - self.choices.generator_devices, self.host["processes"]
+        return [
+            ceil_div(processes * min(size, devices - first), devices)
+            + (self.host_bytes - processes) * max(0, min(size, trainers - first)) // trainers
+            for first in range(0, devices, size)
+        ]
 
     @property
     def disk_bytes(self) -> int:
@@ -120,6 +150,9 @@ class Plan:
     def fits(self) -> bool:
         return not self.missing_bytes
 
+    def __repr__(self) -> str:
+        return self.render()
+
     def render(self) -> str:
         """The whole plan, with the shortfall if there is one."""
         return _render(self)
@@ -130,6 +163,28 @@ class Plan:
     def shortfall(self) -> str:
         """Empty if the plan fits."""
         return _shortfall(self)
+
+    def predictions(self) -> dict[str, Any]:
+        """List the predicted seconds and bytes, each with the metric that measures it."""
+        if not (bill := self.bill):
+            return {}
+        peaks = {"host": ("memory/all/host_peak_bytes", self.host_bytes)}
+        for process in ("trainer", "generator") if self.hardware.kind == "cuda" else ():
+            usages = [(name, x) for each in self.placements for name, x in each.phases.items()]
+            if peak := max(_bytes_of(process, *each) for each in usages):
+                peaks[process] = f"memory/{process}/device_peak_bytes", peak
+        return {
+            "basis": bill.basis,
+            "held_to_a_gpu": False,
+            "caveat": bill.caveat,
+            "counts_all": bill.counts_all,
+            "tokens": {"metric": bill.tokens_metric, "predicted": bill.tokens},
+            "seconds": bill.predicted_seconds(),
+            "bytes": [
+                {"phase": name, "metric": metric, "predicted": size}
+                for name, (metric, size) in peaks.items()
+            ],
+        }
 
     def to_json(self) -> dict[str, Any]:
         left_out = {"least_microbatch_tokens", *(() if self.choices.generates else _OF_AN_ENGINE)}
@@ -158,16 +213,29 @@ class Plan:
                 for each in self.placements
             ],
             "host_bytes": self.host_bytes,
+            "host": dict(self.host),
+            "host_bytes_by_node": self.host_bytes_by_node,
+            "full_sequences_in_cache": self.full_sequences,
             "checkpoint_bytes": self.checkpoint_bytes,
             "disk_bytes": self.disk_bytes,
             "notes": list(self.notes),
+            "bill": self.bill and self.bill.to_json(),
+            "predictions": self.predictions(),
         }
         return shown(fields)
 
 
+def _bytes_of(process: str, phase: str, usage: Usage) -> int:
+    """Tell the engine's tensors from the trainer's, where the two share a device."""
+    engine = usage.engine + usage.kv_cache + usage.activations * (phase == "generate")
+    return engine if process == "generator" else usage.total - engine
+
+
 def _summary(plan: Plan) -> str:
-    choices = plan.choices
-    plain = choices.layout == ParallelDims() and not choices.generator_devices
+    choices, bill = plan.choices, plan.bill
+    plain = Arrangement.chosen_in(choices) == Arrangement()
+    is_known = bill and (bill.basis != "guess" or plan.hardware.kind == "cuda")
+    notes = (*[bill.summary()] * bool(is_known), *plan.notes) if bill else plan.notes
     layout = "" if plain else f"{_layout(plan)}\n"
     engine = f", {choices.engine} engine with {size_text(choices.kv_cache_bytes)} of KV cache"
     return (
@@ -176,7 +244,7 @@ def _summary(plan: Plan) -> str:
         f"layers recomputed, offload {choices.offload}.\n"
         f"At most {size_text(plan.peak_bytes_per_device)} of tensors on a device, and "
         f"{size_text(plan.disk_bytes)} on disk."
-    ) + "".join(f"\n{note}" for note in plan.notes)
+    ) + "".join(f"\n{note}" for note in notes)
 
 
 def _shortfall(plan: Plan) -> str:
@@ -221,18 +289,25 @@ def _render(plan: Plan) -> str:
         ("train.offload", choices.offload),
         ("tokens in the longest sequence", str(choices.max_tokens)),
         *[("sequences decoded at once", str(choices.max_sequences))] * choices.generates,
+        *[("longest sequences in a cache", str(plan.full_sequences))] * choices.generates,
     ]
     on_cpu = plan.host_bytes - sum(plan.host.values())
+    nodes = plan.host_bytes_by_node
+    each = f" over {len(nodes)} nodes, with {size_text(max(nodes))} on the fullest" * (
+        len(nodes) > 1
+    )
     totals = (
-        f"Host memory: {size_text(plan.host_bytes)} ({_listed({'devices': on_cpu, **plan.host})})\n"
+        f"Host memory: {size_text(plan.host_bytes)}{each} "
+        f"({_listed({'devices': on_cpu, **plan.host})})\n"
         f"Disk: {size_text(plan.disk_bytes)} ({plan.checkpoints_on_disk} checkpoints of "
         f"{size_text(plan.checkpoint_bytes)}, exported model {size_text(plan.export_bytes)})"
     )
     return "\n\n".join(
         [
-            f"{_devices(plan)}\n{_layout(plan)}\n{_table(chosen)}",
+            f"{_devices(plan)}\n{_layout(plan)}\n{table(chosen)}",
             *map(_placement, plan.placements),
             totals,
+            *(plan.bill.paragraphs() if plan.bill else ()),
             *plan.notes,
             _shortfall(plan) or _verdict(plan),
         ]
@@ -294,7 +369,7 @@ def _placement(placement: Placement) -> str:
         sizes = [*(getattr(usage, kind) for kind in kinds), usage.total]
         rows.append([name, *(size_text(size) if size else "-" for size in sizes)])
     layout = f" ({_sizes(placement.layout, len(placement.devices))})" if placement.layout else ""
-    text = f"{devices}: {', '.join(placement.roles)}{layout}\n{_table(rows)}"
+    text = f"{devices}: {', '.join(placement.roles)}{layout}\n{table(rows)}"
     if placement.reserves:
         text += f"\n  Reserves (unmeasured): {_listed(placement.reserves)}"
     return text
@@ -302,10 +377,3 @@ def _placement(placement: Placement) -> str:
 
 def _listed(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {size_text(size)}" for name, size in sizes.items() if size)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
-    )

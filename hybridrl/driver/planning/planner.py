@@ -1,6 +1,7 @@
 """From a recipe to its plan, and to the smallest changes that fit if the plan does not."""
 
 import bisect
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,12 +15,19 @@ from hybridrl.core.config.own_devices import layout_keys
 from hybridrl.core.config.recipe import Recipe, conflicts, layouts_of, roles_of
 from hybridrl.core.errors import InputError
 from hybridrl.core.units import GIB, MIB, ceil_div
+from hybridrl.driver.planning.arrangement import GENERATORS_KEY, automatic_keys
+from hybridrl.driver.planning.bill import Option
+from hybridrl.driver.planning.billing import bill_for
+from hybridrl.driver.planning.cards import card_of
 from hybridrl.driver.planning.checks import fewest_devices, sizes_that_work
-from hybridrl.driver.planning.choosing import best_plan, can_fit
+from hybridrl.driver.planning.choosing import can_fit
+from hybridrl.driver.planning.engine_time import full_sequences
 from hybridrl.driver.planning.generators import tensor_parallel_sizes
 from hybridrl.driver.planning.hardware import DEVICES_ON_A_NODE, Hardware, local_hardware
 from hybridrl.driver.planning.job import Job, job_for, shapes_on_devices
+from hybridrl.driver.planning.lengths import DataSizes
 from hybridrl.driver.planning.plan import Plan
+from hybridrl.driver.planning.searching import Candidate, candidate_for, search
 
 Changes = Mapping[str, Any]
 """Values by dotted key."""
@@ -48,6 +56,9 @@ def make_plan(
     data_loaded: bool = False,
     longest_row: int = 0,
     frozen: bool = False,
+    data: DataSizes | None = None,
+    kept: Mapping[str, int] | None = None,
+    compares: bool = False,
 ) -> Plan:
     """Plan a run, and raise InputError for settings that cannot work at any size.
 
@@ -55,7 +66,9 @@ def make_plan(
     `longest_prompt` is `data.max_prompt_tokens` when no data is loaded, and `data_loaded` tells a
     real prompt of just that length from the limit. `extra_bytes` is what each of the user's own
     roles keeps on every policy device. `frozen` plans an evaluation, which trains nothing.
-    `longest_row` is a supervised run's longest sequence, or 0 when no data is loaded.
+    `longest_row` is a supervised run's longest sequence, or 0 when no data is loaded. `data` only
+    serves the times. `kept` is the `layout_by_key` of a run that resumes. With `compares`, the bill
+    also has half and twice the GPUs.
     """
     present = hardware or local_hardware()
     shape = functools.cache(shape_of)
@@ -71,7 +84,7 @@ def make_plan(
         prompt = changes.get("data.max_prompt_tokens", longest_prompt)
         row = changes.get("data.max_row_tokens", longest_row)
         return job_for(
-            changed, shapes, prompt, row, extra_bytes, present, data_loaded, frozen, policy
+            changed, shapes, prompt, row, extra_bytes, present, data_loaded, frozen, policy, data
         )
 
     def fits(changes: Changes) -> bool:
@@ -80,11 +93,55 @@ def make_plan(
         except InputError:
             return False
 
-    job = job_with({})
-    plan = best_plan(job)
-    if plan.fits:
+    job, automatic = job_with({}), automatic_keys(recipe)
+    chosen, *others = _as_before(job, kept or {}, job_with) or search(job, automatic)
+    plan, engine = chosen.plan, chosen.job.engine
+    if engine:
+        plan = replace(plan, full_sequences=full_sequences(engine, plan.choices.kv_cache_bytes))
+    if not plan.fits:
+        return replace(plan, suggestions=tuple(map(_as_arguments, _suggestions(job, fits))))
+    if frozen:
         return plan
-    return replace(plan, suggestions=tuple(map(_as_arguments, _suggestions(job, fits))))
+    scaled = tuple(_other_devices(job, job_with)) if compares and job.on_gpu else ()
+    return replace(plan, bill=replace(bill_for(chosen, others), other_devices=scaled))
+
+
+def _as_before(
+    job: Job, kept: Mapping[str, int], job_with: Callable[[Changes], Job]
+) -> list[Candidate]:
+    """Return a run's own layout, unless its devices or a key of it have changed, or it fails."""
+    automatic, given = automatic_keys(job.recipe), job.arrangement.by_key()
+    sizes = {key: kept[key] for key in given if key in kept}
+    is_same = kept.get("cluster.devices", job.hardware.count) == job.hardware.count
+    if not (
+        sizes and is_same and all(key in automatic or given[key] == sizes[key] for key in sizes)
+    ):
+        return []
+    is_stale = job.recipe.rollout.max_staleness > 0
+    if sizes.get(GENERATORS_KEY) and GENERATORS_KEY in automatic and not is_stale:
+        return []  # Each side would now wait for the other.
+    try:
+        found = candidate_for(job_with({key: n for key, n in sizes.items() if n != given[key]}))
+    except InputError:
+        return []
+    return [found] if found.plan.fits else []
+
+
+def _other_devices(job: Job, job_with: Callable[[Changes], Job]) -> Iterator[Option]:
+    """Plan for half and twice the GPUs, with dedicated generators in the same proportion."""
+    count, dedicated = job.hardware.count, job.arrangement.generator_devices
+    absent: dict[str, Any] = {"cluster.device_memory": job.hardware.device_bytes}
+    if card := card_of(job.hardware.name):
+        absent["cluster.card"] = card.name
+    for devices in (count // 2, 2 * count) if count > 1 else (2,):
+        changes = {"cluster.devices": devices}
+        if dedicated:
+            changes[GENERATORS_KEY] = max(1, dedicated * devices // count)
+        settings, step_s = _as_arguments(changes), None
+        with contextlib.suppress(InputError):  # The sizes that are set may not divide them.
+            best = search(job_with(changes | absent), automatic_keys(job.recipe))[0]
+            step_s = best.step.total_s if best.plan.fits else None
+        yield Option(settings, settings, devices, step_s)
 
 
 def _changed(recipe: Recipe, changes: Changes) -> Recipe:
@@ -116,7 +173,7 @@ def _suggestions(job: Job, fits: Callable[[Changes], bool]) -> list[Changes]:
     if freed and fits(freed):
         return [trimmed({})]
 
-    def search(given: Changes) -> list[Changes]:
+    def climbed(given: Changes) -> list[Changes]:
         ladders = ([{**given, **step} for step in ladder] for ladder in _ladders(job))
         firsts = (_first(ladder, lambda changes: fits({**freed, **changes})) for ladder in ladders)
         found: list[Changes] = []
@@ -129,13 +186,13 @@ def _suggestions(job: Job, fits: Callable[[Changes], bool]) -> list[Changes]:
 
     # A layout's memory does not fall steadily with its size, so each size is tried.
     layouts = (next((c for c in each if fits({**freed, **c})), None) for each in _layouts(job))
-    found = [*map(trimmed, filter(None, layouts)), *search({})]
+    found = [*map(trimmed, filter(None, layouts)), *climbed({})]
     if not (job.recipe.model.lora_rank or job.frozen):
         lora = {"model.lora_rank": _LORA_RANK}
         if fits({**freed, **lora}):
             found.append(trimmed(lora))
         elif not found:
-            found = search(lora)
+            found = climbed(lora)
     return found
 
 
@@ -154,7 +211,7 @@ def _layouts(job: Job) -> Iterator[Sequence[Changes]]:
 def _ladders(job: Job) -> Iterator[Sequence[Changes]]:
     """List ever larger changes of each kind, so that once one fits, all later ones do."""
     recipe, count, step = job.recipe, job.hardware.count, fewest_devices(job.recipe.train.layout)
-    size, dedicated = recipe.rollout.tensor_parallel, recipe.rollout.devices
+    _, size, dedicated = job.arrangement
     if job.on_gpu:
         can_widen = job.engine and job.engine.has_tensor_parallel
         sizes = tensor_parallel_sizes(job.shapes["policy"]) if can_widen else []

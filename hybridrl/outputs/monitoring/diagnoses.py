@@ -12,6 +12,7 @@ from hybridrl.core.config.loading import all_keys
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.outputs.monitoring import loss_diagnoses
 from hybridrl.outputs.monitoring.history import History
+from hybridrl.outputs.monitoring.pace import far_slower
 from hybridrl.outputs.monitoring.statistics import error_of_change, fmean
 
 GAP_LIMITS = {"float32": 1e-2, "float16": 0.1, "bfloat16": 0.25}
@@ -290,6 +291,7 @@ CHECKS: dict[str, Callable[[History], str | None]] = {
     "Rewards are failing": reward_errors,
     "An agent's calls do not share their prefixes": unshared_calls,
     "One rank is always late": late_rank,
+    "Far slower than planned": far_slower,
     "The held-out loss is rising": loss_diagnoses.held_out_loss_rises,
     "The training loss is rising": loss_diagnoses.loss_rises,
     "The training loss does not fall": loss_diagnoses.loss_stalls,

@@ -48,6 +48,7 @@ def plan_of(config_folder, counted_once, vllm_package, monkeypatch):
         row=0,
         frozen=False,
         teacher=None,
+        options=None,
         **config,
     ):
         """`teacher` is a config's folder. A teacher's path is otherwise the name of a shape."""
@@ -63,6 +64,6 @@ def plan_of(config_folder, counted_once, vllm_package, monkeypatch):
             sources["teacher"] = ModelSource(teacher or config_folder(recipe.teacher.path))
         longest = prompt or recipe.data.max_prompt_tokens
         known = {"data_loaded": bool(prompt or row), "longest_row": row, "frozen": frozen}
-        return make_plan(recipe, sources, longest, extra or {}, on, **known)
+        return make_plan(recipe, sources, longest, extra or {}, on, **known, **options or {})
 
     return plan

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.driver.planning.shapes import GIB, H100_NODE, L4, LAPTOP, T4
+from tests.driver.planning.shapes import GIB, H100_NODE, L4, LAPTOP, PLAIN, T4
 
 SMOL = "SmolLM2-135M"
 STEP = "rollout.prompts_per_step=4 rollout.max_new_tokens=128"
@@ -72,7 +72,7 @@ def test_ample_memory_needs_no_recomputing_or_offload(plan_of):
 
 
 def test_no_more_layers_are_recomputed_than_memory_requires(plan_of):
-    settings = "cluster.devices=4 train.tokens_per_microbatch=8192 train.offload=none"
+    settings = f"{PLAIN} cluster.devices=4 train.tokens_per_microbatch=8192 train.offload=none"
     layers = plan_of("Qwen2.5-7B", settings, on=H100_NODE).choices.recomputed_layers
     assert 0 < layers < 28
     fewer = f"{settings} train.recomputed_layers={layers - 1}"
@@ -89,7 +89,7 @@ def test_offload_goes_no_further_than_memory_requires(plan_of):
     ppo = "algorithm.name=ppo algorithm.kl_coef=0.1 reward_model.path=judge"
     levels = ["none", "optimizer", "all"]
     for devices, level in ((8, "none"), (4, "optimizer"), (2, "all")):
-        settings = f"{ppo} cluster.devices={devices}"
+        settings = f"{PLAIN} {ppo} cluster.devices={devices}"
         plan = plan_of("Qwen2.5-7B", settings, on=H100_NODE)
         assert (plan.fits, plan.choices.offload) == (True, level)
         settings += f" train.tokens_per_microbatch={plan.choices.tokens_per_microbatch}"

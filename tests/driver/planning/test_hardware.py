@@ -14,7 +14,8 @@ class cuda:
         return len(CARDS)
 
     def get_device_properties(index):
-        return type("Properties", (), dict(zip(["total_memory", "major"], CARDS[index])))
+        values = *CARDS[index], f"GPU {index}"
+        return type("Properties", (), dict(zip(["total_memory", "major", "name"], values)))
 """
 
 
@@ -37,7 +38,8 @@ def test_the_weakest_visible_gpu_counts(child_torch, cards, size, bfloat16):
     child_torch.write_text(f"CARDS = {cards}{TORCH}")
     found = local_hardware()
     assert (found.kind, found.count, found.bfloat16) == ("cuda", len(cards), bfloat16)
-    assert found.device_bytes == size
+    assert (found.device_bytes, found.node_devices) == (size, len(cards))
+    assert found.name == f"GPU {cards.index(min(cards))}"
 
 
 def test_a_cpu_build_beside_a_gpu_takes_the_cpu_only_if_told_to(monkeypatch, tmp_path):

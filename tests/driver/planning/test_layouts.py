@@ -10,7 +10,7 @@ from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.errors import InputError
 from hybridrl.driver.planning import make_plan
 from tests import published
-from tests.driver.planning.shapes import GIB, H100_NODE, LAPTOP
+from tests.driver.planning.shapes import GIB, H100_NODE, LAPTOP, PLAIN
 
 QWEN, MOE = "Qwen2.5-7B", "Qwen3-30B-A3B"
 QWEN_PARAMETERS, QWEN_EMBEDDING = 7_615_616_512, 152064 * 3584
@@ -96,7 +96,7 @@ def test_every_model_on_the_policys_devices_must_take_the_layout(
 
 def test_replicas_hold_whole_copies_and_stages_their_own_layers(plan_of):
     def step(settings):
-        plan = plan_of(QWEN, f"train.offload=none {settings}", on=H100_NODE)
+        plan = plan_of(QWEN, f"{PLAIN} train.offload=none {settings}", on=H100_NODE)
         return plan.placements[0].phases["policy step"].total, plan.checkpoint_bytes
 
     checkpoint = 12 * QWEN_PARAMETERS
@@ -108,7 +108,7 @@ def test_replicas_hold_whole_copies_and_stages_their_own_layers(plan_of):
 
 
 def test_a_response_too_long_for_one_device_gets_a_layout_as_suggestion(plan_of):
-    settings = f"{ABSENT}8 rollout.max_new_tokens=250000 train.replicas=2"
+    settings = f"{PLAIN} {ABSENT}8 rollout.max_new_tokens=250000 train.replicas=2"
     plan = plan_of(QWEN, settings, max_position_embeddings=2**18)
     assert any(each.startswith("train.sequence_parallel=") for each in plan.suggestions)
     for suggestion in plan.suggestions:
@@ -119,6 +119,7 @@ def test_a_response_too_long_for_one_device_gets_a_layout_as_suggestion(plan_of)
 
 def test_suggestions_keep_to_the_layouts_multiples_and_widen_a_dedicated_engine(plan_of):
     settings = f"{ABSENT}18 train.tensor_parallel=4 train.pipeline_parallel=2 rollout.devices=2"
+    settings = f"{PLAIN} {settings}"
     plan = plan_of("Llama-3.1-70B", settings)
     assert any("rollout.tensor_parallel=4 rollout.devices=4" in each for each in plan.suggestions)
     for suggestion in plan.suggestions:
@@ -168,7 +169,7 @@ def test_an_engine_is_sized_for_what_may_be_in_flight(plan_of, settings, sequenc
 
 def test_the_plan_shows_the_layout(plan_of):
     settings = "train.tensor_parallel=2 train.replicas=2 train.expert_parallel=8"
-    shown = plan_of(MOE, f"{ABSENT}32 {settings} rollout.tensor_parallel=4").render()
+    shown = plan_of(MOE, f"{PLAIN} {ABSENT}32 {settings} rollout.tensor_parallel=4").render()
     assert (
         "Training on 32: replicas 2 x data 8 x tensor 2, experts over 8. "
         "Generating on the same: replicas 8 x tensor 4."

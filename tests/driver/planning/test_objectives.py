@@ -8,7 +8,7 @@ import pytest
 from hybridrl.core.errors import InputError
 from hybridrl.driver.planning import generators
 from hybridrl.driver.planning.choosing import with_less_memory
-from tests.driver.planning.shapes import GIB, H100_NODE, L4, LAPTOP, T4
+from tests.driver.planning.shapes import GIB, H100_NODE, L4, LAPTOP, PLAIN, T4
 
 SMALL, SMALL_PARAMETERS = "Qwen2.5-0.5B", 494_032_768
 LARGE, LARGE_PARAMETERS = "Qwen2.5-7B", 7_615_616_512
@@ -124,7 +124,7 @@ def test_the_object_store_holds_a_steps_rows(plan_of):
 
 
 def test_a_teacher_is_frozen_on_the_policys_devices_or_its_own(plan_of):
-    (shared,) = plan_of(SMALL, DISTILL, on=H100_NODE).placements
+    (shared,) = plan_of(SMALL, f"{PLAIN} {DISTILL}", on=H100_NODE).placements
     assert shared.roles == ("policy", "teacher", "generator")
     weights = (4 * SMALL_PARAMETERS + 2 * LARGE_PARAMETERS) // 8
     assert shared.phases["teacher scores"].weights == weights

@@ -35,7 +35,12 @@ def test_shortfall_says_by_how_much(plan_of):
         (NEMO, "cluster.device_memory=16GiB", LAPTOP, "cluster.devices="),
         ("Qwen2.5-7B", "cluster.devices=1", H100_NODE, "model.lora_rank=16"),
         ("Qwen2.5-7B", "rollout.kv_cache=78GiB", H100_NODE, "rollout.kv_cache=auto"),
-        ("Llama-3.1-70B", "cluster.devices=64 cluster.device_memory=80GiB", LAPTOP, "tensor_par"),
+        (
+            "Llama-3.1-70B",
+            "cluster.devices=64 cluster.card=H100 rollout.tensor_parallel=1",
+            LAPTOP,
+            "tensor_par",
+        ),
         ("SmolLM2-135M", "cluster.devices=32", LAPTOP, "cluster.devices="),
         (
             "Qwen2.5-0.5B",
@@ -122,7 +127,7 @@ def test_json_and_summary_carry_the_figures(plan_of):
     fields = json.loads(json.dumps(plan.to_json()))
     totals = [sum(usage.values()) for usage in fields["placements"][0]["phases"].values()]
     assert (fields["fits"], fields["peak_bytes_per_device"]) == (True, max(totals))
-    assert len(plan.summary().splitlines()) == 3
+    assert len(plan.summary().splitlines()) == 4
     assert f"{max(totals) / GIB:.1f} GiB of tensors" in plan.summary()
 
 

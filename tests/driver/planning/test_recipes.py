@@ -23,7 +23,7 @@ HUB = {
 CLUSTER_RECIPES = {
     "coder_7b_grpo_2x8": (16, 0, 16),
     "coder_7b_grpo_2x8_dedicated": (8, 8, 2),
-    "nemo_12b_ppo_2x8": (16, 0, 16),
+    "nemo_12b_ppo_2x8": (16, 0, 4),
     "nemo_12b_ppo_2x8_dedicated": (15, 1, 1),
     "qwen_7b_dapo_2x8": (16, 0, 16),
     "qwen3_30b_async_4x8": (16, 16, 4),

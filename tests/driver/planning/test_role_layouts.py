@@ -5,7 +5,7 @@ import pytest
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.errors import InputError
 from hybridrl.driver.nodes import placement_specs
-from tests.driver.planning.shapes import H100_NODE
+from tests.driver.planning.shapes import H100_NODE, PLAIN
 
 QWEN = "Qwen2.5-7B"
 PPO = "algorithm.name=ppo algorithm.kl_coef=0.1"
@@ -35,7 +35,7 @@ def test_a_layout_changes_the_memory_of_its_own_role_alone(plan_of):
     fixed = f"{PPO} critic.devices=4 train.tokens_per_microbatch=4096 train.recomputed_layers=all"
     fixed += " train.offload=none rollout.kv_cache=1GiB"
     plain, copied, sliced = (
-        plan_of(QWEN, f"{fixed} {more}", on=H100_NODE)
+        plan_of(QWEN, f"{PLAIN} {fixed} {more}", on=H100_NODE)
         for more in ("", "critic.replicas=2", "critic.tensor_parallel=2")
     )
     before, twice, halved = (
