@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.hf.shape import context_of
 from hybridrl.backends.hf.tokenizer import check_fit, load_tokenizer
+from hybridrl.backends.selection import ENGINES
 from hybridrl.core.config.algorithm import ON_PAIRS
 from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.recipe import Recipe
@@ -261,7 +262,8 @@ def with_next_engine(prepared: Preflight, error: UnsuitedEngineError) -> Preflig
     """Plan again for the engine after the one that has failed, if the recipe allows one."""
     recipe, plan = prepared.recipe, prepared.plan
     allowed, _ = allowed_engines(recipe.rollout)
-    others = allowed[allowed.index(plan.choices.engine) + 1 :]
+    later = allowed[allowed.index(plan.choices.engine) + 1 :]
+    others = [name for name in later if not ENGINES[name].package or ENGINES[name].version()]
     if not others or recipe.cluster.debug:  # Workers in this process cannot start twice.
         raise RunError(f"{error} Set rollout.engine=transformers.") from None
     log.warning(f"{error} So the {others[0]} engine generates, which is slower.")
