@@ -86,7 +86,7 @@ def launch(parser: ArgumentParser, argv: list[str]) -> None:
 
 
 def plan(parser: ArgumentParser, argv: list[str]) -> None:
-    """Check a recipe, and print its layout and memory."""
+    """Check a recipe, and print its layout, memory, time and cost."""
     add_settings(parser, RECIPE_HELP, RECIPE)
     parser.add_argument("--json", action="store_true", help="print the plan as one JSON object")
     arguments = parser.parse_intermixed_args(argv)

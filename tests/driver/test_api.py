@@ -94,6 +94,14 @@ def test_a_plan_is_the_same_from_a_recipe_a_mapping_and_a_path(settings, tmp_pat
         hybridrl.plan(["train.lr=1"])
 
 
+def test_a_recipe_is_changed_by_loading_another():
+    recipe = hybridrl.Recipe.load({"algorithm.name": "sft", "train.steps": 3})
+    with pytest.raises(hybridrl.InputError, match=r"Recipe\.load\(recipe"):
+        recipe.train.lr = 1e-4
+    changed = hybridrl.Recipe.load(recipe, {"train.lr": 1e-4})
+    assert (changed.algorithm.name, changed.train.model_fields_set) == ("sft", {"steps", "lr"})
+
+
 def test_a_frame_gives_the_rows_that_one_sees():
     frame = pd.DataFrame(
         {

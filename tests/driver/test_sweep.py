@@ -1,7 +1,6 @@
 """Sweeps: their points, how those share a machine, and whole sweeps through the command."""
 
 import json
-import logging
 import os
 import signal
 import subprocess
@@ -81,6 +80,12 @@ class Sweep:
     def processes(self):
         found = psutil.process_iter(["environ"])
         return [p for p in found if (p.info["environ"] or {}).get("RUN_MARK") == self._mark]
+
+
+def ended(run):
+    """A killed process loses its mark a moment before it is gone."""
+    wait_until(lambda: read_status(run).state != "going", timeout_s=10)
+    return read_status(run)
 
 
 def test_each_point_has_a_folder_a_name_a_group_and_a_url_of_its_own():
@@ -175,7 +180,12 @@ def test_a_points_process_sees_only_its_share(recipe):
     assert (started.process.wait(), started.failure()) == (3, f"6,7 {{{core}}}")
 
 
-def test_a_point_that_fails_stops_no_other_and_a_done_one_is_left_alone(recipe, caplog):
+def test_a_point_that_fails_stops_no_other_and_a_done_one_is_left_alone(recipe, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "a b c d e f")
+    recipe.write_text(
+        recipe.read_text().replace("system_prompt: null", "system_prompt: ${env:MY_API_KEY}")
+    )
+
     def fail_at_the_high_rate(run):
         assert run.recipe.train.lr < 1e-2, "too fast"
         return {"mine": 1}
@@ -187,10 +197,11 @@ def test_a_point_that_fails_stops_no_other_and_a_done_one_is_left_alone(recipe, 
     assert [row["mine"] for row in metrics(run)] == [1, 1]
     assert (recipe.with_name("run") / "comparison.html").exists()
 
-    with caplog.at_level(logging.INFO, "hybridrl"):
-        output = run.with_name("seed-0.log").read_text()
-        assert hybridrl.sweep(recipe, {"train.lr": [0.001]}).best == found.best
-        assert run.with_name("seed-0.log").read_text() == output
+    assert "system_prompt: ${env:MY_API_KEY}" in (run / "recipe.yaml").read_text()
+
+    output = run.with_name("seed-0.log").read_text()
+    assert hybridrl.sweep(recipe, {"train.lr": [0.001]}).best == found.best
+    assert run.with_name("seed-0.log").read_text() == output
     for key, value in {"train.max_grad_norm": 0.5, "rollout.group_size": 2}.items():
         with pytest.raises(hybridrl.InputError, match=f"other settings:\n  {key}"):
             hybridrl.sweep(hybridrl.Recipe.load(recipe, {key: value}), RATES)
@@ -205,7 +216,7 @@ def test_three_rates_by_two_seeds_survive_a_kill_and_name_the_best_rate(recipe, 
         sweep.wait_for(lambda: list(watched.glob("checkpoints/*/checkpoint.json")))
         sweep.process.kill()
         sweep.finish(-signal.SIGKILL)
-    assert read_status(watched).state == "killed" and read_status(watched).step < 40
+    assert ended(watched).state == "killed" and ended(watched).step < 40
     with Sweep(recipe, *words) as sweep:
         printed = sweep.finish()
     assert printed.splitlines()[-1].startswith("The best is train.lr=0.01"), printed
@@ -232,7 +243,7 @@ def test_a_signal_ends_points_on_ray_and_the_same_command_resumes(recipe, tmp_pa
         sweep.wait_for(lambda: list(runs[0].glob("checkpoints/*/checkpoint.json")))
         sweep.process.send_signal(number)
         sweep.finish(130 if number == signal.SIGINT else -number)
-    assert read_status(runs[0]).state == ("stopped" if number == signal.SIGINT else "killed")
+    assert ended(runs[0]).state == ("stopped" if number == signal.SIGINT else "killed")
     steps = 2 + max(status.step for run in runs if (status := read_status(run)))
     with Sweep(recipe, *words, f"train.steps={steps}") as sweep:
         sweep.finish()

@@ -30,7 +30,8 @@ def trains(words):
     """One step, of a new run or of the one that it resumes."""
     before = {run: metrics(run) for run in runs()}
     earlier = next((before[run] for run in before if f"run.dir={run}" in words), [])
-    output_of(*words, *SMALL, f"train.steps={len(earlier) + 1}")
+    branched_at = 2 * ("run.start_from=runs/mine" in words)
+    output_of(*words, *SMALL, f"train.steps={branched_at + len(earlier) + 1}")
     (run,) = [run for run in runs() if metrics(run) != before.get(run)]
     *kept, line = metrics(run)
     assert kept == earlier and line["tokens/sampled"] > 0

@@ -167,8 +167,8 @@ class Recipe(Section):
     run: RunSettings = RunSettings()
 
     @classmethod
-    def load(cls, *layers: str | Path | Mapping[str, Any] | Iterable[str]) -> Self:
-        """Each layer is a YAML file, a mapping (keys may be dotted), or a list of `key=value`.
+    def load(cls, *layers: "Recipe | str | Path | Mapping[str, Any] | Iterable[str]") -> Self:
+        """Each layer is a recipe, a YAML file, a mapping (keys may be dotted) or `key=value`s.
 
         Later layers win, and `${env:NAME}` in a value stands for an environment variable. Raises
         InputError, with a line for each key at fault.
@@ -238,7 +238,9 @@ class StoredRecipe(Recipe):
         return self
 
 
-def _values_of(layer: str | Path | Mapping[str, Any] | Iterable[str]) -> Mapping[str, Any]:
+def _values_of(layer: Recipe | str | Path | Mapping[str, Any] | Iterable[str]) -> Mapping[str, Any]:
+    if isinstance(layer, Recipe):
+        return layer.model_dump(exclude_unset=True)
     if isinstance(layer, str | Path):
         return _in_its_folder(loading.read_yaml(layer), Path(layer).expanduser().resolve())
     return layer if isinstance(layer, Mapping) else loading.parse_overrides(layer, Recipe)

@@ -46,7 +46,7 @@ _ISSUED = re.compile(
     r"(?=[\w.-]{,60}[A-Z0-9])[\w.-]{16,}|(?:(?<=Bearer )|(?<=: Basic ))[\w.~+/=-]{8,})"
 )
 
-_written: dict[tuple[str, str], str] = {}
+as_written: dict[tuple[str, str], str] = {}
 """For a setting's name and the text that variables gave it, the text as the recipe had it."""
 
 
@@ -173,7 +173,7 @@ def _expanded(value: Any, key: Key) -> Any:
         with contextlib.suppress(ValueError):
             if isinstance(number := json.loads(text), int | float):
                 return number
-    _written[_name_in(key), text] = value
+    as_written[_name_in(key), text] = value
     hidden = [os.environ[x] for x in names if secret or len(os.environ[x]) >= 16]
     return Secret(text, tuple(filter(None, hidden)))
 
@@ -187,7 +187,7 @@ def _marked(value: Any, key: Key) -> Any:
 
 def _stored(value: Any, key: Key) -> Any:
     if isinstance(value, str):
-        value = _written.get((_name_in(key), value), value)
+        value = as_written.get((_name_in(key), value), value)
     variable = re.sub(r"\W+", "_", "_".join(("hybridrl", *key)), flags=re.ASCII).upper()
     for number, secret in enumerate(_secrets_of(value, key), 1):
         remember(secret)

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from hybridrl.core import plugins
+from hybridrl.core.errors import InputError
 
 Named = Annotated[
     str | Callable[..., Any],
@@ -41,6 +42,12 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
     )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise InputError(
+            f"A recipe cannot be changed, so {name} cannot be set. Make another, as in "
+            "hybridrl.Recipe.load(recipe, {'train.lr': 1e-5})."
+        )
 
     @model_validator(mode="before")
     @classmethod

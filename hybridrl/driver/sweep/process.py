@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 from hybridrl.core import plugins
+from hybridrl.core.config import secrets
 from hybridrl.core.errors import HybridRLError, InputError
 from hybridrl.core.processes import die_with_parent
 from hybridrl.core.terminal import printable
@@ -62,7 +63,8 @@ class PointProcess:
         """Tell the process what to do, with the script or the notebook that its code is from."""
         script = getattr(sys.modules["__main__"], "__file__", None)
         cells = {k: v for k, v in linecache.cache.copy().items() if v[1:2] == (None,)}
-        messages = (sys.path, self.share.cores), (os.getpid(), script, cells, self._work)
+        ours = os.getpid(), script, cells, secrets.as_written, self._work
+        messages = (sys.path, self.share.cores), ours
         assert self.process.stdin
         try:
             with self.process.stdin as pipe:
@@ -88,12 +90,13 @@ def _tail(file: IO[bytes], start: int) -> str:
 
 def main() -> int:
     die_with_parent()
-    parent, script, cells, work = pickle.load(sys.stdin.buffer)
+    parent, script, cells, variables, work = pickle.load(sys.stdin.buffer)
     if os.getppid() != parent:  # It died before this process could ask to follow it.
         return 1
     if script:  # By this, a run names and copies the functions that came from there.
         sys.modules["__main__"].__file__ = script
     linecache.cache.update(cells)
+    secrets.as_written.update(variables)  # So that the run stores their names, not their values.
     recipe, options = pickle.loads(work)
     try:
         train(recipe, **options)

@@ -76,7 +76,8 @@ class Comparison:
         return self.ranking[0] if self.ranking and self.ranking[0].mean is not None else None
 
     def to_json(self) -> dict[str, Any]:
-        values = asdict(self) | {"best": self.best.label if self.best else None}
+        values: dict[str, Any] = asdict(self)
+        values |= {"best": self.best.label if self.best else None}
         for row, setting in zip(values["ranking"], self.ranking, strict=True):
             row["is_worse"] = setting.is_worse
         return values
@@ -227,7 +228,7 @@ def _ranked(
         else:
             unranked.append(RankedSetting(group.label, group.keys, own))
     scored.sort(key=lambda each: each[0], reverse=not lowest)
-    ranking, tables = [], [table for *_, table in scored]
+    ranking, tables = list[RankedSetting](), [table for *_, table in scored]
     for mean, setting, table in scored:
         setting = replace(setting, mean=mean, difference=mean - scored[0][0])
         shares = metric.startswith("eval/") and metric.endswith("/accuracy")
