@@ -188,6 +188,11 @@ def doctor(parser: ArgumentParser, argv: list[str]) -> None:
     Recipe.load(overrides)
     from hybridrl.driver.doctor import machine
 
+    def speed() -> str:
+        from hybridrl.driver.doctor.speed import calibrate
+
+        return calibrate()
+
     def trial() -> str:
         from hybridrl.driver.doctor.trial import trial
 
@@ -200,6 +205,7 @@ def doctor(parser: ArgumentParser, argv: list[str]) -> None:
         ("GPUs", machine.gpus),
         ("shared memory", machine.shared_memory),
         ("network", machine.network),
+        ("speed", speed),
         ("trial run", trial),
     ):
         try:

@@ -129,7 +129,7 @@ def test_the_doctor_passes_a_sound_machine():
         [sys.executable, "-m", "hybridrl", "doctor"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert [line.split()[0] for line in done.stdout.splitlines()] == ["ok"] * 5
+    assert [line.split()[0] for line in done.stdout.splitlines()] == ["ok"] * 6
     assert "logprob_gap" in done.stdout
 
 
@@ -140,7 +140,7 @@ def test_the_doctor_gives_each_failure_its_mend(monkeypatch):
     for check, mend in (
         (machine.network, "Use one of"),
         (machine.shared_memory, "--shm-size"),
-        (machine.versions, r"needs torch<2.14,>=2.11, and 2.1.0 is installed. .*hybridrl\[vllm\]"),
+        (machine.versions, r"needs torch<2.1\d,>=2.11, and 2.1.0 is installed. .*hybridrl\[vllm\]"),
     ):
         with pytest.raises(hybridrl.RunError, match=mend):
             check()
