@@ -14,20 +14,6 @@ from hybridrl.core.units import FLOAT32, ceil_div
 VOCABULARY_MULTIPLE = 64
 """An engine with tensor parallelism pads the embedding to a multiple of this many rows."""
 
-GRAPHED_GPU_COSTS = {
-    "matrices": 1.1, "thin matrices": 1.3, "experts": 2, "attention": 2, "recurrence": 8,
-    "weights": 1.1, "cache": 1.2, "activations": 0.5, "layers": 4, "recurrent layers": 4,
-    "visited experts": 0, "passes": 50, "sequences": 1.5, "collectives": 1.5, "steps": 1e4,
-}
-"""The `time_costs` of an engine that decodes in CUDA graphs. They are judged, and not measured."""
-GPU_SYNC_COSTS = {
-    "weights": 10,
-    "layers": 500,
-    "visited experts": 30,
-    "collectives": 5,
-    "steps": 1e5,
-}
-
 
 def installed_version(package: str, folder: str | None = None) -> str | None:
     """Return a package's release in this environment, or in `folder` if one is given."""

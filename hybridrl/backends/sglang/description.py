@@ -3,13 +3,14 @@
 from importlib.util import find_spec
 
 from hybridrl.backends.compiling import check_compiler
-from hybridrl.backends.description import (
+from hybridrl.backends.description import EngineDescription, installed_version
+from hybridrl.backends.engine import Engine, EngineSettings, ThreadedEngine
+from hybridrl.backends.engine_costs import (
+    CPU_SYNC_COSTS,
+    EAGER_CPU_COSTS,
     GPU_SYNC_COSTS,
     GRAPHED_GPU_COSTS,
-    EngineDescription,
-    installed_version,
 )
-from hybridrl.backends.engine import Engine, EngineSettings, ThreadedEngine
 from hybridrl.backends.sglang.arguments import BATCHED_TOKENS, SPARE_TOKENS, token_bytes
 from hybridrl.backends.sglang.engine import SglangEngine
 from hybridrl.backends.sglang.support import sglang_folder, side_folder, why_unsupported
@@ -20,8 +21,8 @@ _CUDA_GRAPH_BYTES = 3 * GIB // 2
 """For `_FEW_SEQUENCES`, with the attention kernel's workspace. It has not been measured."""
 _FEW_SEQUENCES, _MANY_SEQUENCES = 256, 512
 _NO_GRAPHS = ("disable_cuda_graph", "disable_decode_cuda_graph")
-_TIME_COSTS = {"cuda": GRAPHED_GPU_COSTS, "cpu": {}}
-_SYNC_COSTS = {"cuda": GPU_SYNC_COSTS, "cpu": {}}
+_TIME_COSTS = {"cuda": GRAPHED_GPU_COSTS, "cpu": EAGER_CPU_COSTS}
+_SYNC_COSTS = {"cuda": GPU_SYNC_COSTS, "cpu": CPU_SYNC_COSTS}
 _RESERVED_ARGS = {
     "model_path": "model.path",
     "revision": "model.revision",

@@ -10,11 +10,37 @@ from hybridrl.backends.training.attention import Kernel
 from hybridrl.core.layout import ParallelDims
 
 _GPU_COSTS = {
-    "matrices": 1.1, "experts": 1.6, "attention": 2, "recurrence": 8, "head": 1.1,
-    "layers": 100, "recurrent layers": 100, "visited experts": 0, "passes": 300,
-    "sequences": 20, "collectives": 3, "steps": 5000,
+    "matrices": 1.1,
+    "experts": 1.6,
+    "attention": 2,
+    "recurrence": 8,
+    "head": 1.1,
+    "layers": 100,
+    "recurrent layers": 100,
+    "visited experts": 0,
+    "passes": 300,
+    "sequences": 20,
+    "collectives": 3,
+    "steps": 5000,
 }
-_TIME_COSTS = {"cuda": _GPU_COSTS, "cpu": {}}
+_CPU_COSTS = {
+    "matrices": 0.6,
+    "experts": 1.9,
+    "attention": 2.7,
+    "recurrence": 22,
+    "head": 2.6,
+    "weights": 1.2,
+    "activations": 9.3,
+    "logits": 1.1,
+    "layers": 200,
+    "recurrent layers": 510,
+    "visited experts": 4.1,
+    "passes": 100,
+    "sequences": 10,
+    "collectives": 100,
+    "steps": 2200,
+}
+_TIME_COSTS = {"cuda": _GPU_COSTS, "cpu": _CPU_COSTS}
 
 
 class TrainerDescription(ABC):
@@ -25,7 +51,7 @@ class TrainerDescription(ABC):
     holds_whole_layers: ClassVar[bool] = False
     """Whether each data rank holds all of its layers and their gradient during a pass (ZeRO-1)."""
     time_costs: ClassVar[Mapping[str, Mapping[str, float]]] = _TIME_COSTS
-    """As an engine's `time_costs`. A GPU's are judged, and not measured."""
+    """As an engine's `time_costs`. A GPU's, and those of collectives, are judged and not fitted."""
 
     @abstractmethod
     def start(

@@ -2,16 +2,22 @@
 
 from dataclasses import replace
 
-from hybridrl.backends.description import GPU_SYNC_COSTS, GRAPHED_GPU_COSTS, EngineDescription
+from hybridrl.backends.description import EngineDescription
 from hybridrl.backends.engine import Engine, EngineSettings, ThreadedEngine
+from hybridrl.backends.engine_costs import (
+    CPU_SYNC_COSTS,
+    EAGER_CPU_COSTS,
+    GPU_SYNC_COSTS,
+    GRAPHED_GPU_COSTS,
+)
 from hybridrl.backends.transformers.decoders import PREFILL_TOKENS
 from hybridrl.backends.transformers.engine import LOGITS_AT_ONCE, TransformersEngine
 from hybridrl.core.units import FLOAT32
 
 _COPIES_WHILE_SAMPLING = 12
 _EAGER_GPU_COSTS = {"cache": 3, "logits": 3, "layers": 70, "recurrent layers": 70, "passes": 200}
-_TIME_COSTS = {"cuda": GRAPHED_GPU_COSTS | _EAGER_GPU_COSTS, "cpu": {}}
-_SYNC_COSTS = {"cuda": GPU_SYNC_COSTS, "cpu": {}}
+_TIME_COSTS = {"cuda": GRAPHED_GPU_COSTS | _EAGER_GPU_COSTS, "cpu": EAGER_CPU_COSTS}
+_SYNC_COSTS = {"cuda": GPU_SYNC_COSTS, "cpu": CPU_SYNC_COSTS}
 
 
 class TransformersDescription(EngineDescription):

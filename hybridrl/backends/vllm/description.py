@@ -5,14 +5,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from hybridrl.backends.compiling import check_compiler
-from hybridrl.backends.description import (
+from hybridrl.backends.description import VOCABULARY_MULTIPLE, EngineDescription, installed_version
+from hybridrl.backends.engine import Engine, EngineSettings, ThreadedEngine
+from hybridrl.backends.engine_costs import (
+    CPU_SYNC_COSTS,
+    EAGER_CPU_COSTS,
     GPU_SYNC_COSTS,
     GRAPHED_GPU_COSTS,
-    VOCABULARY_MULTIPLE,
-    EngineDescription,
-    installed_version,
 )
-from hybridrl.backends.engine import Engine, EngineSettings, ThreadedEngine
 from hybridrl.backends.vllm.arguments import (
     BATCHED_TOKENS,
     CPU_BLOCK_TOKENS,
@@ -32,8 +32,22 @@ _FEW_SEQUENCES, _MANY_SEQUENCES = 256, 1024
 _LARGER_BATCHES = (16384, 8192, 4096)
 _CACHE_SHARE_FOR_BATCHES = 1 / 8
 _FEATURE_COPIES = 8
-_TIME_COSTS = {"cuda": GRAPHED_GPU_COSTS, "cpu": {}}
-_SYNC_COSTS = {"cuda": GPU_SYNC_COSTS, "cpu": {}}
+_CPU_COSTS = {
+    "matrices": 0.95,
+    "thin matrices": 1.5,
+    "attention": 1.8,
+    "weights": 1.3,
+    "cache": 2,
+    "activations": 1.3,
+    "logits": 0.76,
+    "layers": 110,
+    "passes": 67,
+    "sequences": 8.3,
+    "steps": 2700,
+}
+_CPU_SYNC_COSTS = {"weights": 36, "layers": 2100, "steps": 4100}
+_TIME_COSTS = {"cuda": GRAPHED_GPU_COSTS, "cpu": EAGER_CPU_COSTS | _CPU_COSTS}
+_SYNC_COSTS = {"cuda": GPU_SYNC_COSTS, "cpu": CPU_SYNC_COSTS | _CPU_SYNC_COSTS}
 _RESERVED_ARGS = {
     "model": "model.path",
     "revision": "model.revision",

@@ -92,10 +92,12 @@ class _Search:
 
     def _may_dedicate(self) -> bool:
         recipe = self._job.recipe
-        # Pinned nodes and a user's own roles were sized for the devices that the policy has now.
-        is_free = not (recipe.cluster.role_nodes or recipe.roles or recipe.rollout.replay)
+        # Pinned nodes and a user's own roles were sized for the devices that the policy has now,
+        # and a later role's tensor groups were aligned with the nodes.
+        is_aligned = any(each.tensor > 1 for each in self._job.own_layouts.values())
+        is_free = not (recipe.cluster.role_nodes or recipe.roles or is_aligned)
         is_allowed = GENERATORS_KEY in self._automatic and recipe.rollout.max_staleness > 0
-        return is_allowed and is_free and self._job.on_gpu
+        return is_allowed and is_free and self._job.on_gpu and not recipe.rollout.replay
 
     def _try_splits(self) -> None:
         """Find a split that fits, and then try those near where both sides take equally long."""
@@ -152,20 +154,16 @@ class _Search:
         devices = job.arrangement.generator_devices or job.policy_devices
         is_free = ENGINE_KEY in self._automatic and not job.recipe.rollout.replay
         if not (engine and engine.has_tensor_parallel and is_free):
-            return (
-                [given]
-                if job.arrangement.generator_devices % given == 0 and devices >= given
-                else []
-            )
+            divides = job.arrangement.generator_devices % given == 0 and devices >= given
+            return [given] * divides
         seconds = {}
         for size in tensor_parallel_sizes(job.shapes["policy"]):
             if devices % size == job.node_devices % size == 0:
                 wider = job.arranged(job.arrangement._replace(engine=size))
                 assert wider.engine
                 choices, lengths = roomiest_choices(wider), job.lengths.usual
-                seconds[size] = engine_time.generation(
-                    wider, choices, wider.engine, lengths
-                ).total_s
+                work = engine_time.generation(wider, choices, wider.engine, lengths)
+                seconds[size] = work.total_s
         return sorted(seconds, key=seconds.__getitem__)
 
     def _ranked_layouts(self, job: Job) -> list[tuple[float, ParallelDims]]:
@@ -195,11 +193,7 @@ class _Search:
                     yield layout
 
     def _sizes(self, job: Job, kind: str) -> list[int]:
-        given, recipe, devices = (
-            getattr(job.arrangement.trainer, kind),
-            job.recipe,
-            job.policy_devices,
-        )
+        recipe, devices = job.recipe, job.policy_devices
         shapes, node = shapes_on_devices("policy", recipe, job.shapes), job.node_devices
         divided = replace(job.arrangement.trainer, **{kind: 2})
         has_experts = any(shape.experts for shape in shapes.values())
@@ -210,7 +204,7 @@ class _Search:
             or (has_experts and kind in ("tensor", "expert") and not _DIVIDES_EXPERTS)
             or job.trainer.why_unsuited(job.source, divided, recipe.train.compile)
         ):
-            return [given]
+            return [getattr(job.arrangement.trainer, kind)]
         divisors = [n for n in range(2, devices + 1) if devices % n == 0]
         if kind == "replicas":  # Each is whole nodes, or lies within one.
             return [
