@@ -26,8 +26,11 @@ def sizes_of(prompts: Prompts, steps: int) -> DataSizes | None:
     return DataSizes(steps, mean_of("lengths"), mean_of("row_lengths"))
 
 
-def is_small_and_local(data: DataSettings) -> bool:
+def is_quick_to_read(data: DataSettings, may_have_images: bool) -> bool:
+    """Tell whether the data is small and local, and holds no images that would be cached."""
     paths = [Path(source.path).expanduser() for source in data.train or () if source.path]
     if not (data.train and all(path.is_file() for path in paths)):
+        return False
+    if may_have_images and any(path.suffix in (".parquet", ".arrow") for path in paths):
         return False
     return sum(path.stat().st_size for path in paths) <= _MOST_BYTES

@@ -19,7 +19,7 @@ from hybridrl.core.errors import InputError, RunError, UnsuitedEngineError
 from hybridrl.core.prompt import Prompt
 from hybridrl.driver import models, reward_checks
 from hybridrl.driver.branching import Trunk, with_recipe_of_trunk
-from hybridrl.driver.data_sizes import is_small_and_local, sizes_of
+from hybridrl.driver.data_sizes import is_quick_to_read, sizes_of
 from hybridrl.driver.named_code import check_names, own_roles
 from hybridrl.driver.planning import Hardware, Plan, make_plan
 from hybridrl.driver.planning.checks import allowed_engines
@@ -302,7 +302,8 @@ def plan_without_data(recipe: Recipe) -> Plan:
 
 def _sizes_of_small_data(recipe: Recipe, policy: ModelSource) -> DataSizes | None:
     """Read data that is at hand, for the times alone. Its faults are left to `train` and `data`."""
-    if not is_small_and_local(recipe.data):
+    sees = not isinstance(possible_vision(recipe, policy), str)
+    if not is_quick_to_read(recipe.data, may_have_images=sees):
         return None
     recipe = with_defaults(recipe, keys_given(recipe)).with_value("data.eval", None)
     logging.disable(logging.WARNING)

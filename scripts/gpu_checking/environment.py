@@ -31,6 +31,7 @@ _PROBED = (
     "torch",
     "transformers",
     "peft",
+    "megatron-core",
     "ray",
     "pydantic",
     "vllm",

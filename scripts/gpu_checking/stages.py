@@ -47,6 +47,13 @@ STAGES = (
         gpus=2,
     ),
     Stage("sglang", "tests/gpu/test_sglang.py", 465, (*_RUNS, "sglang")),
+    Stage(
+        "megatron",
+        "tests/backends/megatron/test_layouts.py",
+        360,
+        (*_DEVICE_CODE, "megatron-core"),
+        trains_outside_ray=True,
+    ),
     Stage("decoding", "tests/gpu/test_decoding.py", 465, (*_RUNS, "vllm")),
     Stage("example", "tests/gpu/test_example.py", 465, (*_RUNS, "vllm", "datasets"), uses_hub=True),
 )

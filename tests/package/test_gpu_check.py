@@ -190,6 +190,7 @@ def test_each_stage_is_short_and_together_they_hold_every_file_of_gpu_tests():
     assert files == {
         *ROOT.glob("tests/gpu/test_*.py"),
         *(ROOT / f"tests/backends/fsdp/test_{name}.py" for name in ("layouts", "lora")),
+        ROOT / "tests/backends/megatron/test_layouts.py",
     }
 
 

@@ -15,12 +15,16 @@ from hybridrl.core.layout import ParallelDims
 _RELEASE = "0.16."
 _MODEL_TYPES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 _FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")
+_USUAL_COSTS = TrainerDescription.time_costs
+# On a CPU its backward pass lacks oneDNN. The figure is from `scripts/benchmark.py`.
+_TIME_COSTS = {**_USUAL_COSTS, "cpu": {**_USUAL_COSTS["cpu"], "matrices": 2.9}}
 
 
 class MegatronDescription(TrainerDescription):
     name = "megatron"
     package = "megatron-core"
     holds_whole_layers = True
+    time_costs = _TIME_COSTS
 
     def start(
         self,

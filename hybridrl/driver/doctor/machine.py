@@ -21,12 +21,13 @@ _REINSTALL = (
 
 
 def versions() -> str:
-    from hybridrl.backends.selection import ENGINES
+    from hybridrl.backends.selection import ENGINES, TRAINERS
 
+    shown = *_SHOWN, *(each.package for each in TRAINERS.values() if each.package)
     engines = {
         x.package: version for x in ENGINES.values() if x.package and (version := x.version())
     }
-    found = {name: version for name in _SHOWN if (version := _version_of(name))} | engines
+    found = {name: version for name in shown if (version := _version_of(name))} | engines
     for package in ("hybridrl", *engines):
         for text in (metadata.requires(package) or []) if _version_of(package) else []:
             wanted = Requirement(text)

@@ -10,12 +10,13 @@ import torch.distributed as dist
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from hybridrl.backends.selection import ENGINES
+from hybridrl.backends.selection import ENGINES, TRAINERS, USUAL_TRAINER
 from hybridrl.cluster.worker import Worker
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.errors import HybridRLError, RunError
 from hybridrl.core.resolved import ResolvedConfig
 from hybridrl.driver.planning import local_hardware
+from hybridrl.driver.planning.arrangement import generator_sizes
 from hybridrl.driver.planning.checks import allowed_engines
 from hybridrl.driver.run import Run
 from hybridrl.driver.train import train
@@ -27,17 +28,24 @@ _WORDS = [f"w{index}" for index in range(64)]
 def trial(overrides: list[str]) -> str:
     """Train a tiny model, and again with each setting that asks more of this machine.
 
-    Those are a replica that spans two GPUs, and any installed engine that `auto` does not take.
+    Those are a replica that spans two GPUs, and any installed engine or trainer that is not the
+    default.
     """
     choices, has_pairs, found = _short_run(overrides)
     on_gpus = ENGINES[choices.engine].has_tensor_parallel and choices.device_type == "cuda"
-    rollout, others = Recipe.load(overrides).rollout, []
-    can_span = has_pairs and choices.generator_devices % 2 == 0
+    recipe, others = Recipe.load(overrides), []
+    rollout = recipe.rollout
+    can_span = has_pairs and generator_sizes(rollout)[1] % 2 == 0
     if on_gpus and can_span and "tensor_parallel" not in rollout.model_fields_set:
         others.append("rollout.tensor_parallel=2")
     for name in allowed_engines(rollout)[0]:
         if name != choices.engine and ENGINES[name].version() and not ENGINES[name].is_automatic():
             others.append(f"rollout.engine={name}")
+    # Another trainer may lack what the user has asked of the model or of training.
+    is_particular = recipe.train.model_fields_set or recipe.model.model_fields_set
+    for name, trainer in TRAINERS.items():
+        if trainer is not USUAL_TRAINER and not (is_particular or trainer.why_unavailable()):
+            others.append(f"train.backend={name}")
     for setting in others:
         try:
             _short_run([*overrides, setting])

@@ -70,7 +70,7 @@ def bare(monkeypatch, tmp_path):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "venv/bin/ninja").touch(0o755)
     monkeypatch.setattr(sys, "executable", f"{tmp_path}/venv/bin/python")
-    monkeypatch.setattr(arguments, "_USUAL_NVCC", f"{tmp_path}/cuda/bin/nvcc")
+    monkeypatch.setattr(compiling, "_USUAL_NVCC", f"{tmp_path}/cuda/bin/nvcc")
     monkeypatch.setattr(arguments, "find_spec", lambda _: None)
     monkeypatch.setenv("PATH", str(tmp_path))
     for name in ("CUDA_HOME", "CUDA_PATH", "VLLM_ALLREDUCE_USE_FLASHINFER"):
@@ -163,6 +163,7 @@ def test_the_doctor_tries_tensor_parallel_where_vllm_has_two_gpus(
 
     monkeypatch.setattr(trial, "_short_run", run_without_all_reduce)
     monkeypatch.setattr(selection.ENGINES["sglang"], "version", lambda: None)
+    monkeypatch.setattr(trial, "TRAINERS", {})
     if tried:
         with pytest.raises(RunError, match="tensor_parallel=2 does not: Could not find nvcc"):
             trial.trial(settings)
@@ -178,6 +179,7 @@ def test_the_doctor_tries_sglang_beside_vllm(monkeypatch, version, settings, tri
     runs, choices = [], SimpleNamespace(device_type="cpu", engine="vllm")
     monkeypatch.setattr(trial, "_short_run", lambda x: runs.append(x) or (choices, False, "ok"))
     monkeypatch.setattr(selection.ENGINES["sglang"], "version", lambda: version)
+    monkeypatch.setattr(trial, "TRAINERS", {})
     assert trial.trial(settings) == "ok" + "; rollout.engine=sglang works too" * tried
     assert runs == [settings] + [["rollout.engine=sglang"]] * tried
 
@@ -186,3 +188,12 @@ def test_running_out_of_memory_carries_the_role_to_the_driver():
     cause = RuntimeError("CUDA Error: out of memory at cumem_allocator.cpp")
     error = error_for_driver(cause, "generator rank 1")
     assert pickle.loads(pickle.dumps(error)).role == "generator"
+
+
+def test_a_library_that_compiles_cuda_is_told_that_nvcc_is_missing(bare, monkeypatch):
+    monkeypatch.setenv("CC", "cc")
+    compiling.check_compiler("vLLM")
+    with pytest.raises(RunError, match="SGLang on a GPU needs nvcc"):
+        compiling.check_compiler("SGLang", needs_nvcc=True)
+    (bare / "cuda/bin/nvcc").touch(0o755)
+    compiling.check_compiler("SGLang", needs_nvcc=True)
