@@ -78,7 +78,8 @@ class Curriculum:
     def prompt_at(self, index: int, step: int) -> Prompt:
         """Choose the prompt of a place in the stream. New places must come in order."""
         while True:
-            choice, prompt = self._chosen.pop(index, None) or self._next(index, step)
+            is_owed = index in self._chosen
+            choice, prompt = self._chosen.pop(index) if is_owed else self._next(index, step)
             if prompt := prompt or self._prompt_of(choice):
                 self._chosen[index] = choice, prompt
                 return prompt

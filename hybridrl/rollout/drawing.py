@@ -17,14 +17,16 @@ log = logging.getLogger(__name__)
 
 _CERTAIN = 250
 """Chances are whole parts of this, so that their sums are exact."""
-_LEAST_IF_EASY, _LEAST_IF_HARD = 0.02, 0.25
-"""A solved prompt may be forgotten, and an unsolved one may come within reach."""
+_LEAST_CHANCE = 0.02
+"""A solved prompt may be forgotten, which only drawing it again can show."""
 
 
 def chance_by_difficulty(rates: np.ndarray) -> np.ndarray:
-    """Return 4 p (1 - p), the variance of a response's outcome over its largest, with a floor."""
-    least = np.where(rates < 0.5, _LEAST_IF_HARD, _LEAST_IF_EASY)
-    return np.maximum(4 * rates * (1 - rates), least)
+    """Return 4 p (1 - p), the variance of a response's outcome over its largest, above p = 0.5.
+
+    Below that it is 1: a prompt that is seldom solved needs many tries before it teaches anything.
+    """
+    return np.where(rates < 0.5, 1, np.maximum(4 * rates * (1 - rates), _LEAST_CHANCE))
 
 
 def weights_at(

@@ -32,6 +32,7 @@ class ShownRow(dict[str, Any]):
         self._choice, self._cells = choice, cells_of(prompt) if isinstance(choice, int) else choice
         super().__init__(copy.deepcopy(self._cells))
         self.source, self.pass_rate = prompt.source, pass_rate
+        self.is_made = not isinstance(choice, int)
 
     def unless_edited(self) -> Choice | None:
         # A NaN is not equal to itself, but containers compare by identity first.

@@ -9,6 +9,8 @@ import pytest
 import hybridrl
 from hybridrl.core.errors import InputError, RunError, StopRequested
 from hybridrl.driver.loop import loop
+from tests import seeing
+from tests.manual.pages import blocks
 from tests.runs import (
     IN_PROCESS,
     ROOT,
@@ -252,3 +254,32 @@ def test_a_reward_that_gives_no_pass_rate_is_refused(tiny_model, tmp_path):
     settings = {"reward": f"{OWN}:out_of_ten", "curriculum.retire_after": 1}
     with pytest.raises(InputError, match="takes 1 for a right response, and out_of_ten gave 7"):
         train(tiny_model(), tmp_path, settings)
+
+
+def test_a_branch_steers_by_the_pass_rates_of_its_trunk(tiny_model, tmp_path):
+    trunk = train(tiny_model(), tmp_path / "a", BY_LETTER, {"train.steps": 3})
+    settings = {"run.start_from": str(trunk / "checkpoints/000003"), "train.steps": 5}
+    run = train(tiny_model(), tmp_path / "b", BY_LETTER, settings, {"curriculum.retire_after": 1})
+    assert {x[-1] for step in (4, 5) for x in prompts_in(run, step)} == {"c", "d"}
+
+
+def test_a_row_that_is_edited_keeps_its_image(vision_model, tmp_path):
+    model = vision_model(next(iter(seeing.FAMILIES)))
+    rows = [{"prompt": "<image> a", "answer": "a", "images": [seeing.noise(0)]}]
+    settings = {
+        "data.train": seeing.save_rows(tmp_path / "data", rows),
+        "rollout": {"prompts_per_step": 2, "max_new_tokens": 2},
+        "curriculum.hook": lambda data: [data[0], {**data[0], "prompt": "<image> a b"}],
+        "train.steps": 1,
+    }
+    plain, made = rollouts(train(model, tmp_path, settings), 1)[::4]
+    assert made["source"] == "made" and made["images"] == plain["images"] != []
+
+
+def test_the_hook_of_the_manual_works_as_printed(tiny_model, tmp_path):
+    (block,) = blocks("python", page="curriculum.md")
+    exec(block.text, names := {})
+    rows = [{"prompt": x, "answer": x, "hint": "9"} for x in "abcd"]
+    settings = {"data.train": rows, "curriculum.hook": names["choose"]}
+    run = train(tiny_model(), tmp_path, BY_LETTER, settings)
+    assert "d Hint: 9" in prompts_in(run, 2)

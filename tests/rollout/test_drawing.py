@@ -54,12 +54,12 @@ def test_a_million_pass_rates_are_saved_exactly_and_small():
     assert again.saved() == saved
 
 
-def test_a_prompt_is_drawn_as_often_as_its_outcome_varies():
+def test_a_prompt_is_drawn_less_often_the_easier_it_is():
     rates = [0.5] * 6 + [0.875] * 6 + [1.0] * 12 + [0.0] * 3
     drawer = drawer_of(loaded({}).train, rates, by_difficulty=True)
     counts = np.bincount([drawer.draw(1) for _ in range(12_000)])
     kinds = [kind.mean() / counts[0] for kind in np.split(counts, [6, 12, 24, 27])]
-    assert kinds == pytest.approx([1, 0.4375, 0.02, 0.25, 1], abs=0.02)
+    assert kinds == pytest.approx([1, 0.4375, 0.02, 1, 1], abs=0.02)
     assert kinds[2] > 0.01
 
 

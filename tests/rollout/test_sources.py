@@ -96,7 +96,9 @@ def test_a_start_at_its_position_neither_loses_nor_repeats_a_prompt(start, stop)
     source = start()
     trained = prompts_in(source, range(1, stop + 1))
     consumed, owed, steering = json.loads(json.dumps(source.position))
-    trained += prompts_in(start(Position(consumed, tuple(owed), steering)), range(stop + 1, STEPS + 1))
+    trained += prompts_in(
+        start(Position(consumed, tuple(owed), steering)), range(stop + 1, STEPS + 1)
+    )
     assert sorted(trained) == list(range(STEPS * PER_STEP))
 
 

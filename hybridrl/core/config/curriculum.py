@@ -15,7 +15,7 @@ class CurriculumSettings(Section):
     """In a schedule, each value holds from its step on."""
 
     by_difficulty: bool = False
-    """Draw a prompt less often the nearer its pass rate is to 0 or 1."""
+    """Draw a prompt less often the nearer its pass rate is to 1."""
     retire_after: PositiveInt | None = None
     """Retire a prompt once so many of its groups in a row were all right."""
     weights: dict[str, dict[PositiveInt, NonNegativeFloat]] = Field(default_factory=dict)
