@@ -34,9 +34,10 @@ def generate_stored(
         nonlocal samples
         if recipe.algorithm.name == "reward_model":
             raise InputError("A reward model gives scores, and cannot generate.")
-        values, samples = recipe.model_dump(), recipe.eval.samples
+        samples = recipe.eval.samples
         kept = "model", "data", "scoring", "environment", "rollout", "eval", "cluster", "run"
-        values = {name: values[name] for name in kept if name in values}
+        # Section by section, since a recipe of SFT would leave out the keys of sampling.
+        values = {name: getattr(recipe, name).model_dump() for name in kept}
         values["data"] |= {"train": None, "eval": {"name": _SET, "rows": rows}, "eval_fraction": 0}
         values["data"] |= {"columns": {}} if is_bare else {}
         for key in ("max_row_tokens", "min_reward"):

@@ -85,6 +85,17 @@ def test_generating_takes_rows_and_several_samples_and_writes_nothing(run):
         hybridrl.generate(run, ["a", "a " * 40], {"data.max_prompt_tokens": 30})
 
 
+def test_a_model_that_was_fine_tuned_with_no_reward_generates(tiny_model, tmp_path):
+    rows = [{"prompt": "7 a", "completion": "b c"}] * 2
+    recipe = {"model.path": tiny_model(), "algorithm.name": "sft", "data.train": rows}
+    run = hybridrl.train(
+        recipe | IN_PROCESS | {"train": {"steps": 15, "lr": 1e-2}, "run.dir": tmp_path}
+    )
+    settings = {"rollout": {"engine": "transformers", "max_new_tokens": 6}}
+    (response,) = hybridrl.generate(run, [{"role": "user", "content": "7 a"}], settings)
+    assert response.strip() == "b c"
+
+
 def test_a_plan_is_the_same_from_a_recipe_a_mapping_and_a_path(settings, tmp_path):
     recipe = hybridrl.Recipe.load(settings)
     (file := tmp_path / "recipe.yaml").write_text(to_yaml(recipe))

@@ -208,6 +208,19 @@ def test_a_point_that_fails_stops_no_other_and_a_done_one_is_left_alone(recipe, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_sweep_of_branches_groups_its_seeds_and_resumes(recipe, tmp_path, weights_only):
+    trunk = hybridrl.train(recipe)
+    run = {"start_from": trunk, "weights_only": weights_only, "dir": tmp_path / "branches"}
+    found = hybridrl.sweep({"run": run, "train.steps": 3}, seeds=2)
+    (setting,) = found.ranking
+    assert [(x.seed, x.step, x.left_out) for x in setting.runs] == [(0, 3, None), (1, 3, None)]
+    logs = {log: log.read_text() for log in tmp_path.glob("branches/*.log")}
+    assert hybridrl.sweep({"run": run, "train.steps": 3}, seeds=2) == found
+    assert len(logs) == 2 and all(log.read_text() == text for log, text in logs.items())
+
+
+@pytest.mark.slow
 def test_three_rates_by_two_seeds_survive_a_kill_and_name_the_best_rate(recipe, tmp_path):
     settings = "train.steps=40", "checkpoint.every=5", "rollout.group_size=32"
     words = *settings, "--vary", "train.lr=1e-7,1e-5,1e-2", "--seeds", "2"

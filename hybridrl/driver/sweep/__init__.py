@@ -72,14 +72,14 @@ def run_sweep(
         raise InputError(f"jobs={jobs}: give 1 or more, or leave it out.")
     folder, points = points_of(layers, values, seeds)
     with stop_on_signals(), locked(folder):
-        log.info(f"Checking {len(points)} points.")
+        log.info(f"Checking the recipe of each point ({len(points)}).")
         settings = {point.name.rpartition("/")[0]: point for point in reversed(points)}
         plans = {place: checked_plan(point) for place, point in reversed(settings.items())}
         packed(points[0], options)
         waiting = [(x, plans[x.name.rpartition("/")[0]]) for x in points if not is_done(x)]
         log.info(f"The sweep's folder is {folder.resolve()}.")
         if done := len(points) - len(waiting):
-            log.info(f"{done} of its {len(points)} points are done.")
+            log.info(f"Points that are done: {done} of {len(points)}.")
         failures = _train(waiting, jobs, options) if waiting else []
         if not (runs := [each for each in runs_in([folder]) if each != folder]):
             raise RunError("\n".join(["No point of the sweep could start.", *failures]))
@@ -135,7 +135,7 @@ def _scheduled(
 
     here, needs = local_hardware(), [Need(x.choices.devices, x.host_bytes) for x in plans]
     machine = Machine(here.count if here.kind == "cuda" else 0, here.host_bytes, needs, jobs)
-    said = f"Training {len(points)} points, up to {machine.at_once} at once."
+    said = f"Points to train: {len(points)}, up to {machine.at_once} at once."
     if here.count > 1 and len(points) > 1 and needs[0].devices == here.count:
         said += f" Each takes all {here.count} GPUs. Lower cluster.devices to train several."
     log.info(said)

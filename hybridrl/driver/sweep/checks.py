@@ -70,7 +70,7 @@ def is_done(point: Point) -> bool:
     changes = [
         each
         for each in resume.changes_between(saved, now)
-        if each.key not in kept and each.before != os.path.abspath(_expanded(each.after))
+        if each.key not in kept and not _is_the_same_place(each)
     ]
     learning = resume.changes_in_learning(saved, now)
     refused = [str(x) for x in changes if resume.is_lasting(x.key) or x in learning]
@@ -89,6 +89,13 @@ def is_done(point: Point) -> bool:
         and exported_files(OwnFiles(point.folder), run_files.MODEL, saved)
         and _has_the_same_files(point)
     )
+
+
+def _is_the_same_place(change: resume.Change) -> bool:
+    """Compare paths. A branch stores the checkpoint, where the recipe may name only its run."""
+    place = os.path.abspath(_expanded(change.after))
+    is_inside = change.key == "run.start_from" and str(change.before).startswith(f"{place}/")
+    return change.before == place or is_inside
 
 
 def _has_the_same_files(point: Point) -> bool:
