@@ -1,6 +1,7 @@
 #!/bin/bash
 # Megatron trainers on 2 nodes and SGLang generators on 2 more, under Slurm and pyxis. The image is
-# built with --build-arg ENGINE=sglang. Replace each YOUR_ name:
+# built with --build-arg ENGINE=sglang --build-arg TRANSFORMER_ENGINE_VERSION=2.11.0.
+# Replace each YOUR_ name:
 #   sbatch [--exclude=NODES] slurm_roles.sbatch [key=value ...]
 #SBATCH --job-name=hybridrl
 #SBATCH --nodes=4

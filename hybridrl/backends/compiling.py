@@ -1,4 +1,4 @@
-"""What an engine's library needs to compile kernels as it runs: tools, and a folder."""
+"""What a back end's library needs to compile kernels as it runs: tools, and a folder."""
 
 import contextlib
 import os
@@ -8,6 +8,8 @@ import sysconfig
 import tempfile
 
 from hybridrl.core.errors import RunError
+
+_USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
 
 
 def cache_folder() -> str | None:
@@ -33,12 +35,26 @@ def search_path() -> str:
     return os.pathsep.join(folders if own in folders else [*folders, own])
 
 
-def check_compiler(library: str) -> None:
-    """Raise unless Triton can compile C against Python's headers, as an engine needs on a GPU."""
+def can_compile_cuda() -> bool:
+    path = search_path()
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc", path=path) or _USUAL_NVCC
+    return all(shutil.which(tool, path=path) for tool in (nvcc, "ninja"))
+
+
+def check_compiler(
+    library: str, instead: str = "rollout.engine=transformers", needs_nvcc: bool = False
+) -> None:
+    """Raise unless Triton can compile C against Python's headers, as a library needs on a GPU."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     headers = os.path.exists(f"{sysconfig.get_path('include', 'posix_prefix')}/Python.h")
     if not (compiler and headers):
         raise RunError(
             f"{library} on a GPU needs {'Python.h' if compiler else 'a C compiler'}. On Debian or "
-            "Ubuntu, install gcc and python3-dev. Or set rollout.engine=transformers."
+            "Ubuntu, install gcc and python3-dev. Or set {instead}."
+        )
+    if needs_nvcc and not can_compile_cuda():
+        raise RunError(
+            f"{library} on a GPU needs nvcc and ninja. Install the CUDA toolkit, and name its "
+            f"folder in CUDA_HOME. Or set {instead}."
         )

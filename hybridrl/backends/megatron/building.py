@@ -11,6 +11,7 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 
+from hybridrl.backends.compiling import check_compiler
 from hybridrl.backends.megatron.layers import SequenceParallelNorm, TreeAttention
 from hybridrl.backends.trainer import RuntimeConfig
 from hybridrl.core.layout import ParallelDims
@@ -23,7 +24,10 @@ def build(plain: Any, config: RuntimeConfig, stage: int) -> Any:
     """Build it with empty weights. `plain` is transformers' model, on the meta device."""
     layout, text = config.layout, plain.config
     _start_groups(layout, config.collective_timeout_s, dist.group.WORLD)
-    uses_te = config.device.type == "cuda" and gpt_layer_specs.HAVE_TE
+    if on_gpu := config.device.type == "cuda":  # Its activation goes through `torch.compile`.
+        check_compiler("Megatron", instead="train.backend=fsdp")
+    # Transformer Engine would multiply float32 as TF32.
+    uses_te = on_gpu and gpt_layer_specs.HAVE_TE and config.dtype != torch.float32
     settings = _settings(plain, config, stage, uses_te)
     block = gpt_layer_specs.get_gpt_decoder_block_spec(settings, uses_te)
     attention = functools.partial(TreeAttention, windows_of(plain))
@@ -140,4 +144,5 @@ def _experts(plain: Any, uses_te: bool) -> dict[str, Any]:
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",
         "moe_grouped_gemm": uses_te,
+        "moe_permute_fusion": uses_te,
     }

@@ -1,5 +1,6 @@
 """The float32 weights, which Megatron's distributed optimizer divides among the data ranks."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -77,9 +78,12 @@ class MasterWeights:
         """Gather one of transformers' tensors on every rank, as a sum of parts and zeros."""
         self._config.on_progress()
         tensor = torch.zeros(self._names.shapes[name], dtype=dtype, device=self._config.device)
-        for index, piece in self._sent[name].boxes() if name in self._sent else ():
-            with self.offloader.onloaded(piece):
-                tensor[index] = piece
+        boxes = self._sent[name].boxes() if name in self._sent else ()
+        for _, of_a_shard in itertools.groupby(boxes, lambda box: box[1].untyped_storage()):
+            pieces = list(of_a_shard)
+            with self.offloader.onloaded(pieces[0][1]):
+                for index, piece in pieces:
+                    tensor[index] = piece
         if dist.get_world_size() > 1:
             dist.all_reduce(tensor)
         return tensor

@@ -12,6 +12,7 @@ from hybridrl.backends.compiling import cache_folder, search_path
 from hybridrl.backends.engine import EngineSettings
 from hybridrl.backends.hf.served import Served
 from hybridrl.backends.sglang.support import IMPLEMENTATIONS, sglang_folder, side_folder
+from hybridrl.core.allocator import allocator_variables
 from hybridrl.core.units import ceil_div
 
 BATCHED_TOKENS = 4096
@@ -52,6 +53,8 @@ def environment(settings: EngineSettings, model: Served) -> dict[str, str]:
         variables[name] = os.environ.get(name, f"{cache}/{folder}")
     if on_gpu:
         return variables | {
+            **allocator_variables(os.environ, trains=False),  # The memory saver refuses others.
+            "FLASHINFER_NO_DOWNLOAD": os.environ.get("FLASHINFER_NO_DOWNLOAD", "1"),
             "PATH": search_path(),
             "LD_LIBRARY_PATH": _library_path(),
             # The plan has sized the cache, whatever else each of a replica's GPUs holds.
@@ -113,6 +116,10 @@ def server_arguments(settings: EngineSettings, model: Served, folder: str) -> di
             "cuda_graph_max_bs_decode": settings.max_sequences,
             "disable_prefill_cuda_graph": True,  # Its memory would stay through a sleep.
         }
+        if (
+            settings.record_routes
+        ):  # Its default on Blackwell routes in a kernel, and records zeros.
+            arguments["moe_runner_backend"] = "triton"
     else:
         arguments |= {
             "log_level": "error",  # Its warnings are about the kernels that it lacks.

@@ -32,7 +32,7 @@ _STDERR = 2
 class SglangEngine:
     def __init__(self, settings: EngineSettings) -> None:
         if settings.device.type == "cuda":
-            check_compiler("SGLang")
+            check_compiler("SGLang", needs_nvcc=True)
         source = settings.source.for_length(settings.max_tokens)
         layers = routed_layers(source) if settings.record_routes else []
         settings = dataclasses.replace(settings, source=source, record_routes=bool(layers))

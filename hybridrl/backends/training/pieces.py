@@ -48,7 +48,10 @@ class PiecedTensor(Tensor):
             return whole.map(func)
         if func is _aten.new_empty.default:  # Staging then replaces the pieces by their copies.
             return whole.map(lambda piece: func(piece, [0], **kwargs))
-        return NotImplemented
+        raise TypeError(
+            f"This back end's `state()` holds pieces of tensors, which take no {func}. Read the "
+            "whole tensors from `weights()`."
+        )
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "PiecedTensor":
         return PiecedTensor(self.shape, {at: function(x) for at, x in self.pieces.items()})

@@ -39,6 +39,11 @@ class RecordedRoutes:
             return {}
         shape, last = runs[0][1].shape[1:], max(int(run.max()) for _, run in runs)
         self._check(shape, last)
+        if any((np.diff(np.sort(run[-1:])) == 0).any() for _, run in runs):
+            raise RunError(
+                "The engine's routes name one expert twice for a token, so its kernel does not "
+                "record them. Set train.routing_replay=false."
+            )
         routes = np.zeros((len(batch["tokens"]), *shape), np.uint8 if last < 255 else np.int16)
         for place, run in runs:
             np.add(

@@ -2,13 +2,12 @@
 
 import functools
 import os
-import shutil
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from hybridrl.backends.compiling import cache_folder, search_path
+from hybridrl.backends.compiling import cache_folder, can_compile_cuda, search_path
 from hybridrl.backends.engine import EngineSettings
 from hybridrl.backends.hf.meta_model import ModelSource, build_meta_model
 from hybridrl.backends.hf.served import served_of
@@ -27,7 +26,6 @@ _CACHES = {
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
 }
 _GRAPH_ARGS = {"compilation_config", "max_cudagraph_capture_size"}
-_USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
 _ATTENTION_WITHOUT_FLASHINFER = {
     "backend_per_kind": {
         "full_attention": "FLASH_ATTN",
@@ -68,12 +66,8 @@ def environment(device_type: str) -> dict[str, str]:
 
 def flashinfer_can_run() -> bool:
     """Tell whether FlashInfer's kernels are installed, or it has the tools to compile them."""
-    if find_spec("flashinfer_jit_cache") and find_spec("flashinfer_cubin"):
-        return True
-    path = search_path()
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc", path=path) or _USUAL_NVCC
-    return all(shutil.which(tool, path=path) for tool in (nvcc, "ninja"))
+    is_installed = find_spec("flashinfer_jit_cache") and find_spec("flashinfer_cubin")
+    return bool(is_installed) or can_compile_cuda()
 
 
 def engine_arguments(settings: EngineSettings) -> dict[str, Any]:

@@ -183,6 +183,13 @@ def test_routes_of_another_model_are_refused(routes, saved, world):
         make_trainer(saved("Mixtral"), replays_routes=True).forward(batch, SAMPLING)
 
 
+def test_routes_that_an_engine_left_at_zero_are_refused(saved, world):
+    blank = {"routes": {0: np.zeros((3, 2, 2), np.uint8)}}
+    batch = batch_of(ROWS[:1]).with_rows(model_inputs=[blank])
+    with pytest.raises(RunError, match="name one expert twice"):
+        make_trainer(saved("Mixtral"), replays_routes=True).forward(batch, SAMPLING)
+
+
 def test_a_router_that_does_not_obey_is_found_at_the_start(saved, world, monkeypatch, caplog):
     def forward(self, hidden):
         logits = hidden @ self.weight.T
