@@ -95,6 +95,8 @@ class LiveReport:
         """Start the thread. `write` takes a file's name in `folder`, and its text."""
         self._folder, self._write_file, self._warned = folder, write, False
         self._outdated, self._closed = threading.Event(), threading.Event()
+        if (folder / run_files.REPORT).exists():  # It still says how the run ended last time.
+            self._outdated.set()
         self._thread = threading.Thread(target=self._keep_fresh, daemon=True)
         self._thread.start()
 

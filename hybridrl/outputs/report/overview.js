@@ -14,11 +14,11 @@ function silence(run) {
 
 function standing(run) {
   const { state, step = run.step, reason } = run.status ?? {};
-  const where = `at step ${whole(step)}${run.plan.steps > step ? ` of ${whole(run.plan.steps)}` : ""}`;
+  const where = `at step ${whole(step)}${run.plan.steps > step && !reason ? ` of ${whole(run.plan.steps)}` : ""}`;
   if (!state) return `The log ends ${where}. This run is from a release that did not record how it ended.`;
   const silent = silence(run);
   if (silent) return `No news for ${silent}: it was going ${where}, and may have been killed. "hybridrl report" will tell.`;
-  return `${STATES[state]} ${where}${state === "going" ? `, as of ${writtenAt}` : ""}${reason ? `: ${reason}` : ""}`;
+  return `${state === "failed" ? "Failed. Stopped" : STATES[state]} ${where}${state === "going" ? `, as of ${writtenAt}` : ""}${reason ? `: ${reason}` : ""}`;
 }
 
 const toneOf = (run) => (silence(run) ? "stopped" : stateOf(run));

@@ -80,4 +80,4 @@ def test_the_page_works_in_a_frame_without_storage(run, opened):
     inner = opened(run / "notebook.html").frames[1]
     inner.click("nav >> text=Training")
     inner.wait_for_selector("canvas")
-    assert inner.inner_text(".status") == "Failed at step 9: a reason"
+    assert inner.inner_text(".status") == "Failed. Stopped at step 9: a reason"

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import hybridrl
+from hybridrl.outputs import report
 from hybridrl.outputs.report import write_report
 from hybridrl.outputs.run_dir import locked
 from tests.outputs.monitoring.folders import HOSTILE, healthy_steps, run_folder, write
@@ -19,7 +20,7 @@ from tests.outputs.report.reading import (
     shown_steps,
     zoom_to,
 )
-from tests.runs import ROOT, train
+from tests.runs import ROOT, train, wait_until
 
 RED_PIXELS = """canvas => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height)
     .data.some((red, i, all) => i % 4 == 0 && red - all[i + 2] > 120 && all[i + 3] == 255)"""
@@ -35,7 +36,7 @@ def test_a_run_whose_loss_is_not_finite_leaves_a_page_that_says_so(tiny_model, t
         train(tiny_model(), tmp_path, {"roles.policy.worker": Spoiling, "train.steps": 9})
     page = opened(tmp_path / "run/report.html")
     status = page.inner_text("header .status").lower()
-    assert status.startswith("failed at step 7 of 9: the gradient was not finite")
+    assert status.startswith("failed. stopped at step 7: the gradient was not finite")
     assert page.title() == "run · Failed · hybridrl"
     found = page.inner_text("#diagnoses")
     assert "loss was not finite\nFrom step 3 to 7" in found and "Nothing was" not in found
@@ -59,7 +60,7 @@ def test_a_chart_without_a_finite_value_stays(tmp_path, opened):
     [
         ("finished", "", "Finished at step 5"),
         ("stopped", "it got SIGTERM", "Stopped at step 5: it got SIGTERM"),
-        ("failed", HOSTILE, "Failed at step 5: </script><img src=x"),
+        ("failed", HOSTILE, "Failed. Stopped at step 5: </script><img src=x"),
         ("going", "", "Killed at step 5: "),  # Nobody holds its lock.
     ],
     ids=["finished", "stopped", "failed", "killed"],
@@ -99,6 +100,18 @@ def test_a_live_page_reloads_and_keeps_the_readers_place(tmp_path, opened):
     assert page.inner_text(".status") == "Finished at step 60" and shown_steps(page) == [10, 20]
     assert "asked at 10" in page.inner_text(".prompt") and page.locator("mark").count() == 3
     assert page.evaluate("scrollY") > 500
+
+
+def test_a_resumed_run_replaces_its_old_page_before_its_first_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "_REFRESH_EVERY_S", 0)
+    monkeypatch.setattr(report, "_FILES_ARRIVE_S", 0.01)
+    write_report([run := run_folder(tmp_path, healthy_steps(5))], None)
+    set_status(run, "going", 5)
+    with locked(run):
+        pages = []
+        live = report.LiveReport(run, lambda _, text: pages.extend(text))
+        assert '"state":"going"' in wait_until(lambda: pages, 20)[0]
+        live.close()
 
 
 def test_the_page_that_a_killed_run_left_stops_saying_that_it_is_going(tmp_path, opened):
