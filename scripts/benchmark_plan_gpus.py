@@ -78,10 +78,11 @@ def published(root: Path) -> None:
 def large(root: Path) -> None:
     for model in ("Qwen3-30B-A3B", "Qwen3-235B-A22B", "Llama-3.1-70B"):
         keys = [f"model.path={save_config(root / model, model)}", *_LARGE.split()]
-        start = time.perf_counter()
+        start, used = time.perf_counter(), sum(os.times()[2:4])
         command = [sys.executable, "-m", "hybridrl", "plan", *keys]
         text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-        print(f"{model}, 1,024 GPUs: {time.perf_counter() - start:.1f} s. {text.splitlines()[1]}")
+        took = f"{time.perf_counter() - start:.1f} s, {sum(os.times()[2:4]) - used:.1f} s of CPU"
+        print(f"{model}, 1,024 GPUs: {took}. {text.splitlines()[1]}")
 
 
 if __name__ == "__main__":
