@@ -1,6 +1,7 @@
 """Workers that hold a model behind the `Trainer` protocol, and the handle that trains them."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
@@ -79,6 +80,10 @@ class ModelWorker(Worker):
         call it together.
         """
         return batch.spread(self._forward(batch, after).main)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Gather each whole float32 tensor, under its checkpoint name. All ranks must take all."""
+        return self.trainer.weights(torch.float32)
 
     def rest(self) -> None:
         self.trainer.offload()
