@@ -70,7 +70,7 @@ def groups_of(
     for name, files in evaluations.items():
         own = spread(_logs(name, files), _VISITS)
         logs, firsts = [*logs, *own], [*firsts[:1], *own[-1:], *firsts[1:]]
-    chosen = {}
+    chosen: dict[_Visit, Any] = {}
     for visit in _by_priority(firsts, logs):
         if group := _group_at(visit):
             shown = plain({**group, "key": visit.key})
