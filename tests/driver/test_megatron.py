@@ -1,10 +1,20 @@
 """Whole runs whose policy Megatron trains, against float64."""
 
 import pytest
+import torch
 
 from tests.backends.megatron.cases import needs_megatron
 from tests.gradients import SGD, check_steps
-from tests.runs import REWARDS, assert_identical, largest_gap, metrics, needs_vllm, train
+from tests.runs import (
+    REWARDS,
+    ROOT,
+    assert_identical,
+    largest_gap,
+    metrics,
+    needs_vllm,
+    train,
+    weights,
+)
 
 pytestmark = needs_megatron
 MEGATRON = {"train.backend": "megatron", "reward": f"{REWARDS}:varied_unless_a"}
@@ -36,6 +46,13 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(dtype, tiny_model, tmp_pa
     settings = MEGATRON | {"model.dtype": dtype, "algorithm.name": "ppo", "train.steps": 3}
     train(tiny_model(), tmp_path / "resumed", settings, {"train.steps": 1})
     assert_identical(*(train(tiny_model(), tmp_path / x, settings) for x in ("resumed", "whole")))
+
+
+def test_the_example_of_a_users_own_policy_works(tiny_model, tmp_path):
+    worker = {"roles.policy.worker": f"{ROOT}/examples/own_policy.py:MeasuringPolicy"}
+    run = train(tiny_model(), tmp_path, MEGATRON, worker, {"train.offload": "all"})
+    norm = torch.cat([each.flatten() for each in weights(run / "model").values()]).double().norm()
+    assert metrics(run)[-1]["weight_norm"] == pytest.approx(norm.item(), rel=1e-5)
 
 
 def test_a_run_goes_on_under_the_other_back_end(tiny_model, tmp_path):

@@ -26,7 +26,7 @@ class PiecedTensor(Tensor):
         whole.pieces = pieces
         return whole
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"PiecedTensor({list(self.shape)}, pieces at {list(self.pieces)})"
 
     def boxes(self) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
