@@ -1,7 +1,8 @@
 """The workloads on which the plan's model of time is fitted, and the others on which it is tested.
 
 Models are random, so nearly every response runs to its limit. No test workload has the model of a
-fitted one.
+fitted one. Prompts and replies come out about a quarter longer than their sizes here, since the
+tokenizer cuts the words that begin with its end token. The plan reads their real lengths.
 """
 
 import json

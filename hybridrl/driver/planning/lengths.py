@@ -108,10 +108,9 @@ def expected_lengths(
             prompts, (median, median / 4, 8 * limit), rounds, strict=True
         )
     )
-    source = (
-        f"a guess from their limit. The range is for {short.mean:.0f} to {limit}: narrow it with "
-        "plan.response_tokens or plan.lengths_from=RUN"
-    )
+    source = "a guess that plan.response_tokens or plan.lengths_from=RUN can replace"
+    if round(short.mean) < limit:
+        source += f". The range is for {short.mean:.0f} to {limit}"
     if mean := recipe.plan.response_tokens or earlier.get("response/length"):
         usual, short, long = (each.with_mean(min(mean, limit)) for each in (usual, short, long))
         source = "as given" if recipe.plan.response_tokens else f"as in {recipe.plan.lengths_from}"
