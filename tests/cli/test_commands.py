@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import hybridrl
+from hybridrl.backends.selection import TRAINERS
 from hybridrl.cli import main
 from hybridrl.core.config.loading import to_yaml
 from hybridrl.driver import recovery
@@ -131,6 +132,8 @@ def test_the_doctor_passes_a_sound_machine():
     assert done.returncode == 0, done.stdout + done.stderr
     assert [line.split()[0] for line in done.stdout.splitlines()] == ["ok"] * 6
     assert "logprob_gap" in done.stdout
+    has_megatron = not TRAINERS["megatron"].why_unavailable()
+    assert ("train.backend=megatron works too" in done.stdout) == has_megatron
 
 
 def test_the_doctor_gives_each_failure_its_mend(monkeypatch):
