@@ -87,7 +87,10 @@ def _responses(rng: random.Random, rows: Iterable[int], samples: int) -> Iterato
                 "group": group,
                 "prompt": [{"role": "user", "content": f"What is problem {row}'s answer?"}],
                 "response": " ".join(rng.choices(words, k=1000)),
-                "reward": right, "correct": right, "advantage": right - 0.5, "answer": row,
+                "reward": right,
+                "correct": right,
+                "advantage": right - 0.5,
+                "answer": row,
                 "loss_mask": [0] * 10 + [1] * 1000,
             }
 
