@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser
 
-from hybridrl.core.config.recipe import Recipe
+from hybridrl.core.config.recipe import Recipe, run_of_a_branch
 
 RECIPE = "RECIPE.yaml | key=value"
 RECIPE_HELP = "a recipe file, and keys that override it, such as train.lr=1e-6"
@@ -19,4 +19,9 @@ def split_settings(words: list[str]) -> tuple[str | None, list[str]]:
 
 def recipe_from(words: list[str]) -> Recipe:
     file, overrides = split_settings(words)
-    return Recipe.load(*([file] if file else []), overrides)
+    layers = *([file] if file else []), overrides
+    if not run_of_a_branch(*layers):
+        return Recipe.load(*layers)
+    from hybridrl.driver.branching import recipe_of
+
+    return recipe_of(*layers)

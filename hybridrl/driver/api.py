@@ -13,7 +13,7 @@ from hybridrl.core.config.loading import parse_overrides
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.errors import InputError
 from hybridrl.driver import train as training
-from hybridrl.driver.branching import with_recipe_of_trunk
+from hybridrl.driver.branching import recipe_of, with_recipe_of_trunk
 from hybridrl.driver.loop import loop as built_in_loop
 from hybridrl.driver.manual_evaluation import evaluate_stored
 from hybridrl.driver.manual_generation import generate_stored
@@ -138,7 +138,7 @@ def layer_of(recipe: RecipeLike) -> Mapping[str, Any] | Path:
 
 
 def _recipe(recipe: RecipeLike) -> Recipe:
-    return recipe if isinstance(recipe, Recipe) else Recipe.load(layer_of(recipe))
+    return recipe if isinstance(recipe, Recipe) else recipe_of(layer_of(recipe))
 
 
 def _target(target: Target) -> str | Mapping[str, Any] | Path:

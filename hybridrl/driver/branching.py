@@ -11,11 +11,12 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hybridrl.core import run_files
-from hybridrl.core.config.recipe import Recipe
+from hybridrl.core.config.recipe import Recipe, run_of_a_branch
 from hybridrl.core.errors import HybridRLError, InputError
 from hybridrl.driver import resume
 from hybridrl.driver.stored_models import MODEL_SECTIONS, absolute, checkpoint_at
@@ -55,18 +56,23 @@ class Trunk:
 
 def with_recipe_of_trunk(recipe: Recipe) -> Recipe:
     """Lay a branch's keys over its trunk's recipe, if they name no model of their own."""
-    if not (target := recipe.run.start_from) or recipe.model.path:
-        return recipe
-    given = dict.fromkeys(_OF_ONE_RUN), recipe.model_dump(exclude_unset=True)
-    if recipe.run.dir and store_of(own := absolute(recipe.run.dir)).steps():
-        return Recipe.load(Path(own, run_files.RECIPE), *given)
+    return recipe_of(recipe) if recipe.amends_its_trunk else recipe
+
+
+def recipe_of(*layers: Any, kind: type[Recipe] = Recipe) -> Recipe:
+    """Load a recipe. A branch's keys are checked only once they lie over its trunk's."""
+    if not (run := run_of_a_branch(*layers)):
+        return kind.load(*layers)
+    target, given = str(run.start_from), (dict.fromkeys(_OF_ONE_RUN), *layers)
+    if run.dir and store_of(own := absolute(run.dir)).steps():
+        return kind.amended(Path(own, run_files.RECIPE), *given)
     file = run_of(StoragePath(absolute(target))) / run_files.RECIPE
     if not file.exists():
         checkpoint_at(target, _KEY)  # Which says what is wrong, if it is no checkpoint.
         raise InputError(f"{_KEY}: there is no {file} to go by. Give a whole recipe.")
     with tempfile.NamedTemporaryFile() as copy:
         Path(copy.name).write_bytes(file.read())
-        return Recipe.load(file.on_disk or copy.name, *given)
+        return kind.amended(file.on_disk or copy.name, *given)
 
 
 def check_apart(recipe: Recipe) -> None:
@@ -212,10 +218,12 @@ def check_branch(trunk: Trunk, first: Manifest, steps: int) -> None:
             f"steps count from the trunk's start. Set train.steps above {theirs.step}."
         )
     log.info(f"Branching from step {theirs.step} of {run_of(trunk.checkpoint)}.")
+    has_same_data = theirs.fingerprints["data"] == first.fingerprints["data"]
     for change in resume.changes_between(theirs, first):
-        if change.key not in (_KEY, *_OF_ONE_RUN):
+        has_moved = has_same_data and fnmatch(change.key, "data.train.*.path")
+        if not (has_moved or change.key in (_KEY, *_OF_ONE_RUN)):
             log.info(f"Changed in this branch: {change}")
-    if theirs.fingerprints["data"] != first.fingerprints["data"]:
+    if not has_same_data:
         log.info("The data or its order is another, so it starts from its beginning.")
     resume.warn_of_a_jump(theirs, first, steps)
 
@@ -227,7 +235,22 @@ def starting_point(theirs: Manifest, first: Manifest) -> Manifest:
     changes = resume.changes_between(theirs, first)
     if any(resume.is_lasting(x.key) or resume.changes_learning(x.key, False) for x in changes):
         theirs = replace(theirs, last_gain=None)  # Other settings get their own patience.
+    if theirs.steering:
+        theirs = replace(theirs, steering=_steering_in(first, theirs))
     return theirs
+
+
+def _steering_in(first: Manifest, theirs: Manifest) -> dict[str, Any]:
+    """Drop the pass rates that another reward gave, and what another hook has kept or chosen."""
+    steering, keys = dict(theirs.steering), [x.key for x in resume.changes_between(theirs, first)]
+    functions = {str(part["name"]).rpartition(":")[2] for part in theirs.recipe["reward"]}
+    edited = {each.key.rpartition(":")[2] for each in resume.changes_in_code(theirs, first)}
+    if edited & functions or any(key.startswith(("reward.", "data.train rewards")) for key in keys):
+        steering["rates"] = None
+    if "curriculum.hook" in keys:
+        owed = [each for each in steering["owed"] if isinstance(each[1], int)]
+        steering |= {"hook": None, "waiting": [], "owed": owed}
+    return steering
 
 
 def keeps_role(role: str, theirs: Manifest, first: Manifest) -> bool:

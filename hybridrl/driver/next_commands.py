@@ -40,7 +40,11 @@ def best_step(recipe: Recipe, store: CheckpointStore) -> Iterator[str]:
 
 
 def next_commands(
-    recipe: Recipe, steps: int, is_scripted: bool, is_out_of_patience: bool = False
+    recipe: Recipe,
+    steps: int,
+    is_scripted: bool,
+    is_out_of_patience: bool = False,
+    has_steps_left: bool = False,
 ) -> Iterator[str]:
     """Yield the commands to suggest once a run has ended, without those that could not work.
 
@@ -64,6 +68,8 @@ def next_commands(
     if _runs_from_its_file(recipe, is_scripted):
         words = [*program, "train", str(folder / run_files.RECIPE), longer]
         yield f"To train further: {shlex.join(words)}"
+    elif has_steps_left and not is_out_of_patience:
+        yield f"To train further, {_once_more()}"
     else:
         yield f"To train further, set {again} and {_once_more()}"
     stored = secrets.variables_in(recipe.model_dump(mode="json"))

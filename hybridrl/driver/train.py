@@ -222,7 +222,9 @@ def _train_to_the_end(
     names = export.export_final_model(prepared, store, last)
     if (folder / run_files.RECIPE).exists():
         gave_up = bool(recovery.out_of_patience(prepared, first, last))
-        commands = next_commands(recipe, last.step, is_scripted, gave_up)
+        commands = next_commands(
+            recipe, last.step, is_scripted, gave_up, last.step < prepared.steps
+        )
         lines = closing_summary(folder, outcome.reason), *best_step(recipe, store), *commands
         log.info("\n".join(lines))
     if repository:

@@ -26,6 +26,7 @@ _LISTS: dict[str, tuple[Callable[[Any], Any], set[str]]] = {
     "data.eval": (as_sources, Source.model_fields.keys() - {"path", "rows"}),
     "reward": (as_parts, RewardSettings.model_fields.keys() - {"name"}),
 }
+_SCHEDULES = r"curriculum\.(max_new_tokens|weights\..+)"
 _MOST_PROBLEMS = 20
 _NUMBER_OR_SWITCH = (
     r"[-+]?((0|[1-9][\d_]*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?|[-+]?\.inf|\.nan"
@@ -221,6 +222,9 @@ def _overlay(below: Any, above: Any, key: str, typed: str) -> Any:
         return below  # A section whose keys are all commented out.
     if not (isinstance(below, Mapping) and isinstance(above, Mapping)):
         return above
+    is_a_schedule = re.fullmatch(_SCHEDULES, key) and not typed.startswith(f"{key}.")
+    if is_a_schedule or (key == "curriculum.weights" and not above):
+        return above  # The steps of two schedules together would be one that nobody asked for.
     inner = f"{key}." if key else ""
     return {**below, **{x: _overlay(below.get(x), above[x], f"{inner}{x}", typed) for x in above}}
 

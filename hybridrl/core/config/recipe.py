@@ -1,6 +1,7 @@
 """The recipe: everything that decides a run. Sizes are global, and named for their unit."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -176,6 +177,19 @@ class Recipe(Section):
         values = loading.merge(*map(_values_of, layers))
         return loading.validate(cls, secrets.with_variables(values))
 
+    @classmethod
+    def amended(cls, file: str | Path, *layers: Any) -> Self:
+        """Like `load`, but without the keys of `file` that mean nothing to a new algorithm."""
+        values = loading.merge(_values_of(file))
+        for section, name, _ in _irrelevant_keys(StoredRecipe.load(values, *layers)):
+            values[section] = {k: x for k, x in (values.get(section) or {}).items() if k != name}
+        return cls.load(values, *layers)
+
+    @property
+    def amends_its_trunk(self) -> bool:
+        """Whether these are only a branch's own keys, to be laid over its trunk's recipe."""
+        return bool(self.run.start_from and not self.model.path)
+
     @property
     def is_supervised(self) -> bool:
         return self.algorithm.name in SUPERVISED
@@ -215,7 +229,7 @@ class Recipe(Section):
     ) -> dict[str, Any]:
         """Leave out the keys that mean nothing to the algorithm, and in JSON the secrets."""
         values = dump(self)
-        for section, name, _ in _irrelevant_keys(self):
+        for section, name, _ in () if self.amends_its_trunk else _irrelevant_keys(self):
             values.get(section, {}).pop(name, None)
             if values.get(section) == {}:
                 del values[section]
@@ -225,7 +239,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        if problems := list(conflicts(self)):
+        if not self.amends_its_trunk and (problems := list(conflicts(self))):
             raise InputError("\n".join(problems))
         return self
 
@@ -238,12 +252,46 @@ class StoredRecipe(Recipe):
         return self
 
 
+def run_of_a_branch(*layers: Any) -> RunSettings | None:
+    """Return the section `run` if the layers amend a trunk's recipe, and check nothing else."""
+    values = loading.merge(*map(_values_of, layers))
+    run, model = values.get("run"), values.get("model")
+    if not (isinstance(run, Mapping) and run.get("start_from")):
+        return None
+    return (
+        None if isinstance(model, Mapping) and model.get("path") else Recipe.load({"run": run}).run
+    )
+
+
 def _values_of(layer: Recipe | str | Path | Mapping[str, Any] | Iterable[str]) -> Mapping[str, Any]:
     if isinstance(layer, Recipe):
         return layer.model_dump(exclude_unset=True)
     if isinstance(layer, str | Path):
-        return _in_its_folder(loading.read_yaml(layer), Path(layer).expanduser().resolve())
+        values = _with_code_of_cells(loading.read_yaml(layer))
+        return _in_its_folder(values, Path(layer).expanduser().resolve())
     return layer if isinstance(layer, Mapping) else loading.parse_overrides(layer, Recipe)
+
+
+def _with_code_of_cells(values: dict[str, Any]) -> dict[str, Any]:
+    """Put a notebook's functions in place of their names, by which a run stores them.
+
+    With a name alone, no edit would be noticed and no other process would find them.
+    """
+    notebook = sys.modules["__main__"]
+
+    def live(value: Any, key: object = None) -> Any:
+        if isinstance(value, dict) and key not in ("args", "settings", "rows"):
+            return {name: live(each, name) for name, each in value.items()}
+        if isinstance(value, list) and key != "rows":
+            return [live(each) for each in value]
+        if isinstance(value, str) and value.startswith("__main__:"):
+            return getattr(notebook, value.removeprefix("__main__:"), value)
+        return value
+
+    if hasattr(notebook, "__file__"):
+        return values
+    limits.check_size(values)
+    return {name: live(each, name) for name, each in values.items()}
 
 
 def _in_its_folder(values: dict[str, Any], file: Path) -> Mapping[str, Any]:

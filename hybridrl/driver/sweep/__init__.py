@@ -21,6 +21,7 @@ from hybridrl.driver.sweep.checks import checked_plan, is_done
 from hybridrl.driver.sweep.devices import Machine, Need
 from hybridrl.driver.sweep.points import Point, points_of
 from hybridrl.driver.sweep.process import PointProcess, packed
+from hybridrl.driver.sweep.trunks import from_the_same_step
 from hybridrl.driver.train import Loop
 from hybridrl.outputs.monitoring.comparison import Comparison, compare
 from hybridrl.outputs.monitoring.display import Display, show_messages
@@ -72,6 +73,7 @@ def run_sweep(
         raise InputError(f"jobs={jobs}: give 1 or more, or leave it out.")
     folder, points = points_of(layers, values, seeds)
     with stop_on_signals(), locked(folder):
+        points = from_the_same_step(folder, points)
         log.info(f"Checking the recipe of each point ({len(points)}).")
         settings = {point.name.rpartition("/")[0]: point for point in reversed(points)}
         plans = {place: checked_plan(point) for place, point in reversed(settings.items())}

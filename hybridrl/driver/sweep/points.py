@@ -15,7 +15,7 @@ from hybridrl.core.config import secrets
 from hybridrl.core.config.recipe import Recipe, StoredRecipe
 from hybridrl.core.errors import InputError
 from hybridrl.core.redaction import redacted
-from hybridrl.driver.branching import with_recipe_of_trunk
+from hybridrl.driver.branching import recipe_of
 
 _SEED = "run.seed"
 _MOST_POINTS = 10_000
@@ -58,8 +58,7 @@ def points_of(
         )
     if taken := [key for key in varied if key in _SET_BY_THE_SWEEP]:
         raise InputError(f"{taken[0]} cannot vary, since the sweep sets it for each point.")
-    base: Recipe = StoredRecipe.load(*layers, {key: each[0] for key, each in varied.items()})
-    base = with_recipe_of_trunk(base)
+    base = recipe_of(*layers, {key: each[0] for key, each in varied.items()}, kind=StoredRecipe)
     if base.tracking.push_to and "tracking.push_to" not in varied:
         raise InputError(
             "tracking.push_to would get every point's model in turn. Remove it, and push the best "
@@ -108,7 +107,7 @@ def _point(
         **({"checkpoint.url": f"{base.checkpoint.url}/{name}"} if base.checkpoint.url else {}),
     }
     try:
-        return Point(setting, name, with_recipe_of_trunk(Recipe.load(*layers, values, own)))
+        return Point(setting, name, recipe_of(*layers, values, own))
     except InputError as error:
         raise InputError(f"{setting or f'seed {seed}'}: {error}") from None
 

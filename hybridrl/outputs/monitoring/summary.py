@@ -120,7 +120,8 @@ def _results(folder: Path, history: History) -> Iterator[str]:
         values = history.between(metric, 0, history.step)
         if span := min(10, len(values) // 2):
             first, last = fmean(values[:span]), fmean(values[-span:])
-            yield f"  {label}: {first:.3f} -> {last:.3f} (the first and last {span} steps)"
+            steps = f"{span} steps" if span > 1 else "step"
+            yield f"  {label}: {first:.3f} -> {last:.3f} (the first and last {steps})"
     yield from (_held_out(history, name) for name in history.held_out_sets)
     for name in history.eval_sets:
         measure = history.measure_of(name)
