@@ -53,10 +53,12 @@ def test_a_branchs_keys_are_judged_together_with_its_trunks(tmp_path):
 
 def test_a_branch_of_sft_may_set_its_rows_or_go_on_with_rl(tmp_path):
     settings = {"model.path": "model", "algorithm.name": "sft", "reward": "auto"}
-    start = trunk_with(tmp_path, settings)
+    start = trunk_with(tmp_path, settings | {"train.lr": 2e-5, "train.epochs": 2})
     words = [start, "train.rows_per_step=4"]
     assert with_recipe_of_trunk(hybridrl.Recipe.load(words)).train.rows_per_step == 4
-    assert recipe_from([start, "algorithm.name=grpo"]).algorithm.name == "grpo"
+    assert recipe_from([start]).train.lr == 2e-5
+    recipe = recipe_from([start, "algorithm.name=grpo"])
+    assert (recipe.algorithm.name, recipe.train.lr, recipe.train.epochs) == ("grpo", 1e-6, None)
 
 
 def test_a_schedule_replaces_the_one_that_it_overrides():

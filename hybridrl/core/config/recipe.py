@@ -181,7 +181,11 @@ class Recipe(Section):
     def amended(cls, file: str | Path, *layers: Any) -> Self:
         """Like `load`, but without the keys of `file` that mean nothing to a new algorithm."""
         values = loading.merge(_values_of(file))
-        for section, name, _ in _irrelevant_keys(StoredRecipe.load(values, *layers)):
+        before, now = StoredRecipe.load(values), StoredRecipe.load(values, *layers)
+        dropped = [(section, name) for section, name, _ in _irrelevant_keys(now)]
+        if before.is_supervised != now.is_supervised:  # SFT's rate is 20 times that of RL.
+            dropped += [("train", name) for name in ("lr", "steps", "epochs")]
+        for section, name in dropped:
             values[section] = {k: x for k, x in (values.get(section) or {}).items() if k != name}
         return cls.load(values, *layers)
 
