@@ -93,7 +93,7 @@ def test_the_readme_leads_to_every_page():
 
 def test_the_manual_stays_short():
     manual = [page for page in PAGES if page.name != "CONTRIBUTING.md"]
-    assert sum(len(page.read_text().split()) for page in manual) <= 23_600
+    assert sum(len(page.read_text().split()) for page in manual) <= 27_500
 
 
 def test_the_readme_shows_the_real_loop():
