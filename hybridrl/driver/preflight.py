@@ -1,5 +1,6 @@
 """Checks before launch: everything that can be known, and refused, before a worker starts."""
 
+import contextlib
 import itertools
 import logging
 import math
@@ -22,6 +23,7 @@ from hybridrl.driver.branching import Trunk, with_recipe_of_trunk
 from hybridrl.driver.data_sizes import is_quick_to_read, sizes_of
 from hybridrl.driver.named_code import check_names, own_roles
 from hybridrl.driver.planning import Hardware, Plan, make_plan
+from hybridrl.driver.planning.arrangement import ENGINE_KEY
 from hybridrl.driver.planning.checks import allowed_engines
 from hybridrl.driver.planning.lengths import DataSizes
 from hybridrl.driver.resume import keys_given
@@ -259,8 +261,17 @@ def _room_for_evaluation(recipe: Recipe, policy: ModelSource) -> int:
 
 
 def with_next_engine(prepared: Preflight, error: UnsuitedEngineError) -> Preflight:
-    """Plan again for the engine after the one that has failed, if the recipe allows one."""
+    """Plan again for the engine after the one that has failed, if the recipe allows one.
+
+    An engine that `auto` has divided is first tried whole, since the fault may lie in dividing it.
+    """
     recipe, plan = prepared.recipe, prepared.plan
+    if plan.choices.engine_tensor_parallel > 1 and recipe.rollout.tensor_parallel == "auto":
+        whole = recipe.with_value("rollout.engine", plan.choices.engine).with_value(ENGINE_KEY, 1)
+        with contextlib.suppress(InputError):  # It may not fit.
+            prepared = _planned_again(prepared, whole, plan.layout_by_key | {ENGINE_KEY: 1})
+            log.warning(f"{error} Trying again with {ENGINE_KEY}=1.")
+            return prepared
     allowed, _ = allowed_engines(recipe.rollout)
     later = allowed[allowed.index(plan.choices.engine) + 1 :]
     others = [name for name in later if not ENGINES[name].package or ENGINES[name].version()]
