@@ -1,31 +1,25 @@
 """Measuring this machine's device, and keeping its rates for the plan."""
 
-import json
 import subprocess
-import sys
 
 import psutil
 
 from hybridrl.core.errors import RunError
 from hybridrl.driver.planning import local_hardware
+from hybridrl.driver.planning.hardware import json_from_child
 from hybridrl.driver.planning.speeds import CALIBRATION_VARIABLE, calibration_file, keep_calibration
 
-_TIMEOUT_S = 300
 _BUSY_PERCENT = 25
 
 
 def calibrate() -> str:
     """Measure in a child process, so that this one does not start CUDA."""
     hardware, is_busy = local_hardware(), psutil.cpu_percent(0.3) > _BUSY_PERCENT
-    command = [sys.executable, "-P", "-m", "hybridrl.driver.doctor.calibration"]
     try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, check=True, timeout=_TIMEOUT_S
-        )
+        rates = json_from_child("-m", "hybridrl.driver.doctor.calibration")
     except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
         cause = str(error.stderr or error).strip().splitlines()[-1]
         raise RunError(f"A matmul or a copy failed: {cause}") from None
-    rates = json.loads(done.stdout.splitlines()[-1])
     flops = rates["half_flops" if hardware.kind == "cuda" else "float32_flops"]
     found = f"{flops / 1e12:.3g} TFLOP/s and {rates['memory'] / 1e9:.0f} GB/s ({hardware.name})"
     found += " on a busy machine, so measure again when it is idle" * is_busy

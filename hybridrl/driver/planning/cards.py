@@ -27,15 +27,17 @@ class Card(NamedTuple):
     network_gb_per_s: float
     """One GPU's share of its node's."""
     bfloat16: bool = True
+    hidden_gib: float = 0
+    """What CUDA never sees, on cards whose error correction takes a part of the memory."""
 
 
 CARDS = (
-    Card("T4", 16, 65, 8.1, 320, 16, 16, 1.5, bfloat16=False),
-    Card("L4", 24, 121, 30.3, 300, 32, 32, 1.5),
-    Card("A10", 24, 125, 31.2, 600, 32, 32, 1.5),
+    Card("T4", 16, 65, 8.1, 320, 16, 16, 1.5, bfloat16=False, hidden_gib=1.5),
+    Card("L4", 24, 121, 30.3, 300, 32, 32, 1.5, hidden_gib=2),
+    Card("A10", 24, 125, 31.2, 600, 32, 32, 1.5, hidden_gib=2),
     Card("RTX-4090", 24, 165, 82.6, 1008, 16, 32, 1.5),
     Card("A100-40GB", 40, 312, 19.5, 1555, 300, 32, 25),
-    Card("L40S", 48, 362, 91.6, 860, 32, 32, 6),
+    Card("L40S", 48, 362, 91.6, 860, 32, 32, 6, hidden_gib=4),
     Card("H100", 80, 989, 67, 3350, 450, 64, 50),
     Card("H100-PCIe", 80, 756, 51, 2000, 64, 64, 12),
     Card("A100", 80, 312, 19.5, 2000, 300, 32, 25),
@@ -45,6 +47,8 @@ CARDS = (
 )
 """Of those with the same memory, the first is assumed if only the memory is known."""
 _NEVER_ASSUMED = "H20"
+_IN_A_SLOT = {"pcie", "nvl", "rtx"}
+"""Parts of the names of GPUs that NVLink joins at most in small sets."""
 
 
 def card_named(name: str) -> Card:
@@ -65,6 +69,12 @@ def card_of(device_name: str) -> Card | None:
 def card_with_memory(size: int) -> Card:
     usual = (card for card in CARDS if card.name != _NEVER_ASSUMED)
     return min(usual, key=lambda card: abs(card.gib * GIB - size))
+
+
+def as_linked(card: Card, device_name: str) -> Card:
+    """Give the card PCIe for its link if the name is one such as `NVIDIA A100 80GB PCIe`."""
+    slower = min(card.node_gb_per_s, card.host_gb_per_s)
+    return card._replace(node_gb_per_s=slower) if _IN_A_SLOT & _parts(device_name) else card
 
 
 def _parts(name: str) -> set[str]:

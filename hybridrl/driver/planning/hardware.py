@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
 import torch
@@ -28,6 +28,7 @@ _NOMINAL_OVER_REPORTED = 1.125
 _LIST_GPUS = """import json, torch
 gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
 print(json.dumps([[gpu.total_memory, gpu.major, gpu.name] for gpu in gpus]))"""
+_CHILD_TIMEOUT_S = 300
 _DEVICE_FILES = Path("/dev")
 _USE_THE_CPU = "To run on the CPU instead, set CUDA_VISIBLE_DEVICES to an empty string."
 
@@ -78,6 +79,8 @@ def hardware_for(cluster: ClusterSettings, present: Hardware) -> tuple[Hardware,
             return replace(
                 present, count=count, device_bytes=min(size, present.device_bytes)
             ), False
+        if card and not cluster.device_memory:
+            size -= int(card.hidden_gib * GIB)
         return Hardware("cuda", count, size, card.bfloat16 if card else True, None), True
     if present.kind == "cuda" and count > present.count:
         raise InputError(
@@ -134,12 +137,23 @@ def _visible_gpus(visible: str | None) -> list[tuple[int, int, str]]:
 def _properties_of(visible: str | None) -> list[tuple[int, int, str]]:
     """Ask a child process for each `visible` GPU's memory, major compute capability and name."""
     try:
-        command = [sys.executable, "-P", "-c", _LIST_GPUS]
-        done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
+        return json_from_child("-c", _LIST_GPUS)
     except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
         cause = str(error.stderr or error).strip().splitlines()[-1]
         raise RunError(
             f"PyTorch, built for CUDA {torch.version.cuda}, cannot use the GPUs: {cause}\nUpgrade "
             f"the NVIDIA driver if it is older than that. {_USE_THE_CPU}"
         ) from None
+
+
+def json_from_child(*arguments: str) -> Any:
+    """Run Python so that CUDA starts there, and read its last line. Raises as `subprocess` does."""
+    done = subprocess.run(
+        [sys.executable, "-P", *arguments],
+        capture_output=True,
+        text=True,
+        check=True,
+        timeout=_CHILD_TIMEOUT_S,
+        env={"CUDA_CACHE_DISABLE": "1", **os.environ},  # The driver keeps it in the home folder.
+    )
     return json.loads(done.stdout.splitlines()[-1])

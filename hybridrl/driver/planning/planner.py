@@ -131,8 +131,8 @@ def _other_devices(job: Job, job_with: Callable[[Changes], Job]) -> Iterator[Opt
     """Plan for half and twice the GPUs, with dedicated generators in the same proportion."""
     count, dedicated = job.hardware.count, job.arrangement.generator_devices
     absent: dict[str, Any] = {"cluster.device_memory": job.hardware.device_bytes}
-    if card := card_of(job.hardware.name):
-        absent["cluster.card"] = card.name
+    if card_of(job.hardware.name):
+        absent["cluster.card"] = job.hardware.name  # The whole name also tells its link.
     for devices in (count // 2, 2 * count) if count > 1 else (2,):
         changes = {"cluster.devices": devices}
         if dedicated:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from hybridrl.driver.planning.cards import Card, card_named, card_of, card_with_memory
+from hybridrl.driver.planning.cards import Card, as_linked, card_named, card_of, card_with_memory
 from hybridrl.driver.planning.hardware import Hardware
 
 CALIBRATION_VARIABLE = "HYBRIDRL_CALIBRATION"
@@ -40,14 +40,15 @@ _USUAL_CPU = Speeds(1e11, 2e11, 3e10, 1.5e9, 1e9, 1e10, 2e5, "guess", "CPU")
 def speeds_for(hardware: Hardware, card: str | None) -> Speeds:
     """Prefer what was measured on such a device to the table, and the table to a guess."""
     known = calibrations()
-    measured = known.get(hardware.name)
+    measured, names = known.get(hardware.name), f"{card or ''} {hardware.name}"
     if hardware.kind == "cpu":
         speeds = _USUAL_CPU
     elif found := card_named(card) if card else card_of(hardware.name):
-        speeds = _published(found)
+        speeds = _published(as_linked(found, names))
         measured = measured or next((x for n, x in known.items() if card_of(n) == found), None)
     else:
-        speeds = replace(_published(card_with_memory(hardware.device_bytes)), basis="guess")
+        alike = as_linked(card_with_memory(hardware.device_bytes), names)
+        speeds = replace(_published(alike), basis="guess")
     if measured:
         name = hardware.name or speeds.name
         speeds = replace(speeds, **measured, basis="calibrated", name=name)

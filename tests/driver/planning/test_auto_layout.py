@@ -63,6 +63,7 @@ def test_a_model_is_not_divided_under_code_that_may_not_take_it(plan_of, setting
 
 def test_no_back_end_gets_a_kind_that_it_lacks(plan_of):
     many = "cluster.devices=64 cluster.card=L40S rollout.prompts_per_step=2048"
+    many += " cluster.device_memory=48GiB"
     assert layout(plan_of("Qwen2.5-1.5B", many)).trainer.replicas > 1
     assert layout(plan_of("Qwen2.5-1.5B", f"{many} train.backend=megatron")).trainer.replicas == 1
     assert layout(plan_of(MOE, f"{TWO_NODES} rollout.engine=transformers")).engine == 1
@@ -109,3 +110,16 @@ def test_a_thousand_gpus_get_a_layout_that_keeps_sharding_to_a_few_nodes(plan_of
     plan = plan_of(MOE, f"{settings} rollout.max_new_tokens=4096")
     trainer = layout(plan).trainer
     assert plan.fits and 1024 // (trainer.replicas * trainer.pipeline) <= 128
+
+
+@pytest.mark.parametrize(
+    ("linked", "in_a_slot"),
+    [
+        ("NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe"),
+        ("NVIDIA H100 80GB HBM3", "NVIDIA H100 NVL"),
+        ("NVIDIA H800", "NVIDIA RTX PRO 6000 Blackwell Server Edition"),
+    ],
+)
+def test_cards_without_nvlink_are_not_planned_as_if_they_had_it(plan_of, linked, in_a_slot):
+    fast, slow = (plan_of("Qwen2.5-7B", on=replace(H100_NODE, name=x)) for x in (linked, in_a_slot))
+    assert slow.bill.phases["train"].busy_s > 1.1 * fast.bill.phases["train"].busy_s

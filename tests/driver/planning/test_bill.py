@@ -138,7 +138,9 @@ def test_a_card_is_known_by_the_drivers_name(name, card):
 
 def test_a_card_stands_for_absent_gpus(plan_of):
     plan = plan_of("Qwen2.5-0.5B", "cluster.card=t4", on=replace(H100_NODE, name="NVIDIA H100"))
-    assert (plan.hypothetical, plan.hardware.device_bytes) == (True, 16 * GIB)
+    assert (plan.hypothetical, plan.hardware.device_bytes) == (True, 14.5 * GIB)  # As CUDA has it.
+    given = plan_of("Qwen2.5-0.5B", "cluster.card=t4 cluster.device_memory=16GiB")
+    assert given.hardware.device_bytes == 16 * GIB
     assert plan.choices.dtype == "float16"
     with pytest.raises(InputError, match=r"cluster.card=H1000 is not in the table. Use one of T4"):
         plan_of("Qwen2.5-0.5B", "cluster.card=H1000")

@@ -81,3 +81,8 @@ def test_host_memory_honours_cgroup_limits(tmp_path, files, limit):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
     assert host_memory(tmp_path) == (limit or psutil.virtual_memory().total)
+
+
+def test_a_child_that_starts_cuda_keeps_no_cache_in_the_home_folder(monkeypatch):
+    monkeypatch.delenv("CUDA_CACHE_DISABLE", raising=False)
+    assert hardware.json_from_child("-c", "import os; print(os.environ['CUDA_CACHE_DISABLE'])") == 1
