@@ -194,8 +194,8 @@ def drift(history: History) -> str | None:
     return None
 
 
-def evaluation_falls(history: History) -> str | None:
-    """Detect an evaluation that falls by more than its margins while the training reward rises.
+def evaluation_falls(history: History, reward_rises: bool) -> str | None:
+    """Detect an evaluation that falls by more than its margins, as the reward rises or does not.
 
     The best of many evaluations was lucky, so the margins widen with the number of pairs.
     """
@@ -214,13 +214,18 @@ def evaluation_falls(history: History) -> str | None:
         wider = quantile(0.025 / math.comb(count, 2)) / quantile(0.025)
         if best - latest <= wider * math.hypot(best - low[0], high[0] - latest):
             continue
-        if history.reward_rose(then, now, min(10, (now - then) // 2)):
-            return (
-                f"{measure.capitalize()} on {name} fell from {best:.3g} at step {then} to "
-                f"{latest:.3g} at step {now}, while the training reward rose. Read the best-paid "
-                "responses for a hole in the reward. If there is none, add data or "
-                f"algorithm.kl_coef=0.01, {_ANEW}. checkpoint.best={key} keeps the best step."
+        if history.reward_rose(then, now, min(10, (now - then) // 2)) != reward_rises:
+            continue
+        advice = f". Try train.lr={history.setting('train.lr') / 3:.2g} {_EARLIER}"
+        if reward_rises:
+            advice = (
+                ", while the training reward rose. Read the best-paid responses for a hole in the "
+                f"reward. If there is none, add data or algorithm.kl_coef=0.01, {_ANEW}"
             )
+        return (
+            f"{measure.capitalize()} on {name} fell from {best:.3g} at step {then} to "
+            f"{latest:.3g} at step {now}{advice}. checkpoint.best={key} keeps the best step."
+        )
     return None
 
 
@@ -286,12 +291,13 @@ CHECKS: dict[str, Callable[[History], str | None]] = {
     "Most responses are cut off": cut_off,
     "Entropy is collapsing": entropy_collapse,
     "Sampler and trainer are drifting apart": drift,
-    "Training reward rises while evaluation falls": evaluation_falls,
+    "Training reward rises while evaluation falls": partial(evaluation_falls, reward_rises=True),
     "Rewards are timing out": timeouts,
     "Rewards are failing": reward_errors,
     "An agent's calls do not share their prefixes": unshared_calls,
     "One rank is always late": late_rank,
     "Far slower than planned": far_slower,
+    "Evaluation is falling": partial(evaluation_falls, reward_rises=False),
     "The held-out loss is rising": loss_diagnoses.held_out_loss_rises,
     "The training loss is rising": loss_diagnoses.loss_rises,
     "The training loss does not fall": loss_diagnoses.loss_stalls,

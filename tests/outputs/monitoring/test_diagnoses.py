@@ -102,6 +102,14 @@ def test_the_noise_of_a_long_healthy_run_raises_none(seed, tmp_path):
     assert "to 0.25 at step 1000" in found(run)[EVALUATION].text
 
 
+def test_an_evaluation_that_falls_is_named_though_the_reward_does_not_rise(tmp_path):
+    run = run_folder(tmp_path, [row | {"reward/mean": 0.5} for row in healthy_steps(40, 0)])
+    add_evaluation(run, 0, [1, 1, 0] * 67)
+    add_evaluation(run, 40, [1, 0, 0, 0] * 50)
+    assert "to 0.25 at step 40. Try train.lr=" in found(run)["Evaluation is falling"].text
+    assert EVALUATION not in found(run)
+
+
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
 def test_no_signal_and_responses_cut_off(algorithm, tiny_model, tmp_path, diagnosed):
     settings = {"reward": f"{REWARDS}:constant", "algorithm.name": algorithm, "train.steps": 5}
