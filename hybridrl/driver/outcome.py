@@ -13,7 +13,7 @@ from hybridrl.outputs.status import Status, last_logged_step, read_status, write
 from hybridrl.outputs.storage import StoragePath
 
 
-class Outcome:
+class RunOutcome:
     """Records how a command ends. One that trains nothing leaves a finished run as it is."""
 
     def __init__(self, store: CheckpointStore) -> None:

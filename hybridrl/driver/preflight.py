@@ -21,6 +21,7 @@ from hybridrl.core.prompt import Prompt
 from hybridrl.driver import models, reward_checks
 from hybridrl.driver.branching import Trunk, with_recipe_of_trunk
 from hybridrl.driver.data_sizes import is_quick_to_read, sizes_of
+from hybridrl.driver.defaults import with_defaults
 from hybridrl.driver.named_code import check_names, own_roles
 from hybridrl.driver.planning import Hardware, Plan, make_plan
 from hybridrl.driver.planning.arrangement import ENGINE_KEY
@@ -28,7 +29,6 @@ from hybridrl.driver.planning.checks import allowed_engines
 from hybridrl.driver.planning.lengths import DataSizes
 from hybridrl.driver.resume import keys_given
 from hybridrl.driver.seeing import chosen_vision, possible_vision, seeing
-from hybridrl.driver.train import with_defaults
 from hybridrl.outputs.monitoring.rollout_log import file_of, read_rollouts
 from hybridrl.outputs.monitoring.statistics import summarise
 from hybridrl.outputs.run_dir import Record

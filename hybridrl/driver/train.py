@@ -28,10 +28,11 @@ from hybridrl.core.errors import InputError
 from hybridrl.core.terminal import guarded_output
 from hybridrl.driver import branching, resume
 from hybridrl.driver.callbacks import Callbacks
+from hybridrl.driver.defaults import with_defaults
 from hybridrl.driver.identity import default_run_dir, first_manifest, may_be_under_first_rules
 from hybridrl.driver.loop import loop as built_in_loop
 from hybridrl.driver.next_commands import best_step, branch_for_refusal, next_commands
-from hybridrl.driver.outcome import Outcome
+from hybridrl.driver.outcome import RunOutcome
 from hybridrl.driver.stored_models import with_exports
 from hybridrl.driver.user_code import UserCode
 from hybridrl.outputs.checkpoints.access import check_unused, check_url
@@ -57,11 +58,6 @@ log = logging.getLogger(__name__)
 
 Loop = Callable[["Run"], None]
 
-_RATES = {"sft": 2e-5, "reward_model": 1e-5, "distill": 1e-5}
-"""Default rates, where they are not that of `train.lr`."""
-_LORA_FACTOR = 10  # An adapter hardly moves at the default rate of a full fine-tune.
-_EPOCHS = {"sft": 2.0, "dpo": 1.0, "reward_model": 1.0}
-
 
 def train(recipe: Recipe, loop: Loop = built_in_loop, callbacks: Iterable[Any] = ()) -> Path:
     """Train, or resume what `run.dir` holds. Returns the run's folder.
@@ -80,7 +76,7 @@ def train(recipe: Recipe, loop: Loop = built_in_loop, callbacks: Iterable[Any] =
             raise InputError("data.train is not set. Give a file, a folder or a hub data set.")
         given = resume.keys_given(recipe)
         folder, prepared, code = _open_run(recipe, given, loop, stack)
-        outcome = Outcome(CheckpointStore(folder.resolve(), recipe.checkpoint.url))
+        outcome = RunOutcome(CheckpointStore(folder.resolve(), recipe.checkpoint.url))
         with outcome.recorded():
             _train_to_the_end(prepared, folder.resolve(), given, code, loop, hooks, stop, outcome)
     return folder
@@ -131,17 +127,6 @@ def _open_run(
     return folder, prepared, code
 
 
-def with_defaults(recipe: Recipe, given: set[str]) -> Recipe:
-    """Fill in the rate and the length that suit the algorithm, unless they are `given`."""
-    name = recipe.algorithm.name
-    if "train.lr" not in given:
-        rate = _RATES.get(name, recipe.train.lr) * (_LORA_FACTOR if recipe.model.lora_rank else 1)
-        recipe = recipe.with_value("train.lr", float(f"{rate:g}"))
-    if name in _EPOCHS and "train.steps" not in given and not recipe.train.epochs:
-        recipe = recipe.with_value("train.epochs", _EPOCHS[name])
-    return recipe
-
-
 def _train_to_the_end(
     prepared: "Preflight",
     folder: Path,
@@ -150,7 +135,7 @@ def _train_to_the_end(
     loop: Loop,
     callbacks: Callbacks,
     stop: threading.Event,
-    outcome: Outcome,
+    outcome: RunOutcome,
 ) -> None:
     """Start or resume the run in `folder`, train its remaining steps, and export the model."""
     from hybridrl.driver import export, preflight, recovery

@@ -24,10 +24,14 @@ PINNED = {
 
 
 def shares(recipe, policy_devices):
+    def size_of(given, plain):
+        return plain if given == "auto" else given
+
     choices = SimpleNamespace(
         layout=recipe.train.layout,
         policy_devices=policy_devices,
-        generator_devices=recipe.rollout.devices,
+        generator_devices=size_of(recipe.rollout.devices, 0),
+        engine_tensor_parallel=size_of(recipe.rollout.tensor_parallel, 1),
     )
     return placement_specs(recipe, choices)
 

@@ -24,4 +24,4 @@ def test_vllm_is_preloaded_only_if_it_is_likely_to_run(words, has_vllm):
 
 
 def test_the_guess_for_auto_is_the_engine_that_the_plan_tries_first():
-    assert Recipe().rollout.likely_engine == next(iter(ENGINES))
+    assert Recipe().rollout.likely_engine == next(x for x in ENGINES if ENGINES[x].is_automatic())

@@ -12,6 +12,7 @@ from hybridrl.backends.fsdp import sharding
 from hybridrl.backends.hf.lora import Lora
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.trainer import OptimizerConfig, RuntimeConfig
+from hybridrl.backends.training.mesh import local
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.driver.planning import make_plan
 from tests.backends.fsdp.cases import PlainObjective, Row, update
@@ -23,7 +24,7 @@ from tests.gpu.learning import needs_ray
 
 def random_weights(model, *_):
     for parameter in model.parameters():
-        sharding.local(parameter).detach().normal_(0, 0.02)
+        local(parameter).detach().normal_(0, 0.02)
     return set()
 
 

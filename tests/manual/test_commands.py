@@ -222,7 +222,7 @@ def entry_for(words):
 
 @each_block(*SHELLS)
 def test_a_block_of_commands_works_as_printed(block, folder, request):
-    for name in re.findall(r"(?<= )runs/(?:mine|other)\b", block.text):
+    for name in re.findall(r"(?:(?<= )|(?<=start_from=))runs/(?:mine|other)\b", block.text):
         finished = request.getfixturevalue("finished_run")
         ignored = shutil.ignore_patterns("report.html")
         shutil.copytree(finished, folder / name, ignore=ignored, dirs_exist_ok=True)

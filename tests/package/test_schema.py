@@ -53,7 +53,7 @@ def test_short_forms_pass_both_the_schema_and_the_loader(values):
         {"train": {"step": 1}},
         {"train.step": 1},
         {"train.steps": 0},
-        {"rollout": {"engine": "sglang"}},
+        {"rollout": {"engine": "tgi"}},
         {"rollout.temperature": 3},
         {"reward": [{"name": "gsm8k", "wieght": 2}]},
         {"data": {"train": {"path": "a.csv", "cuont": 3}}},

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
-from hybridrl.backends.fsdp.scans import Lengths, ScanInputs, scan_for
+from hybridrl.backends.fsdp.scans import ScanInputs, ScanLengths, scan_for
 from hybridrl.backends.hf.family import SEQUENCE_FUNCTIONS, mixers_of
 from hybridrl.backends.training.sequence_parallel import by_heads, by_tokens, own_heads
 from hybridrl.core.devices import to_device
@@ -27,7 +27,7 @@ class _Level(NamedTuple):
     """The runs of tokens at one depth of the prefix trees, which one call of a kernel scans."""
 
     tokens: Tensor
-    lengths: Lengths
+    lengths: ScanLengths
     parents: Tensor
     """For each run, the number of the run in the level before whose last state it starts from."""
 
@@ -128,7 +128,7 @@ class PackedRecurrence:
         return [
             _Level(
                 to_device(torch.cat([torch.arange(*run[:2]) for run in runs]), self.device),
-                Lengths([end - start for start, end, _ in runs], self.device),
+                ScanLengths([end - start for start, end, _ in runs], self.device),
                 to_device(torch.tensor([parent for _, _, parent in runs]), self.device),
             )
             for runs in levels

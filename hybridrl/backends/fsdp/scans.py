@@ -38,7 +38,7 @@ class ScanInputs(NamedTuple):
         return ScanInputs._make(x if x is None else function(x) for x in self)
 
 
-class Lengths:
+class ScanLengths:
     """The lengths of sequences that lie end to end."""
 
     def __init__(self, each: list[int], device: torch.device) -> None:
@@ -47,7 +47,7 @@ class Lengths:
         self.cu_seqlens = to_device(self.cu_seqlens_cpu, device)
 
 
-Scan = Callable[[ScanInputs, Lengths, Tensor | None], tuple[Tensor, Tensor]]
+Scan = Callable[[ScanInputs, ScanLengths, Tensor | None], tuple[Tensor, Tensor]]
 """Takes each sequence's first state, or None for zeros. Returns the outputs and the last states.
 
 States are [sequences, heads, key size, value size], in float32.
@@ -62,7 +62,9 @@ def scan_for(inputs: ScanInputs) -> Scan:
     return _checked_scan(forms, inputs.v.device)
 
 
-def fla_scan(inputs: ScanInputs, lengths: Lengths, states: Tensor | None) -> tuple[Tensor, Tensor]:
+def fla_scan(
+    inputs: ScanInputs, lengths: ScanLengths, states: Tensor | None
+) -> tuple[Tensor, Tensor]:
     # vLLM brings TileLang, whose kernels would need a whole CUDA toolkit. Triton's need none.
     os.environ.setdefault("FLA_TILELANG", "0")
     # It waits for the GPU whenever it indexes lengths anew, and each depth of a tree has its own.
@@ -85,7 +87,7 @@ def fla_scan(inputs: ScanInputs, lengths: Lengths, states: Tensor | None) -> tup
 
 
 def torch_scan(
-    inputs: ScanInputs, lengths: Lengths, states: Tensor | None
+    inputs: ScanInputs, lengths: ScanLengths, states: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Scan in float32, a chunk of one sequence at a time."""
     q, k, v, g, beta = inputs.map(lambda x: torch.atleast_3d(x.float()).transpose(0, 1))
@@ -147,7 +149,10 @@ def _checked_scan(forms: tuple[Any, ...], device: torch.device) -> Scan:
 @torch.enable_grad()
 def check_scan(scan: Scan, forms: tuple[Any, ...], device: torch.device) -> None:
     """Raise unless outputs and gradients are PyTorch's. `forms` has each input's shape and type."""
-    generator, lengths = torch.Generator().manual_seed(0), Lengths([3, CHUNK_TOKENS + 5], device)
+    generator, lengths = (
+        torch.Generator().manual_seed(0),
+        ScanLengths([3, CHUNK_TOKENS + 5], device),
+    )
 
     def draw(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         return (torch.rand(shape, generator=generator) - 0.5).to(device, dtype)

@@ -22,7 +22,7 @@ _Parts = list[tuple[str, Any, Any]]
 """Tensors to be fused, each with its name and the pattern that the name matched."""
 
 
-class Origin(NamedTuple):
+class StoredParts(NamedTuple):
     """The stored tensors that some of the model's are made from."""
 
     names: list[str]
@@ -34,7 +34,7 @@ class Origin(NamedTuple):
     """The stored names, mended if they are a text-only class's under the whole model's config."""
 
 
-_origins: WeakKeyDictionary[Any, dict[str, Origin]] = WeakKeyDictionary()
+_origins: WeakKeyDictionary[Any, dict[str, StoredParts]] = WeakKeyDictionary()
 
 
 def stored_tensors(model: Any) -> dict[str, torch.Tensor]:
@@ -121,7 +121,7 @@ def from_checkpoint(model: Any, tensors: Iterable[tuple[str, Any]]) -> Iterator[
                 yield renamer.own.get(name, name), fused
 
 
-def origins_of(model: Any) -> dict[str, Origin]:
+def origins_of(model: Any) -> dict[str, StoredParts]:
     """Say where each of the model's tensors is stored. Those that the source lacks are left out.
 
     If the weights have not been downloaded, the answer is how transformers would save them.
@@ -146,7 +146,7 @@ def saved_shapes(model: Any) -> dict[str, list[int]]:
     return {key: list(each.shape) for key, each in saved.items()}
 
 
-def origins_among(model: Any, shapes: Mapping[str, list[int]]) -> dict[str, Origin]:
+def origins_among(model: Any, shapes: Mapping[str, list[int]]) -> dict[str, StoredParts]:
     """Find each of the model's tensors among stored ones, which have these names and shapes."""
     renamer, groups = _Renamer(model), dict[str, Any]()
     for key in shapes:
@@ -162,7 +162,9 @@ def origins_among(model: Any, shapes: Mapping[str, list[int]]) -> dict[str, Orig
         if len(keys) > 1:
             keys.sort(key=lambda each: loading.dot_natural_key(renamer.renamed(each[0])))
         stored = {key: shapes[key] for key, _ in keys}
-        origin = Origin(names, stored, converter, [renamer.mended.get(key, key) for key in stored])
+        origin = StoredParts(
+            names, stored, converter, [renamer.mended.get(key, key) for key in stored]
+        )
         origins |= dict.fromkeys(names, origin)
     return origins
 
@@ -237,7 +239,7 @@ class _Renamer:
 
 
 def as_stored(
-    model: Any, origin: Origin, tensors: list[torch.Tensor]
+    model: Any, origin: StoredParts, tensors: list[torch.Tensor]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Turn the model's `tensors` of one origin into the stored ones."""
     if origin.converter is None:

@@ -93,7 +93,7 @@ class _SteppedScheduler(library.Scheduler):
 
 
 @dataclass
-class _Response:
+class _OpenRequest:
     request: Request
     state: Any
     """SGLang's `Req`."""
@@ -119,7 +119,7 @@ class _Calls:
         self._shapes, self._routed_layers = shapes, routed_layers
         self._runner = scheduler.tp_worker.model_runner
         self._runner.sample = self._sample
-        self._open: dict[str, _Response] = {}
+        self._open: dict[str, _OpenRequest] = {}
 
     def answer(self, connection: Connection) -> Iterator[None]:
         result: Any = None
@@ -131,7 +131,7 @@ class _Calls:
                 result = yield from result
 
     def step(self, added: Sequence[Request]) -> _Passes:
-        leaders: dict[tuple[int, ...], _Response] = {}
+        leaders: dict[tuple[int, ...], _OpenRequest] = {}
         for request in added:
             if leader := leaders.get(prompt := tuple(request.tokens)):
                 leader.followers.append(request)
@@ -186,7 +186,7 @@ class _Calls:
             return None
         return WeightUpdateError("SGLang kept cached keys and values that it was told to forget.")
 
-    def _add(self, request: Request) -> _Response:
+    def _add(self, request: Request) -> _OpenRequest:
         limits = SamplingParams(
             max_new_tokens=request.max_new_tokens, stop_token_ids=set(self._settings.stop_tokens)
         )
@@ -206,7 +206,9 @@ class _Calls:
             **dict.fromkeys(("token_type_ids", "token_ids_logprob")),
         )
         self._scheduler.handle_generate_request(message)
-        response = _Response(request, self._scheduler.newest, StopStrings(request, self._settings))
+        response = _OpenRequest(
+            request, self._scheduler.newest, StopStrings(request, self._settings)
+        )
         self._open[request.id] = response
         return response
 
@@ -216,7 +218,7 @@ class _Calls:
         tokens, output.next_token_logprobs = sample(output.next_token_logits, requests, lengths)
         return tokens
 
-    def _ended(self, response: _Response) -> Completion:
+    def _ended(self, response: _OpenRequest) -> Completion:
         tokens = response.state.output_ids
         if response.stopped_at or (tokens and tokens[-1] in self._settings.stop_tokens):
             return self._completion(response, response.stopped_at or len(tokens), "stop")
@@ -226,7 +228,7 @@ class _Calls:
         return self._completion(response, len(tokens), "length")
 
     def _completion(
-        self, response: _Response, count: int, reason: Literal["stop", "length", "abort"]
+        self, response: _OpenRequest, count: int, reason: Literal["stop", "length", "abort"]
     ) -> Completion:
         request, state, routes = response.request, response.state, None
         if state.routed_experts is not None:  # SGLang has rows for dense layers too.

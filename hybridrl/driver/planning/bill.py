@@ -18,7 +18,7 @@ class Estimate(NamedTuple):
         return Estimate(*(factor * each for each in self))
 
 
-class Phase(NamedTuple):
+class PhaseTime(NamedTuple):
     seconds: Estimate
     """What it adds to a step."""
     busy_s: float
@@ -53,7 +53,7 @@ class Bill:
     devices: int
     price: float | None
     step_s: Estimate
-    phases: Mapping[str, Phase]
+    phases: Mapping[str, PhaseTime]
     bound: str
     counts_all: bool
     """False if a vision tower adds work that the model of time does not know."""

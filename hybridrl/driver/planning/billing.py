@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hybridrl.driver.planning import engine_time
 from hybridrl.driver.planning.arrangement import ENGINE_KEY, GENERATORS_KEY, automatic_keys
-from hybridrl.driver.planning.bill import Bill, Estimate, Option, Phase
+from hybridrl.driver.planning.bill import Bill, Estimate, Option, PhaseTime
 from hybridrl.driver.planning.job import Job
 from hybridrl.driver.planning.searching import Candidate
 from hybridrl.driver.planning.step_time import StepTime, step_time
@@ -37,7 +37,7 @@ def bill_for(chosen: Candidate, others: Sequence[Candidate]) -> Bill:
         return Estimate(seconds[0], least * min(seconds), most * max(seconds))
 
     phases = {
-        name: Phase(
+        name: PhaseTime(
             estimate(*(each.seconds[name] for each in (usual, short, long))),
             work.total_s,
             _bound_of(work),

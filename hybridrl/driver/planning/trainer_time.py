@@ -19,7 +19,7 @@ _ROWS_IN_A_TILE = 128
 _LAUNCHES = ("layers", "recurrent layers", "visited experts")
 
 
-class _Share(NamedTuple):
+class _RankWork(NamedTuple):
     """What one data-parallel rank gets of a pass."""
 
     rows: float
@@ -69,7 +69,9 @@ def _trained(job: Job, role: str) -> int:
     return shape.adapters or shape.parameters - shape.tower.frozen
 
 
-def _share(job: Job, choices: ResolvedConfig, role: str, lengths: Lengths, groups: float) -> _Share:
+def _share(
+    job: Job, choices: ResolvedConfig, role: str, lengths: Lengths, groups: float
+) -> _RankWork:
     layout, size, limit = (
         job.layout_of(role),
         job.workload.group_size,
@@ -87,10 +89,10 @@ def _share(job: Job, choices: ResolvedConfig, role: str, lengths: Lengths, group
     tokens = prompts * lengths.prompt + scored
     context = (prompts * lengths.prompt**2 / 2 + scored * lengths.context) / tokens
     microbatches = max(min(rows, math.ceil(tokens / limit)), layout.pipeline)
-    return _Share(rows, tokens, scored, context, microbatches)
+    return _RankWork(rows, tokens, scored, context, microbatches)
 
 
-def _pass(job: Job, choices: ResolvedConfig, role: str, share: _Share, backward: bool) -> Work:
+def _pass(job: Job, choices: ResolvedConfig, role: str, share: _RankWork, backward: bool) -> Work:
     costs, stages = job.trainer_costs(role), job.layout_of(role).pipeline
     shape, whole_layers = job.shapes[role], job.trainer_of(role).holds_whole_layers
     recomputed = min(1, choices.recomputed_layers * stages / shape.layers) * backward
@@ -117,7 +119,12 @@ def _pass(job: Job, choices: ResolvedConfig, role: str, share: _Share, backward:
 
 
 def _computed(
-    job: Job, choices: ResolvedConfig, role: str, share: _Share, backward: bool, recomputed: float
+    job: Job,
+    choices: ResolvedConfig,
+    role: str,
+    share: _RankWork,
+    backward: bool,
+    recomputed: float,
 ) -> Amounts:
     """Count the last stage, which has the head."""
     shape, layers, layout = job.shapes[role], job.layers[role], job.layout_of(role)
@@ -166,7 +173,7 @@ def _sharded_traffic(job: Job, role: str, bytes_a_weight: float, calls: float) -
     return amounts
 
 
-def _exchanged(job: Job, role: str, share: _Share, passes: float) -> Amounts:
+def _exchanged(job: Job, role: str, share: _RankWork, passes: float) -> Amounts:
     """Count the activations that travel, for which the layers wait."""
     shape, layers, layout = job.shapes[role], job.layers[role], job.layout_of(role)
     node, depth = job.node_devices, passes * shape.layers / layout.pipeline

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from hybridrl.backends.fsdp.model import ShardedModel
-from hybridrl.backends.fsdp.sharding import local
+from hybridrl.backends.training.mesh import local
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.layout import ParallelDims
 from tests.backends.fsdp.workers import make_worker

@@ -172,7 +172,7 @@ def test_the_scan_is_the_recurrence(rule):
     g = -(torch.rand(150, 2, *[8] * (rule == "Kimi")).double() ** 8) * 20  # Some forget all.
     inputs = scans.ScanInputs(q, k, v, g, None if rule == "Mamba2" else torch.rand(150, 2).double())
     states = torch.randn(2, 2, 8, 6)
-    found = scans.torch_scan(inputs, scans.Lengths([1, 149], q.device), states)
+    found = scans.torch_scan(inputs, scans.ScanLengths([1, 149], q.device), states)
     first = token_by_token(inputs.map(lambda x: x[:1]), states[0])
     second = token_by_token(inputs.map(lambda x: x[1:]), states[1])
     expected = torch.cat([first[0], second[0]]), torch.stack([first[1], second[1]]).float()

@@ -5,6 +5,7 @@ import torch
 
 from hybridrl.backends.engine import EngineSettings, Request
 from hybridrl.backends.hf.meta_model import ModelSource
+from hybridrl.core.config.own_devices import layout_keys
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.driver.planning import make_plan
 from tests import published
@@ -117,6 +118,7 @@ def test_estimate_is_within_15_percent_of_the_memory_tracker(config_folder, name
     )
     folder = config_folder(name, num_hidden_layers=3)
     arguments = f"{common} train.recomputed_layers=0 {settings}".split()  # So nothing is kept.
+    arguments += [f"{key}=1" for key in layout_keys("policy").values()]  # Fakes make no mesh.
     assert_close_and_safe(start(measuring.against_tracker, folder, arguments, 1024, (1024, 16))())
 
 

@@ -20,7 +20,8 @@ from tests.outputs.monitoring import test_diagnoses
 from tests.outputs.monitoring.folders import add_held_out, folder_of, steps_of
 from tests.runs import metrics
 
-LATE, HELD_OUT, RISING, STALLED, UNLIKELY, CHANCE, TEACHER = list(CHECKS)[10:]
+LATE = "One rank is always late"
+HELD_OUT, RISING, STALLED, UNLIKELY, CHANCE, TEACHER = list(CHECKS)[-6:]
 ALGORITHMS = ["sft", "dpo", "reward_model", "distill"]
 
 

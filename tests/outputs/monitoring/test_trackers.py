@@ -76,7 +76,7 @@ def test_workers_that_start_again_at_step_0_track_its_evaluation_again(
         """As the supervisor does, which restarts no workers in its own process."""
         with pytest.raises(StopRequested):
             attempt(prepared, choices, first, saved, stopped, *rest[1:])
-        attempt(prepared, choices, first, saved, *rest)
+        return attempt(prepared, choices, first, saved, *rest)
 
     monkeypatch.setattr(trackers, "_CLIENTS", {"wandb": client})
     monkeypatch.setattr(trackers, "find_spec", bool)
