@@ -113,7 +113,7 @@ def _seconds_to_open(page: Path) -> float:
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    home = {"HOME": str(page.parent), "PATH": "/usr/bin:/bin"}
+    home: dict[str, str | float | bool] = {"HOME": str(page.parent), "PATH": "/usr/bin:/bin"}
     with sync_playwright() as driver:
         tab = driver.chromium.launch(executable_path=chromium, args=OFFLINE, env=home).new_page()
         tab.goto(page.as_uri())

@@ -22,6 +22,6 @@ def recipe_from(words: list[str]) -> Recipe:
     layers = *([file] if file else []), overrides
     if not run_of_a_branch(*layers):
         return Recipe.load(*layers)
-    from hybridrl.driver.branching import recipe_of
+    from hybridrl.driver.trunk import recipe_of
 
     return recipe_of(*layers)

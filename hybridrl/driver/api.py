@@ -13,10 +13,10 @@ from hybridrl.core.config.loading import parse_overrides
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.errors import InputError
 from hybridrl.driver import train as training
-from hybridrl.driver.branching import recipe_of, with_recipe_of_trunk
 from hybridrl.driver.loop import loop as built_in_loop
 from hybridrl.driver.manual_evaluation import evaluate_stored
 from hybridrl.driver.manual_generation import generate_stored
+from hybridrl.driver.trunk import recipe_of, with_recipe_of_trunk
 from hybridrl.outputs.checkpoints.access import find_checkpoint, folder_for_results
 from hybridrl.outputs.checkpoints.publishing import export_to_output, export_to_run
 from hybridrl.outputs.hub import push as push_to_hub

@@ -7,19 +7,19 @@ import contextlib
 import filecmp
 import json
 import logging
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hybridrl.core import run_files
-from hybridrl.core.config.recipe import Recipe, run_of_a_branch
+from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.errors import HybridRLError, InputError
 from hybridrl.driver import resume
 from hybridrl.driver.stored_models import MODEL_SECTIONS, absolute, checkpoint_at
+from hybridrl.driver.trunk import KEY, OF_ONE_RUN, Trunk
 from hybridrl.outputs.checkpoints.access import run_of, store_of
 from hybridrl.outputs.checkpoints.publishing import checksum_of
 from hybridrl.outputs.checkpoints.store import (
@@ -37,42 +37,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_KEY = "run.start_from"
-_OF_ONE_RUN = ("run.dir", "checkpoint.url", "tracking.name", "tracking.push_to")
 _OF_THE_WEIGHTS = ("model.lora_rank", "model.lora_alpha", "model.lora_targets")
-
-
-@dataclass(frozen=True)
-class Trunk:
-    origin: dict[str, Any]
-    """What the branch's checkpoints say of it. See `Manifest.origin`."""
-    manifest: Manifest | None = None
-    """None if it has not been read, since the branch has a checkpoint of its own."""
-
-    @property
-    def checkpoint(self) -> StoragePath:
-        return StoragePath(self.origin["checkpoint"])
-
-
-def with_recipe_of_trunk(recipe: Recipe) -> Recipe:
-    """Lay a branch's keys over its trunk's recipe, if they name no model of their own."""
-    return recipe_of(recipe) if recipe.amends_its_trunk else recipe
-
-
-def recipe_of(*layers: Any, kind: type[Recipe] = Recipe) -> Recipe:
-    """Load a recipe. A branch's keys are checked only once they lie over its trunk's."""
-    if not (run := run_of_a_branch(*layers)):
-        return kind.load(*layers)
-    target, given = str(run.start_from), (dict.fromkeys(_OF_ONE_RUN), *layers)
-    if run.dir and store_of(own := absolute(run.dir)).steps():
-        return kind.amended(Path(own, run_files.RECIPE), *given)
-    file = run_of(StoragePath(absolute(target))) / run_files.RECIPE
-    if not file.exists():
-        checkpoint_at(target, _KEY)  # Which says what is wrong, if it is no checkpoint.
-        raise InputError(f"{_KEY}: there is no {file} to go by. Give a whole recipe.")
-    with tempfile.NamedTemporaryFile() as copy:
-        Path(copy.name).write_bytes(file.read())
-        return kind.amended(file.on_disk or copy.name, *given)
 
 
 def check_apart(recipe: Recipe) -> None:
@@ -84,8 +49,8 @@ def check_apart(recipe: Recipe) -> None:
     for key, own in (("run.dir", recipe.run.dir), ("checkpoint.url", recipe.checkpoint.url)):
         if own and _plain(own) in places:
             raise InputError(
-                f"{_KEY}: {key} names that same run, and a branch is a new one. Add "
-                f"{key}={own.rstrip('/')}-2, or drop {_KEY} to resume."
+                f"{KEY}: {key} names that same run, and a branch is a new one. Add "
+                f"{key}={own.rstrip('/')}-2, or drop {KEY} to resume."
             )
 
 
@@ -101,7 +66,7 @@ def find_trunk(recipe: Recipe, saved: Manifest | None) -> Trunk | None:
     if not target:
         return None
     try:
-        checkpoint, manifest = checkpoint_at(target, _KEY)
+        checkpoint, manifest = checkpoint_at(target, KEY)
     except InputError:
         for origin in () if recipe.run.dir else _origins_of_default_runs(recipe):
             if _still_names(target, origin):
@@ -109,7 +74,7 @@ def find_trunk(recipe: Recipe, saved: Manifest | None) -> Trunk | None:
         raise
     if manifest.weights_only:
         raise InputError(
-            f"{_KEY}: {checkpoint} has weights alone, and no optimizer. Add run.weights_only=true, "
+            f"{KEY}: {checkpoint} has weights alone, and no optimizer. Add run.weights_only=true, "
             f"or name one in {run_files.CHECKPOINTS}/."
         )
     origin = {"checkpoint": str(checkpoint), "named_as": target, "step": manifest.step}
@@ -172,7 +137,7 @@ def as_branch(prepared: "Preflight", trunk: Trunk) -> "Preflight":
         is_same = theirs.fingerprints["data"] == prepared.fingerprints["data"]
         since = (theirs.origin or {}).get("data_since", 0) if is_same else theirs.step
         trunk = replace(trunk, origin=trunk.origin | {"data_since": since})
-    recipe = prepared.recipe.with_value(_KEY, str(trunk.checkpoint))
+    recipe = prepared.recipe.with_value(KEY, str(trunk.checkpoint))
     return replace(
         prepared,
         recipe=recipe,
@@ -200,28 +165,28 @@ def _trains_tower(manifest: Manifest) -> bool:
 def check_branch(trunk: Trunk, first: Manifest, steps: int) -> None:
     """Refuse a branch that cannot start, and say what it changes."""
     if not (theirs := trunk.manifest):
-        checkpoint_at(str(trunk.checkpoint), _KEY)  # Which says that it is gone.
-        raise InputError(f"{_KEY}: {trunk.checkpoint} has changed. Run the command again.")
+        checkpoint_at(str(trunk.checkpoint), KEY)  # Which says that it is gone.
+        raise InputError(f"{KEY}: {trunk.checkpoint} has changed. Run the command again.")
     if theirs.fingerprints["model"] != first.fingerprints["model"]:
         raise InputError(
-            f"{_KEY}: that run started from {theirs.recipe['model']['path']}, and model.path is "
+            f"{KEY}: that run started from {theirs.recipe['model']['path']}, and model.path is "
             "another model. Name that one, wherever it is now."
         )
     if causes := "".join(f"\n  {each}" for each in misfits(theirs, first)):
         raise InputError(
-            f"{_KEY}: its weights and optimizer do not fit these changes:{causes}\n"
+            f"{KEY}: its weights and optimizer do not fit these changes:{causes}\n"
             "Undo them, or add run.weights_only=true."
         )
     if steps <= theirs.step:
         raise InputError(
-            f"{_KEY}: that is step {theirs.step}, and this command ends at step {steps}, since "
+            f"{KEY}: that is step {theirs.step}, and this command ends at step {steps}, since "
             f"steps count from the trunk's start. Set train.steps above {theirs.step}."
         )
     log.info(f"Branching from step {theirs.step} of {run_of(trunk.checkpoint)}.")
     has_same_data = theirs.fingerprints["data"] == first.fingerprints["data"]
     for change in resume.changes_between(theirs, first):
         has_moved = has_same_data and fnmatch(change.key, "data.train.*.path")
-        if not (has_moved or change.key in (_KEY, *_OF_ONE_RUN)):
+        if not (has_moved or change.key in (KEY, *OF_ONE_RUN)):
             log.info(f"Changed in this branch: {change}")
     if not has_same_data:
         log.info("The data or its order is another, so it starts from its beginning.")

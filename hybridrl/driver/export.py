@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hybridrl.backends.hf.meta_model import ModelSource
 from hybridrl.backends.hf.tokenizer import load_tokenizer
@@ -29,9 +29,6 @@ from hybridrl.outputs.ownership import OwnFiles
 from hybridrl.outputs.storage import StoragePath
 from hybridrl.tasks.data.templates import read_chat_template
 
-if TYPE_CHECKING:
-    from hybridrl.driver.preflight import Preflight
-
 log = logging.getLogger(__name__)
 
 _LOOK_EVERY_S = 10.0
@@ -45,12 +42,13 @@ _EXPORTED = {
 """The settings that an export records. The others may name files and code that are gone."""
 
 
-def export_final_model(prepared: "Preflight", store: CheckpointStore, last: Manifest) -> list[str]:
+def export_final_model(
+    recipe: Recipe, source: ModelSource, tokenizer: Any, store: CheckpointStore, last: Manifest
+) -> list[str]:
     """Export `last` into the run's `model/` unless it is there, and return the files' names."""
 
     def write(folder: Path) -> None:
-        source, tokenizer = prepared.sources["policy"], copy.copy(prepared.tokenizer)
-        _write(store.path(last.step), last, prepared.recipe, source, tokenizer, folder)
+        _write(store.path(last.step), last, recipe, source, copy.copy(tokenizer), folder)
 
     names = exported_files(OwnFiles(store.run_dir), run_files.MODEL, last)
     names = names or export_to_run(write, store.run_dir, run_files.MODEL, last)

@@ -22,7 +22,6 @@ from hybridrl.backends.hf.vision import Vision
 from hybridrl.core.config.recipe import ModelSettings, Recipe, roles_of
 from hybridrl.core.errors import InputError
 from hybridrl.driver.seeing import seeing
-from hybridrl.driver.stored_models import with_same_config
 from hybridrl.tasks.data.templates import read_chat_template
 
 log = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ def policy_source(model: ModelSettings, weights: bool, seed: int = 0) -> ModelSo
     lora = None
     if model.lora_rank:
         lora = Lora(model.lora_rank, model.alpha, model.lora_targets or "all-linear")
-    path, trust = with_same_config(model.required_path(), "model.path"), model.trust_remote_code
+    path, trust = model.required_path(), model.trust_remote_code
     found = find_source(
         path, "model.path", trust, model.revision, weights and not model.random_weights
     )
@@ -56,7 +55,6 @@ def sources_of(recipe: Recipe, weights: bool, vision: Vision | str = "") -> dict
     for role in roles_of(recipe):
         path = getattr(getattr(recipe, role), "path", None)
         key, trust = f"{role}.path", plain.trust_remote_code
-        path = path and with_same_config(path, key)
         found = find_source(path, key, trust, weights=weights) if path else plain
         head: Any = "tokens" if role in ("reference", "teacher") else "score"
         sources[role] = dataclasses.replace(found, head=head)

@@ -19,7 +19,6 @@ from hybridrl.core.episode import Episode
 from hybridrl.core.errors import InputError, RunError, UnsuitedEngineError
 from hybridrl.core.prompt import Prompt
 from hybridrl.driver import models, reward_checks
-from hybridrl.driver.branching import Trunk, with_recipe_of_trunk
 from hybridrl.driver.data_sizes import is_quick_to_read, sizes_of
 from hybridrl.driver.defaults import with_defaults
 from hybridrl.driver.named_code import check_names, own_roles
@@ -29,6 +28,8 @@ from hybridrl.driver.planning.checks import allowed_engines
 from hybridrl.driver.planning.lengths import DataSizes
 from hybridrl.driver.resume import keys_given
 from hybridrl.driver.seeing import chosen_vision, possible_vision, seeing
+from hybridrl.driver.stored_models import with_same_configs
+from hybridrl.driver.trunk import Trunk, with_recipe_of_trunk
 from hybridrl.outputs.monitoring.rollout_log import file_of, read_rollouts
 from hybridrl.outputs.monitoring.statistics import summarise
 from hybridrl.outputs.run_dir import Record
@@ -89,7 +90,7 @@ def prepare(
     """Load and check all that a run needs. Weights come last, so bad input costs no download."""
     check_names(recipe)
     allowed_engines(recipe.rollout)
-    sources = models.sources_of(recipe, weights=False)
+    sources = models.sources_of(with_same_configs(recipe), weights=False)
     if not (first_rules or frozen):
         models.check_lora_targets(sources["policy"])
     folder = models.tokenizer_folder(recipe.model, sources["policy"])
@@ -147,7 +148,7 @@ def prepare(
     if recipe.scoring.proof and recipe.generates:
         proved = replace(sampled, train=None) if frozen else sampled
         reward_checks.prove(recipe, scorer, proved, first_rules)
-    sources = models.sources_of(recipe, True, vision)
+    sources = models.sources_of(with_same_configs(recipe), True, vision)
     fingerprints = {
         "model" if role == "policy" else role: models.fingerprint(source)
         for role, source in sources.items()
@@ -301,7 +302,7 @@ def plan_without_data(recipe: Recipe) -> Plan:
     recipe = with_recipe_of_trunk(recipe)
     check_names(recipe)
     allowed_engines(recipe.rollout)
-    sources = models.sources_of(recipe, weights=False)
+    sources = models.sources_of(with_same_configs(recipe), weights=False)
     vision = chosen_vision(recipe, sources, False)
     data = _sizes_of_small_data(recipe, sources["policy"])
     plan = _plan(recipe, seeing(sources, vision), None, data=data)

@@ -67,10 +67,11 @@ def _loaded(recipe: Recipe) -> tuple[Prompts, Any]:
     from hybridrl.backends.hf.tokenizer import load_tokenizer
     from hybridrl.driver import models
     from hybridrl.driver.seeing import possible_vision
+    from hybridrl.driver.stored_models import with_same_configs
     from hybridrl.tasks.environments.agent_loop import AgentLoop
 
     model, data, environment = recipe.model, recipe.data, recipe.environment
-    policy = models.policy_source(model, weights=False)
+    policy = models.policy_source(with_same_configs(recipe).model, weights=False)
     key = "model.tokenizer" if model.tokenizer else "model.path"
     tokenizer = load_tokenizer(models.tokenizer_folder(model, policy), model.trust_remote_code, key)
     encoder = rules = None

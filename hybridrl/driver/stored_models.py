@@ -72,10 +72,15 @@ def with_exports(recipe: Recipe, is_resumed: bool = False) -> Recipe:
     return recipe
 
 
-def with_same_config(target: str, key: str) -> str:
-    """Name a model that has the config of `target`, for commands that read no weights."""
-    if not is_stored(target):
-        return target
+def with_same_configs(recipe: Recipe) -> Recipe:
+    """Name a model of the same config for each run or checkpoint, where no weights are read."""
+    for section in MODEL_SECTIONS:
+        if (target := getattr(recipe, section).path) and is_stored(target):
+            recipe = recipe.with_value(key := f"{section}.path", _of_same_config(target, key))
+    return recipe
+
+
+def _of_same_config(target: str, key: str) -> str:
     stored = checkpoint_at(target, key)[1].recipe
     if stored["algorithm"]["name"] == "reward_model":  # Only its export has the head.
         return _export(target, key, Recipe(), False, {})

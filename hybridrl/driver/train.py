@@ -34,6 +34,7 @@ from hybridrl.driver.loop import loop as built_in_loop
 from hybridrl.driver.next_commands import best_step, branch_for_refusal, next_commands
 from hybridrl.driver.outcome import RunOutcome
 from hybridrl.driver.stored_models import with_exports
+from hybridrl.driver.trunk import with_recipe_of_trunk
 from hybridrl.driver.user_code import UserCode
 from hybridrl.outputs.checkpoints.access import check_unused, check_url
 from hybridrl.outputs.checkpoints.following import heartbeat_at_url
@@ -68,7 +69,7 @@ def train(recipe: Recipe, loop: Loop = built_in_loop, callbacks: Iterable[Any] =
     plugins.refuse_while_loading()
     show_messages()
     with guarded_output(), stop_on_signals() as stop, contextlib.ExitStack() as stack:
-        hooks, recipe = Callbacks(callbacks), branching.with_recipe_of_trunk(recipe)
+        hooks, recipe = Callbacks(callbacks), with_recipe_of_trunk(recipe)
         check_inputs(recipe)
         branching.check_apart(recipe)
         check_installed(recipe.tracking.trackers)
@@ -109,7 +110,7 @@ def _open_run(
             full = resume.with_values_of(saved, {*resume.LEARNING} - given, full)
         prepared = stack.enter_context(started(_resolved(full), first_rules=first_rules))
         prepared = branching.as_branch(prepared, trunk) if trunk else prepared
-        return prepared, UserCode.of(prepared.recipe, loop)
+        return prepared, UserCode.of(prepared.recipe, None if loop is built_in_loop else loop)
 
     if theirs := None if saved else trunk and trunk.manifest:
         prepared, code = start(theirs.data_rules == 1)
@@ -204,7 +205,9 @@ def _train_to_the_end(
     if not (steps := store.steps()):
         return
     last = read_manifest(store.path(steps[-1]))
-    names = export.export_final_model(prepared, store, last)
+    names = export.export_final_model(
+        recipe, prepared.sources["policy"], prepared.tokenizer, store, last
+    )
     if (folder / run_files.RECIPE).exists():
         gave_up = bool(recovery.out_of_patience(prepared, first, last))
         commands = next_commands(

@@ -22,7 +22,6 @@ from hybridrl.core import plugins
 from hybridrl.core.config import secrets
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.redaction import HIDDEN, redacted
-from hybridrl.driver.loop import loop as built_in_loop
 
 _LIBRARIES = (f"{sysconfig.get_path('stdlib')}/", f"{Path(__file__).parents[1]}/")
 _WITHOUT_FILE = "interactive.py"
@@ -61,8 +60,8 @@ class UserCode:
     """The functions and classes that a recipe names, once they have been loaded."""
 
     @classmethod
-    def of(cls, recipe: Recipe, loop: Callable[..., None] = built_in_loop) -> Self:
-        return cls([*scoring_code(recipe), *training_code(recipe), loop])
+    def of(cls, recipe: Recipe, own_loop: Callable[..., None] | None = None) -> Self:
+        return cls([*scoring_code(recipe), *training_code(recipe), own_loop])
 
     def __init__(self, targets: list[Any]) -> None:
         self.hashes: dict[str, str] = {}
@@ -73,7 +72,7 @@ class UserCode:
         self._cells: dict[str, None] = {}
         self._used: set[str] = set()
         for target in targets:
-            if target is not built_in_loop and (callable(target) or ":" in target):
+            if target is not None and (callable(target) or ":" in target):
                 self._add(target)
 
     def copies(self) -> dict[str, str]:

@@ -14,8 +14,8 @@ import numpy as np
 from hybridrl.core.config.curriculum import CurriculumSettings, value_at
 from hybridrl.core.errors import InputError
 from hybridrl.core.prompt import Prompt
-from hybridrl.rollout.buffer import RolloutGroup
 from hybridrl.rollout.drawing import Drawer, check_weights
+from hybridrl.rollout.group import RolloutGroup
 from hybridrl.rollout.hook import KEY, Choice, PromptHook, hook_of
 from hybridrl.rollout.pass_rates import PassRates
 from hybridrl.rollout.source import Position

@@ -13,7 +13,7 @@ from hybridrl.core import plugins
 from hybridrl.core.errors import HybridRLError, InputError, RunError
 from hybridrl.core.prompt import Prompt
 from hybridrl.core.sampling import seed_of
-from hybridrl.rollout.buffer import RolloutGroup
+from hybridrl.rollout.group import RolloutGroup
 from hybridrl.rollout.pass_rates import PassRates
 from hybridrl.tasks.data import PromptStream
 from hybridrl.tasks.data.made_rows import as_stored, cells_of

@@ -32,7 +32,8 @@ from hybridrl.outputs.monitoring.metrics import (
     staleness_metrics,
 )
 from hybridrl.outputs.monitoring.profiling import Stopwatch
-from hybridrl.rollout.buffer import RolloutBuffer, RolloutGroup, episodes_of
+from hybridrl.rollout.buffer import RolloutBuffer
+from hybridrl.rollout.group import RolloutGroup, episodes_of
 from hybridrl.rollout.pass_rate_log import PassRateLog
 from hybridrl.rollout.router import Router
 from hybridrl.rollout.weight_sync import GapProbe, WeightSync

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from hybridrl.cluster.group import Pending
-from hybridrl.rollout.buffer import RolloutGroup
+from hybridrl.rollout.group import RolloutGroup
 
 
 @dataclass

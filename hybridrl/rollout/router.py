@@ -17,7 +17,8 @@ from hybridrl.backends.engine import Request
 from hybridrl.cluster.group import Pending
 from hybridrl.core.errors import DeviceMemoryError, WorkerLostError
 from hybridrl.core.redaction import redacted
-from hybridrl.rollout.buffer import RolloutBuffer, RolloutGroup
+from hybridrl.rollout.buffer import RolloutBuffer
+from hybridrl.rollout.group import RolloutGroup
 from hybridrl.rollout.ranks import Ranks, ReplicaState, WorkerState
 from hybridrl.rollout.scoring import Scoring
 from hybridrl.tasks.rewards import Score

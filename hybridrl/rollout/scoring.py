@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hybridrl.rollout.buffer import RolloutGroup
+from hybridrl.rollout.group import RolloutGroup
 from hybridrl.tasks.rewards import Scorer
 from hybridrl.tasks.rewards.score import TrainingProgress
 from hybridrl.tasks.rewards.shaping import no_verifier

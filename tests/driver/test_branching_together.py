@@ -11,9 +11,9 @@ import hybridrl
 from hybridrl.cli.arguments import recipe_from
 from hybridrl.core.config.loading import to_yaml
 from hybridrl.core.errors import InputError
-from hybridrl.driver.branching import with_recipe_of_trunk
 from hybridrl.driver.sweep.points import points_of
 from hybridrl.driver.sweep.trunks import from_the_same_step
+from hybridrl.driver.trunk import with_recipe_of_trunk
 from hybridrl.outputs.status import origin_line
 from tests.runs import IN_PROCESS, lines, rollouts, toy_recipe, train
 

@@ -93,7 +93,7 @@ class _SteppedScheduler(library.Scheduler):
 
 
 @dataclass
-class _OpenRequest:
+class _Decoding:
     request: Request
     state: Any
     """SGLang's `Req`."""
@@ -119,7 +119,7 @@ class _Calls:
         self._shapes, self._routed_layers = shapes, routed_layers
         self._runner = scheduler.tp_worker.model_runner
         self._runner.sample = self._sample
-        self._open: dict[str, _OpenRequest] = {}
+        self._open: dict[str, _Decoding] = {}
 
     def answer(self, connection: Connection) -> Iterator[None]:
         result: Any = None
@@ -131,7 +131,7 @@ class _Calls:
                 result = yield from result
 
     def step(self, added: Sequence[Request]) -> _Passes:
-        leaders: dict[tuple[int, ...], _OpenRequest] = {}
+        leaders: dict[tuple[int, ...], _Decoding] = {}
         for request in added:
             if leader := leaders.get(prompt := tuple(request.tokens)):
                 leader.followers.append(request)
@@ -186,7 +186,7 @@ class _Calls:
             return None
         return WeightUpdateError("SGLang kept cached keys and values that it was told to forget.")
 
-    def _add(self, request: Request) -> _OpenRequest:
+    def _add(self, request: Request) -> _Decoding:
         limits = SamplingParams(
             max_new_tokens=request.max_new_tokens, stop_token_ids=set(self._settings.stop_tokens)
         )
@@ -206,9 +206,7 @@ class _Calls:
             **dict.fromkeys(("token_type_ids", "token_ids_logprob")),
         )
         self._scheduler.handle_generate_request(message)
-        response = _OpenRequest(
-            request, self._scheduler.newest, StopStrings(request, self._settings)
-        )
+        response = _Decoding(request, self._scheduler.newest, StopStrings(request, self._settings))
         self._open[request.id] = response
         return response
 
@@ -218,7 +216,7 @@ class _Calls:
         tokens, output.next_token_logprobs = sample(output.next_token_logits, requests, lengths)
         return tokens
 
-    def _ended(self, response: _OpenRequest) -> Completion:
+    def _ended(self, response: _Decoding) -> Completion:
         tokens = response.state.output_ids
         if response.stopped_at or (tokens and tokens[-1] in self._settings.stop_tokens):
             return self._completion(response, response.stopped_at or len(tokens), "stop")
@@ -228,7 +226,7 @@ class _Calls:
         return self._completion(response, len(tokens), "length")
 
     def _completion(
-        self, response: _OpenRequest, count: int, reason: Literal["stop", "length", "abort"]
+        self, response: _Decoding, count: int, reason: Literal["stop", "length", "abort"]
     ) -> Completion:
         request, state, routes = response.request, response.state, None
         if state.routed_experts is not None:  # SGLang has rows for dense layers too.

@@ -15,7 +15,7 @@ from hybridrl.core.config import secrets
 from hybridrl.core.config.recipe import Recipe, StoredRecipe
 from hybridrl.core.errors import InputError
 from hybridrl.core.redaction import redacted
-from hybridrl.driver.branching import recipe_of
+from hybridrl.driver.trunk import recipe_of
 
 _SEED = "run.seed"
 _MOST_POINTS = 10_000

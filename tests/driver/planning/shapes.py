@@ -47,9 +47,12 @@ _EXPERTS = {
 }
 
 
-def save_config(folder, name, **changes):
+def save_config(folder: str | Path, name: str, **changes: object) -> str:
     family, *values = SHAPES[name]
-    settings = dict(zip(_KEYS, values, strict=True)) | _EXPERTS.get(name, {})
+    settings: dict[str, object] = {
+        **dict(zip(_KEYS, values, strict=True)),
+        **_EXPERTS.get(name, {}),
+    }
     settings |= {"max_position_embeddings": 32768, "sliding_window": None, "dtype": "bfloat16"}
     getattr(transformers, f"{family}Config")(**settings | changes).save_pretrained(folder)
     return str(folder)
