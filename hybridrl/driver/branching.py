@@ -200,22 +200,7 @@ def starting_point(theirs: Manifest, first: Manifest) -> Manifest:
     changes = resume.changes_between(theirs, first)
     if any(resume.is_lasting(x.key) or resume.changes_learning(x.key, False) for x in changes):
         theirs = replace(theirs, last_gain=None)  # Other settings get their own patience.
-    if theirs.steering:
-        theirs = replace(theirs, steering=_steering_in(first, theirs))
     return theirs
-
-
-def _steering_in(first: Manifest, theirs: Manifest) -> dict[str, Any]:
-    """Drop the pass rates that another reward gave, and what another hook has kept or chosen."""
-    steering, keys = dict(theirs.steering), [x.key for x in resume.changes_between(theirs, first)]
-    functions = {str(part["name"]).rpartition(":")[2] for part in theirs.recipe["reward"]}
-    edited = {each.key.rpartition(":")[2] for each in resume.changes_in_code(theirs, first)}
-    if edited & functions or any(key.startswith(("reward.", "data.train rewards")) for key in keys):
-        steering["rates"] = None
-    if "curriculum.hook" in keys:
-        owed = [each for each in steering["owed"] if isinstance(each[1], int)]
-        steering |= {"hook": None, "waiting": [], "owed": owed}
-    return steering
 
 
 def keeps_role(role: str, theirs: Manifest, first: Manifest) -> bool:

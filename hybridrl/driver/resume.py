@@ -16,6 +16,7 @@ from hybridrl.core.config import loading, secrets
 from hybridrl.core.config.own_devices import layout_keys
 from hybridrl.core.config.recipe import BUILT_IN_ROLES, Recipe, StoredRecipe
 from hybridrl.core.errors import InputError
+from hybridrl.driver.user_code import scoring_code
 from hybridrl.outputs.checkpoints.store import Manifest
 from hybridrl.tasks.rewards.part import BUILT_INS
 
@@ -52,6 +53,7 @@ _BY_FINGERPRINT = (
     *("teacher.path", "data.train", "data.train.*", "data.encoding", "data.chat_template"),
     "run.start_from",
 )
+_SCORING = ("reward.", "data.train rewards", "environment.")
 TRUNK = "starting_checkpoint"
 """The name of a branch's fingerprint of `run.start_from`."""
 _CODE, _EVALUATION = "the code of ", "the evaluation set "
@@ -97,6 +99,22 @@ def changes_in_code(saved: Manifest, new: Manifest) -> list[Change]:
         elif name in saved.code and name in new.code:
             changes.append(Change(name, saved.code[name], new.code[name]))
     return [each for each in changes if each.before != each.after]
+
+
+def steering_after(saved: Manifest, new: Manifest) -> dict[str, Any] | None:
+    """Drop the pass rates of another reward or environment, and what another hook has left."""
+    if not saved.steering:
+        return None
+    steering, keys = dict(saved.steering), [x.key for x in changes_between(saved, new)]
+    scorers = scoring_code(loading.validate(StoredRecipe, saved.recipe))
+    functions = {str(name).rpartition(":")[2] for name in scorers}
+    edited = {each.key.rpartition(":")[2] for each in changes_in_code(saved, new)}
+    if edited & functions or any(key.startswith(_SCORING) and is_lasting(key) for key in keys):
+        steering["rates"] = None
+    if "curriculum.hook" in keys:
+        owed = [each for each in steering["owed"] if isinstance(each[1], int)]
+        steering |= {"hook": None, "waiting": [], "owed": owed}
+    return steering
 
 
 def refusals(saved: Manifest, new: Manifest) -> list[str]:

@@ -28,6 +28,7 @@ from hybridrl.driver.named_code import algorithm_of
 from hybridrl.driver.patience import Patience
 from hybridrl.driver.preflight import Preflight
 from hybridrl.driver.recorder import Recorder, evaluate, evaluation_is_pending
+from hybridrl.driver.resume import steering_after
 from hybridrl.driver.saver import Saver
 from hybridrl.outputs.checkpoints.store import CheckpointStore, Manifest
 from hybridrl.outputs.monitoring.display import Display
@@ -83,7 +84,9 @@ class Run:
         self._unrecorded: tuple[Batch, dict[str, Any]] | None = None
         """The batch and statistics of a step that has begun to train and is not logged yet."""
         self._position = (
-            Position(saved.prompts_consumed, tuple(saved.prompts_owed), saved.steering)
+            Position(
+                saved.prompts_consumed, tuple(saved.prompts_owed), steering_after(saved, first)
+            )
             if saved
             else Position()
         )

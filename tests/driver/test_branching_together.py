@@ -92,6 +92,26 @@ def test_a_branch_keeps_nothing_of_a_reward_or_a_hook_that_it_replaces(tiny_mode
     assert [(x["overall"], x["retired"]) for x in rates] == [(0, False)] * 4
 
 
+@pytest.mark.parametrize(
+    ("key", "edit", "rates"),
+    [
+        ("reward", "0.0", [0] * 4),
+        ("data.train.reward", "0.0", [0] * 4),
+        ("reward", "1.0  # Only a comment is new.", [1] * 8),
+    ],
+)
+def test_a_resume_keeps_pass_rates_unless_the_reward_has_changed(
+    tiny_model, tmp_path, key, edit, rates
+):
+    (code := tmp_path / "own.py").write_text(CODE)
+    steered = {key: f"{code}:always", "curriculum.retire_after": 1, "train.steps": 1}
+    train(tiny_model(), tmp_path, steered)
+    code.write_text(CODE.replace("1.0", edit))
+    folder = train(tiny_model(), tmp_path, steered | {"train.steps": 2})
+    found = lines(folder / "pass_rates.jsonl")
+    assert [(x["overall"], x["retired"]) for x in found] == [(x, bool(x)) for x in rates]
+
+
 def test_a_sweeps_points_start_from_one_step_though_the_trunk_goes_on(tiny_model, tmp_path):
     trunk = train(tiny_model(), tmp_path, {"checkpoint.every": 1}).resolve()
 
