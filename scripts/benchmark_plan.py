@@ -5,7 +5,8 @@
     python scripts/benchmark_plan.py fit               print the costs that suit the FIT workloads
     python scripts/benchmark_plan.py check [fit]       print the error on each TEST or FIT workload
 
-Measurements are kept in benchmark_plan.json, so the last two run nothing.
+Measurements are kept in `--file`, so the last two run nothing. The default, benchmark_plan.json,
+is of the machine on which the costs were fitted. benchmark_plan_slower.json is of another.
 """
 
 import argparse
@@ -29,18 +30,19 @@ from hybridrl.driver.doctor import calibration
 from hybridrl.driver.planning import local_hardware, speeds
 from hybridrl.driver.planning.work import KINDS, rates_of
 
-STORED = Path(__file__).with_suffix(".json")
 _STEPS = 4
 _FIRST_GUESS = {"layers": 30, "recurrent layers": 100, "visited experts": 10, "passes": 100}
 _FIRST_GUESS |= {"sequences": 10, "steps": 3000, "recurrence": 5, "attention": 2}
 _PULL_OF_THE_GUESS = 0.01
 """It keeps a cost near its guess, or else near 1, where the workloads say little about it."""
 
+Steps = list[dict[str, float]]
 
-def measure(trial: Trial, root: Path) -> list[dict[str, float]]:
-    """Run a workload on Ray, and return the times of the steps that are not warming up."""
+
+def measure(trial: Trial, root: Path) -> list[Steps]:
+    """Run a workload on Ray. For each size, return the steps that are not warming up."""
     varies = len(trial.sizes) > 1
-    steps = [each for each in trial.sizes for _ in range(2 if varies else _STEPS)]
+    steps = [each for each in trial.sizes for _ in range(_STEPS)]
     recipe = hybridrl.Recipe.load([*settings_of(trial, root, steps, True), f"run.dir={root}/run"])
 
     def varied(run: Any) -> None:
@@ -53,16 +55,17 @@ def measure(trial: Trial, root: Path) -> list[dict[str, float]]:
 
     try:
         folder = hybridrl.train(recipe, varied) if varies else hybridrl.train(recipe)
-        rows = list(json_rows(folder / "metrics.jsonl"))[1 :: 2 if varies else 1]
+        rows = list(json_rows(folder / "metrics.jsonl"))
     finally:
         shutil.rmtree(root / "run", ignore_errors=True)
     kept = "time/", "tokens/sampled", "tokens/total"
-    return [{k: round(v, 4) for k, v in row.items() if k.startswith(kept)} for row in rows]
+    rows = [{k: round(v, 4) for k, v in row.items() if k.startswith(kept)} for row in rows]
+    return [rows[first + 1 : first + _STEPS] for first in range(0, len(rows), _STEPS)]
 
 
 def compared(
     trials: dict[str, Trial], stored: dict[str, Any], root: Path
-) -> Iterator[tuple[str, Trial, dict[str, Any], list[dict[str, float]]]]:
+) -> Iterator[tuple[str, Trial, dict[str, Any], Steps]]:
     """Yield each measured point with its bill, as `hybridrl plan --json` gives it."""
     os.environ[speeds.CALIBRATION_VARIABLE] = str(root / "calibration.json")
     speeds.keep_calibration(local_hardware().name, stored["calibration"])
@@ -71,7 +74,7 @@ def compared(
             keys = settings_of(trial, root, [sizes], weights=False)
             keys += [f"plan.response_tokens={trial.new_tokens}"] * bool(trial.engine)
             bill = hybridrl.plan(hybridrl.Recipe.load(keys)).to_json()["bill"]
-            yield name, trial, bill, [stored[name][index]] if trial.sizes[1:] else stored[name]
+            yield name, trial, bill, stored[name][index]
 
 
 def check(trials: dict[str, Trial], stored: dict[str, Any], root: Path) -> None:
@@ -91,13 +94,17 @@ def check(trials: dict[str, Trial], stored: dict[str, Any], root: Path) -> None:
 def fit(stored: dict[str, Any], root: Path) -> None:
     """Find the costs with the least squared error in the logarithm of each phase's time."""
     tables: dict[str, list[tuple[dict[str, float], float]]] = defaultdict(list)
-    for _, trial, bill, (step,) in compared(FIT, stored, root):
-        rates = rates_of(speeds.speeds_for(local_hardware(), None), "float32", 1)
-        for phase in ("reshard", "generate", "train"):
-            work = bill["phases"][phase]
+    for _, trial, bill, steps in compared(FIT, stored, root):
+        rates = rates_of(speeds.speeds_for(local_hardware(), None), "float32", 1, on_cpu=True)
+        for phase in (
+            x for x in ("reshard", "generate", "annotate", "train") if x in bill["phases"]
+        ):
+            work, took = bill["phases"][phase], statistics.median(x[f"time/{phase}"] for x in steps)
             ideal = {kind: n / rates[kind] for unit in KINDS for kind, n in work[unit].items()}
-            table = "train" if phase == "train" else f"{phase} with {trial.engine}"
-            tables[table].append((ideal, step[f"time/{phase}"]))
+            table = f"{phase} with {trial.engine}"
+            if phase in ("annotate", "train"):
+                table = "Megatron" if "megatron" in trial.settings else "FSDP2"
+            tables[table].append((ideal, took))
     for table, points in tables.items():
         kinds = list(dict.fromkeys(kind for ideal, _ in points for kind in ideal))
         shares = torch.tensor([[ideal.get(x, 0) / took for x in kinds] for ideal, took in points])
@@ -121,12 +128,13 @@ def main() -> None:
     )
     parser.add_argument("command", choices=["calibrate", "measure", "fit", "check"])
     parser.add_argument("names", nargs="*")
+    parser.add_argument("--file", type=Path, default=Path(__file__).with_suffix(".json"))
     options = parser.parse_args()
-    stored = json.loads(STORED.read_text()) if STORED.exists() else {}
+    stored = json.loads(options.file.read_text()) if options.file.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
         if options.command == "calibrate":
             stored["calibration"] = calibration.measure(torch.device("cpu"))
-            STORED.write_text(json.dumps(stored))
+            options.file.write_text(json.dumps(stored))
         if options.command == "fit":
             fit(stored, Path(folder))
         if options.command == "check":
@@ -134,7 +142,7 @@ def main() -> None:
         for name in options.names if options.command == "measure" else ():
             start = time.monotonic()
             stored[name] = measure((FIT | TEST)[name], Path(folder))
-            STORED.write_text(json.dumps(stored))
+            options.file.write_text(json.dumps(stored))
             print(f"Measured {name} in {time.monotonic() - start:.0f} s", flush=True)
 
 

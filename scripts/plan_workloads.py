@@ -56,7 +56,7 @@ class Sizes(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """A run. One with several `sizes` takes two steps of each, and times the second."""
+    """A run. One with several `sizes` takes as many steps of each."""
 
     model: str
     engine: str | None
@@ -107,6 +107,15 @@ FIT = {
         ("hybrid", ("transformers",), 40, _VARIED),
     )
     for engine in engines
+}
+FIT |= {
+    f"{model}-{name}": _trial(f"fit-{model}", engine, new_tokens, *sizes, settings=settings)
+    for name, engine, new_tokens, settings in (
+        ("kl", "vllm", 24, "algorithm.kl_coef=0.01"),
+        ("lora", "vllm", 24, "algorithm.kl_coef=0.01 model.lora_rank=16"),
+        ("megatron", "vllm", 24, "train.backend=megatron"),
+    )
+    for model, sizes in (("deep", _VARIED[1:]), ("wide", ((4, 8, 16), (2, 4, 300))))
 }
 
 

@@ -23,22 +23,22 @@ GRAPHED_GPU_COSTS: dict[str, float] = {
 }
 """For an engine that decodes in CUDA graphs."""
 EAGER_CPU_COSTS: dict[str, float] = {
-    "matrices": 1.7,
-    "thin matrices": 2.2,
-    "experts": 0.92,
-    "attention": 2.3,
-    "recurrence": 5.8,
-    "weights": 5.9,
+    "matrices": 3.5,
+    "thin matrices": 4.5,
+    "experts": 0.86,
+    "attention": 1.6,
+    "recurrence": 6.3,
+    "weights": 4.2,
     "cache": 3.2,
-    "activations": 1.2,
-    "logits": 0.93,
+    "activations": 1.1,
+    "logits": 0.76,
     "layers": 150,
-    "recurrent layers": 170,
-    "visited experts": 5,
-    "passes": 130,
-    "sequences": 98,
+    "recurrent layers": 350,
+    "visited experts": 5.3,
+    "passes": 93,
+    "sequences": 21,
     "collectives": 100,
-    "steps": 3600,
+    "steps": 3000,
 }
 """For one that decodes with PyTorch's own kernels. The collectives' is judged."""
 GPU_SYNC_COSTS: dict[str, float] = {
@@ -49,9 +49,9 @@ GPU_SYNC_COSTS: dict[str, float] = {
     "steps": 1e5,
 }
 CPU_SYNC_COSTS: dict[str, float] = {
-    "weights": 17,
-    "layers": 550,
-    "visited experts": 68,
+    "weights": 18,
+    "layers": 490,
+    "visited experts": 17,
     "collectives": 100,
-    "steps": 11000,
+    "steps": 9300,
 }

@@ -16,8 +16,20 @@ _RELEASE = "0.16."
 _MODEL_TYPES = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 _FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn")
 _USUAL_COSTS = TrainerDescription.time_costs
-# On a CPU its backward pass lacks oneDNN. The figure is from `scripts/benchmark.py`.
-_TIME_COSTS = {**_USUAL_COSTS, "cpu": {**_USUAL_COSTS["cpu"], "matrices": 2.9}}
+_CPU_COSTS = {
+    "matrices": 1.9,
+    "attention": 2.5,
+    "head": 1.2,
+    "weights": 1,
+    "activations": 17,
+    "logits": 1,
+    "optimizer": 1,
+    "layers": 31,
+    "passes": 100,
+    "sequences": 10,
+    "steps": 3100,
+}
+_TIME_COSTS = {**_USUAL_COSTS, "cpu": {**_USUAL_COSTS["cpu"], **_CPU_COSTS}}
 
 
 class MegatronDescription(TrainerDescription):

@@ -21,8 +21,21 @@ _CUDA_GRAPH_BYTES = 3 * GIB // 2
 """For `_FEW_SEQUENCES`, with the attention kernel's workspace. It has not been measured."""
 _FEW_SEQUENCES, _MANY_SEQUENCES = 256, 512
 _NO_GRAPHS = ("disable_cuda_graph", "disable_decode_cuda_graph")
-_TIME_COSTS = {"cuda": GRAPHED_GPU_COSTS, "cpu": EAGER_CPU_COSTS}
-_SYNC_COSTS = {"cuda": GPU_SYNC_COSTS, "cpu": CPU_SYNC_COSTS}
+_CPU_COSTS = {
+    "matrices": 1.7,
+    "thin matrices": 1.6,
+    "attention": 2,
+    "weights": 5.6,
+    "cache": 19,
+    "logits": 1,
+    "layers": 110,
+    "passes": 110,
+    "sequences": 120,
+    "steps": 3200,
+}
+_CPU_SYNC_COSTS = {"weights": 15, "layers": 220, "steps": 220000}
+_TIME_COSTS = {"cuda": GRAPHED_GPU_COSTS, "cpu": EAGER_CPU_COSTS | _CPU_COSTS}
+_SYNC_COSTS = {"cuda": GPU_SYNC_COSTS, "cpu": CPU_SYNC_COSTS | _CPU_SYNC_COSTS}
 _RESERVED_ARGS = {
     "model_path": "model.path",
     "revision": "model.revision",

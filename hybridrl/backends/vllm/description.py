@@ -33,19 +33,19 @@ _LARGER_BATCHES = (16384, 8192, 4096)
 _CACHE_SHARE_FOR_BATCHES = 1 / 8
 _FEATURE_COPIES = 8
 _CPU_COSTS = {
-    "matrices": 0.95,
-    "thin matrices": 1.5,
-    "attention": 1.8,
-    "weights": 1.3,
-    "cache": 2,
-    "activations": 1.3,
-    "logits": 0.76,
-    "layers": 110,
-    "passes": 67,
-    "sequences": 8.3,
-    "steps": 2700,
+    "matrices": 0.87,
+    "thin matrices": 1.9,
+    "attention": 1.5,
+    "weights": 0.66,
+    "cache": 0.74,
+    "activations": 8.2,
+    "logits": 0.56,
+    "layers": 100,
+    "passes": 69,
+    "sequences": 4.4,
+    "steps": 3200,
 }
-_CPU_SYNC_COSTS = {"weights": 36, "layers": 2100, "steps": 4100}
+_CPU_SYNC_COSTS = {"weights": 27, "layers": 1200, "steps": 10000}
 _TIME_COSTS = {"cuda": GRAPHED_GPU_COSTS, "cpu": EAGER_CPU_COSTS | _CPU_COSTS}
 _SYNC_COSTS = {"cuda": GPU_SYNC_COSTS, "cpu": CPU_SYNC_COSTS | _CPU_SYNC_COSTS}
 _RESERVED_ARGS = {

@@ -208,5 +208,5 @@ def job_for(
         lengths=expected_lengths(recipe, workload, prompt, data),
         layers={role: Layers.of(shape) for role, shape in shapes.items()},
         speeds=speeds,
-        rates=rates_of(speeds, dtype, sharing),
+        rates=rates_of(speeds, dtype, sharing, hardware.kind == "cpu"),
     )

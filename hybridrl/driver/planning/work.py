@@ -24,6 +24,8 @@ KINDS = {
 }
 """Matrices are thin while decoding, with a row for each sequence."""
 
+_AT_THE_CORES_PACE, _FLOPS_A_BYTE = ("cache", "activations", "logits"), 8
+"""A CPU works through these in pieces that its caches hold, so its memory is not the limit."""
 _SCAN_CHUNK_TOKENS = 64
 
 Amounts = dict[str, float]
@@ -59,12 +61,15 @@ def add_to(amounts: Amounts, more: Mapping[str, float], times: float = 1) -> Amo
     return amounts
 
 
-def rates_of(speeds: Speeds, dtype: str, sharing: int) -> dict[str, float]:
+def rates_of(speeds: Speeds, dtype: str, sharing: int, on_cpu: bool) -> dict[str, float]:
     """Give each kind its rate, on one of `sharing` devices that have the same cores and memory."""
     flops = speeds.float32_flops if dtype == "float32" else speeds.half_flops
     return {
         **dict.fromkeys(KINDS["flops"], flops / sharing),
         **dict.fromkeys(KINDS["bytes_read"], speeds.memory / sharing),
+        **dict.fromkeys(
+            _AT_THE_CORES_PACE * on_cpu, speeds.float32_flops / _FLOPS_A_BYTE / sharing
+        ),
         **{link: getattr(speeds, link) for link in KINDS["bytes_sent"]},
         **dict.fromkeys(KINDS["calls"], speeds.calls),
     }

@@ -157,6 +157,18 @@ def test_measured_rates_are_preferred_to_the_table(plan_of, calibration):
     assert plan_of("Qwen2.5-7B", NODE).bill == published
 
 
+def test_slow_memory_holds_up_a_cpus_weights_but_not_its_activations(plan_of):
+    def train_s(memory, rows):
+        speeds.keep_calibration(LAPTOP.name, {"float32_flops": 4e11, "memory": memory})
+        data = {"data": DataSizes(1, prompt_tokens=1, row_tokens=128)}
+        settings = f"algorithm.name=sft train.rows_per_step={rows}"
+        bill = plan_of("SmolLM2-135M", settings, on=LAPTOP, row=128, options=data).bill
+        return bill.phases["train"].busy_s
+
+    few, many = (train_s(1e10, rows) - train_s(4e10, rows) for rows in (1, 4))
+    assert few > 0 and many == pytest.approx(few)
+
+
 def test_the_doctor_measures_this_machine_for_the_plan(plan_of, calibration):
     here = replace(local_hardware(), host_bytes=LAPTOP.host_bytes)
     assert plan_of("SmolLM2-135M", on=here).bill.basis != "calibrated"
