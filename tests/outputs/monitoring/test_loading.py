@@ -53,10 +53,10 @@ def test_a_terminal_gets_a_bar_for_the_weights(clock, monkeypatch):
 def test_the_driver_hears_how_far_a_worker_has_read(tiny_model, tmp_path, monkeypatch, caplog):
     class OnASlowDisk(hybridrl.PolicyWorker):
         def __init__(self, *args):
-            from hybridrl.backends.fsdp import sharding
+            from hybridrl.backends.hf import meta_model
 
-            weights = sharding.lazy_weights
-            sharding.lazy_weights = lambda at: (time.sleep(0.4) or each for each in weights(at))
+            weights = meta_model.lazy_weights
+            meta_model.lazy_weights = lambda at: (time.sleep(0.4) or each for each in weights(at))
             super().__init__(*args)
 
     monkeypatch.setattr(display, "_PLAIN_LINE_EVERY_S", 0)
