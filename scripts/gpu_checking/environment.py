@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from gpu_checking import ROOT, Refusal
-from gpu_checking.stages import Stage
+from gpu_checking.stages import STAGES, Stage
 
 _PROBE = """
 import contextlib, json, platform, sys
 from importlib import metadata
 
 found = {"python": platform.python_version(), "releases": {}, "gpus": []}
+if sys.argv[1] == "cpu":
+    sys.path.append(f"{sys.prefix}/sglang-cpu")
 for name in sys.argv[2:]:
     with contextlib.suppress(metadata.PackageNotFoundError):
         found["releases"][name] = metadata.version(name)
@@ -26,18 +28,8 @@ if sys.argv[1] == "gpu" and "torch" in found["releases"]:
     found["gpus"] = [torch.cuda.get_device_name(index) for index in range(count)]
 print(json.dumps(found))
 """
-_PROBED = (
-    "pytest",
-    "torch",
-    "transformers",
-    "peft",
-    "megatron-core",
-    "ray",
-    "pydantic",
-    "vllm",
-    "sglang",
-    "datasets",
-)
+_PROBED = tuple(dict.fromkeys(("pytest", *(name for each in STAGES for name in each.packages))))
+_EXTRAS = {"sglang": "sglang", "megatron-core": "megatron"}
 
 
 @dataclass(frozen=True)
@@ -96,7 +88,9 @@ class Environment:
                 return f"It needs {stage.gpus} GPUs, and there is {gpus}."
             return "PyTorch sees no GPU. Check nvidia-smi, or rehearse with --cpu."
         if missing := [name for name in ("pytest", *stage.packages) if name not in releases]:
-            packable = not (self.sites or {"vllm", "sglang", "torch", "pytest"} & set(missing))
+            packable = not (self.sites or {"vllm", "torch", "pytest"} & set(missing))
             other = ", or name a packed folder" if packable else ""
+            if extras := [_EXTRAS[name] for name in missing if name in _EXTRAS]:
+                other = f" with HYBRIDRL_EXTRAS=dev,{','.join(extras)}"
             return f"It needs {', '.join(missing)}. Run scripts/setup{other}."
         return None

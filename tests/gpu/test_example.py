@@ -30,12 +30,16 @@ def skip_without_the_hub():
 
 
 def stand_ins(folder):
-    model, data = example_shape.save_model(folder)["model"], folder / "gsm8k.jsonl"
-    data.write_text("".join(json.dumps(row) + "\n" for row in example_shape.PROBLEMS[:8]))
-    return [
-        *(f"model.{key}={value}" for key, value in model.items()),
-        *(f"data.train={data}", f"data.eval={data}", "rollout.max_new_tokens=8"),
-    ]
+    model = example_shape.save_model(folder)["model"]
+    words = [f"model.{key}={value}" for key, value in model.items()]
+    for role, rows in (
+        ("train", example_shape.PROBLEMS[8:72]),
+        ("eval", example_shape.PROBLEMS[:8]),
+    ):
+        (data := folder / role / "gsm8k.jsonl").parent.mkdir()
+        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        words.append(f"data.{role}={data}")
+    return [*words, "rollout.max_new_tokens=8"]
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 import time
+from importlib import metadata
 from unittest import mock
 
 import psutil
@@ -176,6 +177,19 @@ def test_a_stage_is_skipped_without_its_gpus(gpus, reason, stage, tmp_path):
     assert found["two"]["status"] == "skipped" and reason in found["two"]["reason"]
 
 
+def test_a_stage_is_skipped_only_for_a_package_that_is_absent():
+    for each in STAGES:
+        if all(any(metadata.distributions(name=name)) for name in each.packages):
+            assert HERE.lack(each) is None, each.name
+
+
+def test_a_stage_of_another_back_end_names_its_extra():
+    bare = Environment(sys.executable, rehearsal=True)
+    vars(bare)["facts"] = {"releases": {}, "gpus": []}
+    for each in (each for each in STAGES if each.name in ("sglang", "megatron")):
+        assert bare.lack(each).endswith(f"scripts/setup with HYBRIDRL_EXTRAS=dev,{each.name}.")
+
+
 def test_the_limit_for_all_stages_cuts_one_short_and_leaves_the_rest(stage, tmp_path):
     assert HERE.facts
     passed, found = run(tmp_path, stage("long", "time.sleep(600)"), stage("b", PASSES), limit_s=1)
@@ -272,7 +286,9 @@ def test_the_rehearsal_passes_from_a_packed_folder(tmp_path):
     words = ["run", "--cpu", tmp_path / "pack", f"--results={tmp_path / 'out'}"]
     subprocess.run([SCRIPT, *words], check=True)
     found = stored(tmp_path / "out")
-    for each in (each for each in STAGES if not {"vllm", "sglang"} & {*each.packages}):
+    for each in (
+        each for each in STAGES if not {"vllm", "sglang", "megatron-core"} & {*each.packages}
+    ):
         environment = found[each.name]["environment"]
         assert found[each.name]["status"] == "passed"
         assert environment["packed"] and environment["releases"]["torch"].startswith("2.11")
