@@ -56,6 +56,20 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def module_that_dies_with_us(name: str) -> list[str]:
+    """Return a command like `python -m name`, whose process calls `die_with_parent` first.
+
+    `preexec_fn` cannot do that for it: a fork of a process that has used gloo may deadlock.
+    """
+    program = (
+        f"import os, runpy, {__name__} as processes\n"
+        "processes.die_with_parent()\n"
+        f"if os.getppid() != {os.getpid()}: raise SystemExit(1)\n"
+        f"runpy.run_module({name!r}, run_name='__main__', alter_sys=True)"
+    )
+    return [sys.executable, "-c", program]
+
+
 @contextlib.contextmanager
 def in_background(work: Callable[[threading.Event], object]) -> Iterator[None]:
     """Run `work` in a thread. When the block ends, set the event that it was given, and join it."""

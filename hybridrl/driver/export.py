@@ -6,7 +6,6 @@ import logging
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +18,7 @@ from hybridrl.backends.hf.tokenizer import load_tokenizer
 from hybridrl.core import run_files
 from hybridrl.core.config.recipe import Recipe, StoredRecipe, TrackingSettings
 from hybridrl.core.errors import InputError
-from hybridrl.core.processes import die_with_parent, in_background
+from hybridrl.core.processes import in_background, module_that_dies_with_us
 from hybridrl.driver import export_defaults, models
 from hybridrl.driver.seeing import possible_vision
 from hybridrl.outputs.checkpoints.export import export
@@ -158,13 +157,11 @@ def _push(folder: Path, step: int, repository: str, ended: threading.Event) -> N
     path = folder / _LOG
     path.parent.mkdir(exist_ok=True)
     scratch = tempfile.mkdtemp(prefix=run_files.UNFINISHED, dir=folder)
-    command = [sys.executable, "-m", "hybridrl", "export", str(folder), f"--step={step}"]
+    command = [*module_that_dies_with_us("hybridrl"), "export", str(folder), f"--step={step}"]
     command += [f"--output={scratch}/model", f"--push={repository}"]
     try:
         with path.open("a") as file:
-            process = subprocess.Popen(
-                command, stdout=subprocess.DEVNULL, stderr=file, preexec_fn=die_with_parent
-            )
+            process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=file)
         while process.poll() is None and not ended.wait(0.2):
             pass
         process.kill()

@@ -1,7 +1,12 @@
 """Runs that read from a stand-in for the hub, and push to it."""
 
+import os
+import subprocess
+import sys
+import threading
 import time
 
+import psutil
 import pytest
 
 import hybridrl
@@ -105,3 +110,37 @@ def test_checkpoints_are_pushed_in_the_background_once_each_though_the_first_is_
     with export.pushing_checkpoints(TrackingSettings(push_to=NAME), run, lambda: looks.pop(0)):
         wait_until(lambda: pushed)
     assert pushed == [4]
+
+
+def test_a_push_runs_no_python_in_a_fork_of_the_driver(tmp_path, caplog):
+    """There, the destructor of a gloo group waits for ever for threads that the fork lacks."""
+    forks = []
+    os.register_at_fork(before=lambda: forks.append(1))
+    export._push(tmp_path, 1, NAME, threading.Event())
+    assert "Step 1 was not pushed" in caplog.text and "hybridrl: " in caplog.text
+    assert not forks
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_push_ends_with_a_driver_that_is_killed(tmp_path, waits):
+    (tmp_path / "endless.py").write_text("import time\nprint(flush=True)\ntime.sleep(120)")
+    program = f"""
+import os, subprocess
+from hybridrl.core.processes import module_that_dies_with_us
+child = subprocess.Popen(module_that_dies_with_us("endless"), stdout=subprocess.PIPE)
+assert not {waits} or child.stdout.readline()
+print(child.pid, flush=True)
+os.kill(os.getpid(), 9)
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", program], cwd=tmp_path, stdout=subprocess.PIPE
+    ) as driver:
+        pid = int(driver.stdout.readline())
+
+    def has_ended():
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(has_ended, 20)
