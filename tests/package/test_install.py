@@ -58,6 +58,13 @@ def link(requirements, site):
         if (name, extras) in seen:
             continue
         seen.add((name, extras))
+        if name == "hybridrl":  # An extra names another. A link would stand in for the install.
+            waiting += (
+                Requirement(x)
+                for each in wanted.extras
+                for x in PROJECT["optional-dependencies"][each]
+            )
+            continue
         for package in metadata.distributions(name=name):  # On a CPU, vLLM lacks its CUDA ones.
             for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
                 if not (site / top).is_symlink():
