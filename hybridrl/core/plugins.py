@@ -1,31 +1,24 @@
 """Loading a user's code, named as `file.py:name` or `module:name`, and sending it elsewhere."""
 
-import contextlib
 import contextvars
 import functools
-import hashlib
 import importlib
-import importlib.util
 import inspect
 import io
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 
+from hybridrl.core import user_modules
 from hybridrl.core.errors import InputError
 
-_FILE_MODULE_PREFIX = "hybridrl_user_"
 _loading: contextvars.ContextVar[str | None] = contextvars.ContextVar("loading", default=None)
-_folders: list[str] = []
-"""The user's folders that have been added to `sys.path`, the latest first."""
-_beside: dict[str, Path] = {}
-"""The modules that were imported from one of those."""
 
 
 def resolve(name: str, key: str) -> Any:
@@ -37,9 +30,9 @@ def resolve(name: str, key: str) -> Any:
         raise InputError(f"{key}: the file {where} does not exist.")
     outer = _loading.set(where)
     try:
-        is_file = where.endswith(".py")
-        with _importing_from(Path(where).expanduser().resolve().parent if is_file else Path.cwd()):
-            module = _load_file(where) if is_file else importlib.import_module(where)
+        file = Path(where).expanduser().resolve() if where.endswith(".py") else None
+        with user_modules.importing_from(file.parent if file else Path.cwd()):
+            module = user_modules.load_file(file) if file else importlib.import_module(where)
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
     except (Exception, SystemExit) as error:  # A script's exit status must not become the run's.
@@ -51,13 +44,14 @@ def resolve(name: str, key: str) -> Any:
     return getattr(module, attribute)
 
 
-def refuse_while_loading() -> None:
-    """Stop `train` in a script that is only being loaded again, to find its functions."""
+def begin_command() -> None:
+    """Take up edits to the user's files, and stop a script that is only being loaded again."""
     if where := _loading.get():
         raise InputError(
             f"{where} starts a training run when it is loaded. Put its call of hybridrl.train "
             'under `if __name__ == "__main__":`.'
         )
+    user_modules.forget_if_edited()
 
 
 def name_of(target: Any) -> str:
@@ -95,53 +89,7 @@ def file_of(target: Any) -> Path | None:
 
 def is_importable(kind: type) -> bool:
     """Tell whether plain pickle finds the class, as it does not in a script or a user's file."""
-    return not kind.__module__.startswith((_FILE_MODULE_PREFIX, "__main__"))
-
-
-@contextlib.contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    """Let a user's code import the modules in `folder`, also later and on other nodes.
-
-    They come after the installed ones, so that a user's `tokenize.py` breaks no library. They come
-    before those of the user's other folders, which may have a `helper.py` too.
-    """
-    for name, home in list(_beside.items()):
-        top = name.partition(".")[0]
-        if home != folder and any(
-            (folder / x).exists() for x in (f"{top}.py", f"{top}/__init__.py")
-        ):
-            del _beside[name]
-            sys.modules.pop(name, None)
-    if str(folder) in _folders or str(folder) not in sys.path:
-        _folders[:] = [str(folder), *(each for each in _folders if each != str(folder))]
-        sys.path[:] = [*(each for each in sys.path if each not in _folders), *_folders]
-    importlib.invalidate_caches()
-    before = set(sys.modules)
-    yield
-    for name in sys.modules.keys() - before if str(folder) in _folders else ():
-        file = Path(getattr(sys.modules[name], "__file__", None) or "")
-        root = folder / name.partition(".")[0]
-        if file.suffix == ".py" and (file.is_relative_to(root) or file == root.with_suffix(".py")):
-            _beside[name] = folder
-            cloudpickle.register_pickle_by_value(sys.modules[name])
-
-
-def _load_file(where: str) -> ModuleType:
-    path = Path(where).expanduser().resolve()
-    name = _FILE_MODULE_PREFIX + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
-    if name in sys.modules:
-        return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    # Its code then travels with each pickle, to processes and nodes that lack the file.
-    cloudpickle.register_pickle_by_value(module)
-    return module
+    return not kind.__module__.startswith((user_modules.FILE_MODULE_PREFIX, "__main__"))
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -122,11 +122,9 @@ def export(
     return target
 
 
-def layer_of(recipe: RecipeLike) -> Mapping[str, Any] | Path:
-    """Return what `Recipe.load` takes as its first layer, with only the keys that were given."""
-    if isinstance(recipe, Recipe):
-        return recipe.model_dump(exclude_unset=True)
-    if isinstance(recipe, Mapping):
+def layer_of(recipe: RecipeLike) -> Recipe | Mapping[str, Any] | Path:
+    """Return what `Recipe.load` takes as its first layer."""
+    if isinstance(recipe, Recipe | Mapping):
         return recipe
     if not isinstance(recipe, str | os.PathLike):
         raise InputError(
@@ -142,7 +140,10 @@ def _recipe(recipe: RecipeLike) -> Recipe:
 
 
 def _target(target: Target) -> str | Mapping[str, Any] | Path:
-    return os.fspath(target) if isinstance(target, str | os.PathLike) else layer_of(target)
+    if isinstance(target, str | os.PathLike):
+        return os.fspath(target)
+    layer = layer_of(target)
+    return layer.model_dump(exclude_unset=True) if isinstance(layer, Recipe) else layer
 
 
 def _overrides(settings: Settings) -> Mapping[str, Any]:
@@ -161,5 +162,5 @@ def _text(step: int | str | None) -> str | None:
 
 
 def _begin() -> None:
-    plugins.refuse_while_loading()
+    plugins.begin_command()
     show_messages()

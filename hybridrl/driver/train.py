@@ -66,7 +66,7 @@ def train(recipe: Recipe, loop: Loop = built_in_loop, callbacks: Iterable[Any] =
     `callbacks` see each step and evaluation. `Callbacks` says what they may be.
     Raises InputError if the recipe or the data is at fault, and RunError for a failure later on.
     """
-    plugins.refuse_while_loading()
+    plugins.begin_command()
     show_messages()
     with guarded_output(), stop_on_signals() as stop, contextlib.ExitStack() as stack:
         hooks, recipe = Callbacks(callbacks), with_recipe_of_trunk(recipe)

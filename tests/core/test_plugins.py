@@ -1,5 +1,7 @@
 """A user's code imports the files beside it."""
 
+import os
+import py_compile
 import subprocess
 import sys
 from pathlib import Path
@@ -36,3 +38,32 @@ def test_each_folder_has_its_own_helper_which_travels_with_the_code(tmp_path, mo
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer)())"
     sent = cloudpickle.dumps(functions[1])
     assert subprocess.check_output([sys.executable, "-c", program], input=sent) == b"2\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "edited", "text"),
+    [
+        ("named.py:f", "named.py", "def f(): return 1"),
+        ("as_module:f", "as_module.py", "def f(): return 1"),
+        ("named.py:f", "eager.py", "from eager import f"),
+        ("named.py:f", "lazy.py", "def f():\n    import lazy\n    return lazy.f()"),
+        ("named.py:f", "bare/deep/inner.py", "from bare.deep import inner\nf = inner.f"),
+    ],
+)
+def test_an_edit_is_run_though_it_keeps_the_files_size_and_time(
+    name, edited, text, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "named.py").write_text(text)
+    (file := tmp_path / edited).parent.mkdir(parents=True, exist_ok=True)
+    for value in (0, 1, 2):
+        file.write_text(f"def f(): return {value}")
+        os.utime(file, (10**9, 10**9))
+        if value == 0:  # As the user's own import would.
+            py_compile.compile(file, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+            continue
+        plugins.begin_command()
+        assert (function := plugins.resolve(name, "reward"))() == value
+        plugins.begin_command()
+        assert plugins.resolve(name, "reward") is function

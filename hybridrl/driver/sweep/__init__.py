@@ -67,7 +67,7 @@ def run_sweep(
     options: Mapping[str, Any],
 ) -> tuple[Comparison, int]:
     """Return the ranking, and how many points have failed. `options` are those of `train`."""
-    plugins.refuse_while_loading()
+    plugins.begin_command()
     show_messages()
     if jobs is not None and jobs < 1:
         raise InputError(f"jobs={jobs}: give 1 or more, or leave it out.")
