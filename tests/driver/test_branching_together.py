@@ -1,6 +1,7 @@
 """Branches together with other algorithms, curricula and sweeps."""
 
 import json
+import pickle
 import shutil
 import sys
 import types
@@ -11,9 +12,10 @@ import hybridrl
 from hybridrl.cli.arguments import recipe_from
 from hybridrl.core.config.loading import to_yaml
 from hybridrl.core.errors import InputError
+from hybridrl.driver.api import layer_of
 from hybridrl.driver.sweep.points import points_of
 from hybridrl.driver.sweep.trunks import from_the_same_step
-from hybridrl.driver.trunk import with_recipe_of_trunk
+from hybridrl.driver.trunk import recipe_of, with_recipe_of_trunk
 from hybridrl.outputs.status import origin_line
 from tests.runs import IN_PROCESS, lines, rollouts, toy_recipe, train
 
@@ -44,11 +46,38 @@ def test_a_branchs_keys_are_judged_together_with_its_trunks(tmp_path):
     for recipe in (recipe_from(words), with_recipe_of_trunk(hybridrl.Recipe.load(words))):
         assert (recipe.critic.lr, recipe.rollout.group_size) == (0.5, 1)
         assert recipe.curriculum.max_new_tokens == {1: 800}
-    recipe = recipe_from([start, "environment.max_turns=3", "data.train.count=5"])
-    assert recipe.environment.max_turns == 3
-    assert [(x.path, x.count) for x in recipe.data.train] == [(str(tmp_path / "toy.jsonl"), 5)]
     with pytest.raises(InputError, match="rows_per_step has no effect"):
         recipe_from([start, "train.rows_per_step=4"])
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        recipe_from,
+        lambda words: with_recipe_of_trunk(hybridrl.Recipe.load(words)),
+        lambda words: recipe_of(hybridrl.Recipe.load(words[:3]), words[3:]),
+        lambda words: recipe_of(layer_of(pickle.loads(pickle.dumps(hybridrl.Recipe.load(words))))),
+    ],
+)
+def test_a_branch_amends_its_trunks_lists_and_sections_however_it_is_loaded(way, tmp_path):
+    trunk = {"model.path": "model", "data.train": "a.jsonl", "reward": "exact_match"}
+    trunk |= {"environment.tools": ["calculator"], "curriculum.max_new_tokens": {1: 4}}
+    words = ["environment.max_turns=3", "data.train.count=5", "reward.weight=2"]
+    recipe = way([trunk_with(tmp_path, trunk), *words, "curriculum.max_new_tokens.9=8"])
+    assert (recipe.environment.max_turns, recipe.environment.tools) == (3, ("calculator",))
+    assert [(x.path, x.count) for x in recipe.data.train] == [("a.jsonl", 5)]
+    assert [(x.name, x.weight) for x in recipe.reward] == [("exact_match", 2)]
+    assert recipe.curriculum.max_new_tokens == {1: 4, 9: 8}
+
+
+def test_branches_made_from_one_mapping_keep_their_own_values(tmp_path):
+    trunk_with(tmp_path, {})
+    keys, branches = {"run.start_from": tmp_path / "run", "data": {"train": {}}}, []
+    for count in (1, 2):
+        keys["data"]["train"]["count"] = count
+        branches.append(hybridrl.Recipe.load(keys))
+    assert [with_recipe_of_trunk(x).data.train[0].count for x in branches] == [1, 2]
+    assert branches[0].model_dump(exclude_unset=True)["data"] == {"train": {"count": 1}}
 
 
 def test_a_branch_of_sft_may_set_its_rows_or_go_on_with_rl(tmp_path):

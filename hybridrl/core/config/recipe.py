@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BaseModel,
     ByteSize,
     Field,
     NonNegativeInt,
@@ -45,7 +46,8 @@ from hybridrl.core.config.train import TrainSettings
 from hybridrl.core.errors import InputError
 from hybridrl.core.layout import ParallelDims
 
-"""`rollout.engine=auto` tries the first one first."""
+_NEED_A_TRUNK = ("data", "reward", "environment")
+"""A branch may amend these, as with `data.train.count`, so they are not checked by themselves."""
 Saving = Literal["share_prompts", "skip_groups", "reuse_logprobs", "chunk_head", "overlap_scoring"]
 
 
@@ -166,6 +168,8 @@ class Recipe(Section):
     checkpoint: CheckpointSettings = CheckpointSettings()
     tracking: TrackingSettings = TrackingSettings()
     run: RunSettings = RunSettings()
+    _branch_layers: tuple[Mapping[str, Any], ...] = ()
+    """A branch's own keys as they were given, since some have a meaning only over its trunk's."""
 
     @classmethod
     def load(cls, *layers: "Recipe | str | Path | Mapping[str, Any] | Iterable[str]") -> Self:
@@ -174,13 +178,18 @@ class Recipe(Section):
         Later layers win, and `${env:NAME}` in a value stands for an environment variable. Raises
         InputError, with a line for each key at fault.
         """
-        values = loading.merge(*map(_values_of, layers))
-        return loading.validate(cls, secrets.with_variables(values))
+        given = tuple(_mappings_in(layers))
+        values = secrets.with_variables(loading.merge(*given))
+        if not _amends_a_trunk(values):
+            return loading.validate(cls, values)
+        recipe = loading.validate(cls, {k: x for k, x in values.items() if k not in _NEED_A_TRUNK})
+        BaseModel.__setattr__(recipe, "_branch_layers", _copied(given))
+        return recipe
 
     @classmethod
     def amended(cls, file: str | Path, *layers: Any) -> Self:
         """Like `load`, but without the keys of `file` that mean nothing to a new algorithm."""
-        values = loading.merge(_values_of(file))
+        values = loading.merge(*_mappings_in([file]))
         before, now = StoredRecipe.load(values), StoredRecipe.load(values, *layers)
         dropped = [(section, name) for section, name, _ in _irrelevant_keys(now)]
         if before.is_supervised != now.is_supervised:  # SFT's rate is 20 times that of RL.
@@ -188,6 +197,10 @@ class Recipe(Section):
         for section, name in dropped:
             values[section] = {k: x for k, x in (values.get(section) or {}).items() if k != name}
         return cls.load(values, *layers)
+
+    def as_layers(self) -> tuple[Mapping[str, Any], ...]:
+        """Return the keys that were given, for `load`."""
+        return self._branch_layers or (self.model_dump(exclude_unset=True),)
 
     @property
     def amends_its_trunk(self) -> bool:
@@ -233,6 +246,9 @@ class Recipe(Section):
     ) -> dict[str, Any]:
         """Leave out the keys that mean nothing to the algorithm, and in JSON the secrets."""
         values = dump(self)
+        values |= {
+            k: x for k, x in loading.merge(*self._branch_layers).items() if k in _NEED_A_TRUNK
+        }
         for section, name, _ in () if self.amends_its_trunk else _irrelevant_keys(self):
             values.get(section, {}).pop(name, None)
             if values.get(section) == {}:
@@ -258,22 +274,32 @@ class StoredRecipe(Recipe):
 
 def run_of_a_branch(*layers: Any) -> RunSettings | None:
     """Return the section `run` if the layers amend a trunk's recipe, and check nothing else."""
-    values = loading.merge(*map(_values_of, layers))
+    values = loading.merge(*_mappings_in(layers))
+    return Recipe.load({"run": values["run"]}).run if _amends_a_trunk(values) else None
+
+
+def _amends_a_trunk(values: Mapping[str, Any]) -> bool:
     run, model = values.get("run"), values.get("model")
-    if not (isinstance(run, Mapping) and run.get("start_from")):
-        return None
-    return (
-        None if isinstance(model, Mapping) and model.get("path") else Recipe.load({"run": run}).run
-    )
+    names_a_model = isinstance(model, Mapping) and model.get("path")
+    return bool(isinstance(run, Mapping) and run.get("start_from") and not names_a_model)
 
 
-def _values_of(layer: Recipe | str | Path | Mapping[str, Any] | Iterable[str]) -> Mapping[str, Any]:
-    if isinstance(layer, Recipe):
-        return layer.model_dump(exclude_unset=True)
-    if isinstance(layer, str | Path):
-        values = _with_code_of_cells(loading.read_yaml(layer))
-        return _in_its_folder(values, Path(layer).expanduser().resolve())
-    return layer if isinstance(layer, Mapping) else loading.parse_overrides(layer, Recipe)
+def _copied(value: Any) -> Any:
+    """Copy the containers, which the caller may change later, and share functions and data sets."""
+    if type(value) is dict:
+        return {key: _copied(each) for key, each in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
+
+
+def _mappings_in(layers: Iterable[Any]) -> Iterator[Mapping[str, Any]]:
+    for layer in layers:
+        if isinstance(layer, Recipe):
+            yield from layer.as_layers()
+        elif isinstance(layer, str | Path):
+            values = _with_code_of_cells(loading.read_yaml(layer))
+            yield _in_its_folder(values, Path(layer).expanduser().resolve())
+        else:
+            yield layer if isinstance(layer, Mapping) else loading.parse_overrides(layer, Recipe)
 
 
 def _with_code_of_cells(values: dict[str, Any]) -> dict[str, Any]:
