@@ -29,6 +29,12 @@ def cache_folder() -> str | None:
     return folder if private else tempfile.mkdtemp(prefix="hybridrl-cache-")
 
 
+def move_cuda_cache() -> None:
+    """Have NVIDIA's driver keep what it compiles with the other kernels, and not in `~/.nv`."""
+    if cache := cache_folder():
+        os.environ.setdefault("CUDA_CACHE_PATH", f"{cache}/cuda")
+
+
 def search_path() -> str:
     """Add the folder where pip puts ninja to PATH, since a venv need not have been activated."""
     folders, own = os.get_exec_path(), os.path.dirname(sys.executable)
@@ -51,7 +57,7 @@ def check_compiler(
     if not (compiler and headers):
         raise RunError(
             f"{library} on a GPU needs {'Python.h' if compiler else 'a C compiler'}. On Debian or "
-            "Ubuntu, install gcc and python3-dev. Or set {instead}."
+            f"Ubuntu, install gcc and python3-dev. Or set {instead}."
         )
     if needs_nvcc and not can_compile_cuda():
         raise RunError(

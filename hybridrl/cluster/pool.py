@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from hybridrl.backends.compiling import move_cuda_cache
 from hybridrl.cluster import network, preloading
 from hybridrl.cluster.actor import ActorHandle, RayHandle, RemoteCall
 from hybridrl.cluster.placement import PlacementSpec, reserve
@@ -266,6 +267,8 @@ class ResourcePool:
                 process.submit(process.label, "set_environment", variables),
                 process.apply(network.choose_interface, address, self._interface, defaults),
             ]
+        if self.device_type == "cuda":
+            calls += [process.apply(move_cuda_cache) for process, _ in spans]
         return calls
 
     def _variables(self, process: ActorHandle, devices: list[ActorHandle]) -> dict[str, str]:

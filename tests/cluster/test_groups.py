@@ -142,6 +142,20 @@ def test_more_devices_than_exist_are_refused(devices, kind, message):
     assert ray.is_initialized()
 
 
+@pytest.mark.parametrize(("chosen", "expected"), [(None, "/cache/cuda"), ("/mine", "/mine")])
+def test_a_gpu_workers_driver_keeps_its_cache_out_of_the_home_folder(chosen, expected):
+    def set_up():
+        os.environ.pop("CUDA_CACHE_PATH", None)
+        os.environ.update(XDG_CACHE_HOME="/cache", **{"CUDA_CACHE_PATH": chosen} if chosen else {})
+
+    with ResourcePool(1) as pool:
+        pool.run_in_every_process(set_up)
+        pool.device_type = "cuda"
+        pool._wait(pool._configure([(each, [each]) for each in pool.processes]))
+        found = pool.run_in_every_process(lambda: os.environ.get("CUDA_CACHE_PATH"))
+    assert [path for _, path in found] == [expected]
+
+
 class TestFailures:
     @pytest.fixture
     def group(self):

@@ -34,7 +34,7 @@ def test_what_triton_lacks_is_named_before_vllm_starts(compiler, missing, monkey
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setattr(compiling.sysconfig, "get_path", lambda *_: str(tmp_path))
-    with pytest.raises(RunError, match=f"needs {missing}.*python3-dev"):
+    with pytest.raises(RunError, match=f"needs {missing}.*python3-dev. Or set rollout.engine="):
         VllmEngine(ON_A_GPU)
     monkeypatch.setenv("CC", "cc")
     (tmp_path / "Python.h").touch()
