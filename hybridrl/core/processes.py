@@ -51,9 +51,14 @@ def working_frame(thread: threading.Thread) -> FrameType | None:
     return sys._current_frames().get(ident)  # noqa: SLF001 (documented, despite its name)
 
 
-def die_with_parent() -> None:
-    """Have the kernel kill this process when the thread that started it ends, however it ends."""
+def die_with_parent(pid: int | None = None) -> None:
+    """Have the kernel kill this process when the thread that started it ends, however it ends.
+
+    Given the parent's `pid`, it also exits now if that process has ended already.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if pid and os.getppid() != pid:
+        raise SystemExit(1)
 
 
 def module_that_dies_with_us(name: str) -> list[str]:
@@ -62,12 +67,11 @@ def module_that_dies_with_us(name: str) -> list[str]:
     `preexec_fn` cannot do that for it: a fork of a process that has used gloo may deadlock.
     """
     program = (
-        f"import os, runpy, {__name__} as processes\n"
-        "processes.die_with_parent()\n"
-        f"if os.getppid() != {os.getpid()}: raise SystemExit(1)\n"
+        f"import runpy, {__name__} as processes\n"
+        f"processes.die_with_parent({os.getpid()})\n"
         f"runpy.run_module({name!r}, run_name='__main__', alter_sys=True)"
     )
-    return [sys.executable, "-c", program]
+    return [sys.executable, "-P", "-c", program]
 
 
 @contextlib.contextmanager

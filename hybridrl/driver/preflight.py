@@ -318,7 +318,8 @@ def _sizes_of_small_data(recipe: Recipe, policy: ModelSource) -> DataSizes | Non
     if not is_quick_to_read(recipe.data, may_have_images=sees):
         return None
     recipe = with_defaults(recipe, keys_given(recipe)).with_value("data.eval", None)
-    logging.disable(logging.WARNING)
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))
     try:
         folder = models.tokenizer_folder(recipe.model, policy)
         tokenizer = load_tokenizer(folder, recipe.model.trust_remote_code, "model.path")
@@ -327,7 +328,7 @@ def _sizes_of_small_data(recipe: Recipe, policy: ModelSource) -> DataSizes | Non
     except InputError:
         return None
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)
 
 
 def _plan(

@@ -10,9 +10,7 @@ from hybridrl.core.config.recipe import Recipe, run_of_a_branch
 from hybridrl.core.errors import InputError
 from hybridrl.driver.stored_models import absolute, checkpoint_at
 from hybridrl.outputs.checkpoints.access import run_of, store_of
-from hybridrl.outputs.checkpoints.store import (
-    Manifest,
-)
+from hybridrl.outputs.checkpoints.store import Manifest
 from hybridrl.outputs.storage import StoragePath
 
 KEY = "run.start_from"

@@ -132,8 +132,11 @@ assert not {waits} or child.stdout.readline()
 print(child.pid, flush=True)
 os.kill(os.getpid(), 9)
 """
+    (working := tmp_path / "working").mkdir()
+    (working / "endless.py").write_text("")  # A user's file must not stand in for a module.
+    variables = os.environ | {"PYTHONPATH": str(tmp_path)}
     with subprocess.Popen(
-        [sys.executable, "-c", program], cwd=tmp_path, stdout=subprocess.PIPE
+        [sys.executable, "-c", program], cwd=working, env=variables, stdout=subprocess.PIPE
     ) as driver:
         pid = int(driver.stdout.readline())
 

@@ -149,10 +149,8 @@ def _checked_scan(forms: tuple[Any, ...], device: torch.device) -> Scan:
 @torch.enable_grad()
 def check_scan(scan: Scan, forms: tuple[Any, ...], device: torch.device) -> None:
     """Raise unless outputs and gradients are PyTorch's. `forms` has each input's shape and type."""
-    generator, lengths = (
-        torch.Generator().manual_seed(0),
-        ScanLengths([3, CHUNK_TOKENS + 5], device),
-    )
+    generator = torch.Generator().manual_seed(0)
+    lengths = ScanLengths([3, CHUNK_TOKENS + 5], device)
 
     def draw(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         return (torch.rand(shape, generator=generator) - 0.5).to(device, dtype)

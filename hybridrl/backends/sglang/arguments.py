@@ -116,9 +116,8 @@ def server_arguments(settings: EngineSettings, model: Served, folder: str) -> di
             "cuda_graph_max_bs_decode": settings.max_sequences,
             "disable_prefill_cuda_graph": True,  # Its memory would stay through a sleep.
         }
-        if (
-            settings.record_routes
-        ):  # Its default on Blackwell routes in a kernel, and records zeros.
+        # Its default on Blackwell routes in a kernel, and records zeros.
+        if settings.record_routes:
             arguments["moe_runner_backend"] = "triton"
     else:
         arguments |= {

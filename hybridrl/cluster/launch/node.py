@@ -53,7 +53,7 @@ def ray_node(address: str, head: str | None, cpus: int, token: str) -> Iterator[
         }
         with Path(own["RAY_TMPDIR"], "output").open("wb") as output, stop_signals_blocked():
             process = subprocess.Popen(
-                [sys.executable, "-m", __name__, address, head or "", str(cpus)],
+                [sys.executable, "-P", "-m", __name__, address, head or "", str(cpus)],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

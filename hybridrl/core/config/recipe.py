@@ -1,7 +1,5 @@
 """The recipe: everything that decides a run. Sizes are global, and named for their unit."""
 
-import re
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -20,7 +18,6 @@ from pydantic import (
     model_validator,
 )
 
-from hybridrl.core import run_files
 from hybridrl.core.config import limits, loading, secrets
 from hybridrl.core.config.algorithm import (
     GROUP_ADVANTAGES,
@@ -38,6 +35,7 @@ from hybridrl.core.config.data import DataSettings
 from hybridrl.core.config.environment import EnvironmentSettings
 from hybridrl.core.config.own_devices import layout_in, layout_keys
 from hybridrl.core.config.plan import PlanSettings
+from hybridrl.core.config.recipe_file import read_recipe
 from hybridrl.core.config.relevance import why_irrelevant
 from hybridrl.core.config.reward import AUTO, Rewards, ScoringSettings
 from hybridrl.core.config.rollout import RolloutSettings
@@ -296,52 +294,9 @@ def _mappings_in(layers: Iterable[Any]) -> Iterator[Mapping[str, Any]]:
         if isinstance(layer, Recipe):
             yield from layer.as_layers()
         elif isinstance(layer, str | Path):
-            values = _with_code_of_cells(loading.read_yaml(layer))
-            yield _in_its_folder(values, Path(layer).expanduser().resolve())
+            yield read_recipe(layer)
         else:
             yield layer if isinstance(layer, Mapping) else loading.parse_overrides(layer, Recipe)
-
-
-def _with_code_of_cells(values: dict[str, Any]) -> dict[str, Any]:
-    """Put a notebook's functions in place of their names, by which a run stores them.
-
-    With a name alone, no edit would be noticed and no other process would find them.
-    """
-    notebook = sys.modules["__main__"]
-
-    def live(value: Any, key: object = None) -> Any:
-        if isinstance(value, dict) and key not in ("args", "settings", "rows"):
-            return {name: live(each, name) for name, each in value.items()}
-        if isinstance(value, list) and key != "rows":
-            return [live(each) for each in value]
-        if isinstance(value, str) and value.startswith("__main__:"):
-            return getattr(notebook, value.removeprefix("__main__:"), value)
-        return value
-
-    if hasattr(notebook, "__file__"):
-        return values
-    limits.check_size(values)
-    return {name: live(each, name) for name, each in values.items()}
-
-
-def _in_its_folder(values: dict[str, Any], file: Path) -> Mapping[str, Any]:
-    """Make a run's own recipe mean the folder that it is in, wherever that has been copied to."""
-    folder = file.parent
-    if file.name != run_files.RECIPE or not run_files.is_a_run(folder):
-        return values
-    values = loading.merge(values, {"run.dir": str(folder)})
-    for section in (each for each in values.values() if isinstance(each, dict)):
-        model = re.search(rf"/({run_files.INITIAL}/[^/]+)$", str(section.get("path")))
-        if model and (folder / model[1]).exists():
-            section["path"] = str(folder / model[1])
-    data = values["data"] if isinstance(values.get("data"), dict) else {}
-    for sources in (data.get("train"), data.get("eval")):
-        for source in sources if isinstance(sources, list) else ():
-            path = source.get("path") if isinstance(source, dict) else None
-            rows = re.search(rf"/({run_files.DATA}/(train|eval)-\d+/rows\.jsonl)$", str(path))
-            if rows and (folder / rows[1]).exists():
-                source["path"] = str(folder / rows[1])
-    return values
 
 
 def _irrelevant_keys(recipe: Recipe) -> Iterator[tuple[str, str, str]]:

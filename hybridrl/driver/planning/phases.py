@@ -204,9 +204,8 @@ def _sending(job: Job, bucket_bytes: int) -> Usage:
     ranks = job.arrangement.engine
     sliced = shape.largest_transfer * job.itemsize // ranks if ranks > 1 else 0
     held += max(sliced, bucket_bytes * bool(shape.experts))  # A slice, or a stack of experts.
-    buckets = (
-        1 if job.arrangement.generator_devices else BUCKETS
-    )  # A broadcast takes one at a time.
+    # A broadcast takes one bucket at a time.
+    buckets = 1 if job.arrangement.generator_devices else BUCKETS
     return Usage(gathered=held, buckets=buckets * bucket_bytes)
 
 

@@ -100,9 +100,8 @@ class Plan:
     @property
     def layout_by_key(self) -> dict[str, int]:
         """The numbers that the layout's keys came to."""
-        return {"cluster.devices": self.choices.devices} | Arrangement.chosen_in(
-            self.choices
-        ).by_key()
+        sizes = Arrangement.chosen_in(self.choices).by_key()
+        return {"cluster.devices": self.choices.devices, **sizes}
 
     @property
     def peak_bytes_per_device(self) -> int:
@@ -293,9 +292,8 @@ def _render(plan: Plan) -> str:
     ]
     on_cpu = plan.host_bytes - sum(plan.host.values())
     nodes = plan.host_bytes_by_node
-    each = f" over {len(nodes)} nodes, with {size_text(max(nodes))} on the fullest" * (
-        len(nodes) > 1
-    )
+    fullest = size_text(max(nodes))
+    each = f" over {len(nodes)} nodes, with {fullest} on the fullest" if len(nodes) > 1 else ""
     totals = (
         f"Host memory: {size_text(plan.host_bytes)}{each} "
         f"({_listed({'devices': on_cpu, **plan.host})})\n"

@@ -89,10 +89,8 @@ def _tail(file: IO[bytes], start: int) -> str:
 
 
 def main() -> int:
-    die_with_parent()
     parent, script, cells, variables, work = pickle.load(sys.stdin.buffer)
-    if os.getppid() != parent:  # It died before this process could ask to follow it.
-        return 1
+    die_with_parent(parent)
     if script:  # By this, a run names and copies the functions that came from there.
         sys.modules["__main__"].__file__ = script
     linecache.cache.update(cells)

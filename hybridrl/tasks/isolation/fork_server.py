@@ -77,9 +77,7 @@ class ProcessLimits:
 
 def main(owner: int, control: int, setup: int, printed: int) -> None:
     """Run the server as a grandchild, so that it outlives a kill of the owner's children."""
-    die_with_parent()
-    if os.getppid() != owner:
-        return
+    die_with_parent(owner)
     outlive_stop_signals()
     for descriptor in (control, printed):
         os.set_inheritable(descriptor, False)
