@@ -3,8 +3,9 @@
     PYTHONPATH=. python scripts/benchmark_plan_gpus.py [published] [large]
 
 NeMo-RL's set-ups are from docs/about/performance-summary.md (v0.5) and its performance recipes.
-The rates are those of its v0.6. Both of verl's are from docs/advance/fully_async.md, which does not
-give the responses' mean length, so the plan's guess stands for it.
+The rates are those of its v0.6. verl's are from docs/advance/fully_async.md, which does not give
+the responses' mean length. 2,000 tokens is about what 32 H20 train on in its update's 314 s, at 70%
+of their peak and with every layer recomputed.
 """
 
 import os
@@ -45,9 +46,11 @@ NEMO = {
     ),
 }
 _VERL = (
-    "cluster.card=H20 cluster.devices=128 rollout.prompts_per_step=512 rollout.group_size=16 "
+    "cluster.card=H20 plan.response_tokens=2000 rollout.prompts_per_step=512 rollout.group_size=16 "
     "train.updates_per_step=16 rollout.max_new_tokens=28672 data.max_prompt_tokens=2048"
 )
+_VERL_SECONDS = {32: (790, 295), 64: (365, 189), 128: (356, 151)}
+"""By GPUs: a step in turns, and with half of them generating ahead."""
 _LARGE = (
     "cluster.card=H100 cluster.devices=1024 rollout.prompts_per_step=2048 "
     "rollout.max_new_tokens=16384 rollout.max_staleness=2"
@@ -66,13 +69,17 @@ def published(root: Path) -> None:
         seconds, tokens = step_s(model, settings)
         ours = tokens / seconds
         print(f"{name}: {ours:.4g} tokens/s/GPU for {theirs}, {ours / theirs:.2f} times")
-    apart = "rollout.devices=64 rollout.max_staleness=1"
-    for mean in ("", "plan.response_tokens=2000"):
-        together, ahead = (step_s("Qwen2.5-7B", f"{_VERL} {mean} {x}")[0] for x in ("", apart))
+    for devices, (together, ahead) in _VERL_SECONDS.items():
+        keys = f"{_VERL} cluster.devices={devices}"
+        apart = f"rollout.devices={devices // 2} rollout.max_staleness=1"
+        ours = [step_s("Qwen2.5-7B", f"{keys} {more}")[0] for more in ("", apart)]
         print(
-            f"Qwen2.5-7B, 128 H20 {mean}: {together:.0f} s for 356, and asynchronous {ahead:.0f} s "
-            f"for 151. That gains {together / ahead:.2f} times, for 2.35 to 2.67"
+            f"Qwen2.5-7B, {devices} H20: {ours[0]:.0f} s for {together}, and asynchronous "
+            f"{ours[1]:.0f} s for {ahead}. That gains {ours[0] / ours[1]:.2f} times, for "
+            f"{together / ahead:.2f}"
         )
+    unknown = step_s("Qwen2.5-7B", f"{_VERL} cluster.devices=128 plan.response_tokens=null")[0]
+    print(f"The same on 128, with the plan's guess of the length: {unknown:.0f} s")
 
 
 def large(root: Path) -> None:

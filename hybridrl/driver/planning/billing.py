@@ -57,6 +57,7 @@ def bill_for(chosen: Candidate, others: Sequence[Candidate]) -> Bill:
             "groups": workload.groups,
             "prompt_tokens": lengths.prompt,
             "response_tokens": lengths.mean,
+            "response_limit": lengths.limit,
         },
         tokens_metric="tokens/total" if workload.from_data else "tokens/sampled",
         tokens=round(workload.groups * workload.group_size * tokens),

@@ -26,10 +26,13 @@ def generation(
     """
     rollout, size = job.recipe.rollout, job.workload.group_size
     groups = math.ceil(job.workload.groups / job.engine_replicas)
-    longest = lengths.longest_of(job.workload.groups * size)
-    responses, length = groups * size * lengths.drawn, longest / _STRETCHES
+    in_a_step, responses = job.workload.groups * size, groups * size * lengths.drawn
+    usual, longest = lengths.longest_usual_of(in_a_step), lengths.longest_of(in_a_step)
+    spans = [((n + 0.5) * usual / _STRETCHES, usual / _STRETCHES) for n in range(_STRETCHES)]
+    if longest > usual:
+        spans.append(((usual + lengths.limit) / 2, longest - usual))
     stretches = []
-    for middle in ((n + 0.5) * length for n in range(_STRETCHES)):
+    for middle, length in spans:
         alive = responses * lengths.share_beyond(middle)
         room = min(choices.max_sequences, _held(job, choices, engine, lengths, middle))
         stretches.append((lengths.prompt + middle, alive * length, alive / room * length))
@@ -38,7 +41,8 @@ def generation(
         slack = max(1, longest / (1 + rollout.max_staleness) / full)
         stretches = [(context, tokens, slack * passes) for context, tokens, passes in stretches]
     else:
-        stretches = [(context, n, max(passes, length)) for context, n, passes in stretches]
+        pairs = zip(stretches, spans, strict=True)
+        stretches = [(at, n, max(passes, length)) for (at, n, passes), (_, length) in pairs]
     prompts = groups * lengths.drawn * (1 if job.workload.shares_prompts else size)
     amounts = _prefill(job, choices, prompts * lengths.prompt, lengths.prompt / 2)
     for context, tokens, passes in stretches:

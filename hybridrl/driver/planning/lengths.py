@@ -16,6 +16,8 @@ from hybridrl.driver.planning.workload import Workload
 
 _SPREAD = 0.6
 """The deviation of a response's log length: the longest of 1,000 is six times the median."""
+_RUNAWAY = 0.001
+"""The share of responses that never end, as by repeating themselves. It is a judgement."""
 _SHORTEST_USUAL_MEDIAN = 400
 _QUANTILES = [math.exp(_SPREAD * NormalDist().inv_cdf((n + 0.5) / 64)) for n in range(64)]
 _LATEST_STEPS = 20
@@ -34,7 +36,7 @@ class DataSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Lengths:
-    """Responses are log-normal, and cut off at their limit."""
+    """Responses are log-normal and cut off at their limit, but for a few that run on to it."""
 
     prompt: float
     median: float
@@ -44,6 +46,8 @@ class Lengths:
     """Groups that are sampled for each that is kept."""
     trained: float = 1
     """The share of the kept groups that have a gradient, and so are not skipped."""
+    runaway: float = 0
+    """The share that reaches the limit, however far off that is."""
 
     @functools.cached_property
     def _samples(self) -> list[float]:
@@ -51,27 +55,36 @@ class Lengths:
 
     @functools.cached_property
     def mean(self) -> float:
-        return fmean(self._samples)
+        return (1 - self.runaway) * fmean(self._samples) + self.runaway * self.limit
 
     @functools.cached_property
     def context(self) -> float:
         """The tokens that a response's token follows, on average."""
-        return self.prompt + fmean(each**2 for each in self._samples) / (2 * self.mean)
+        squares = (1 - self.runaway) * fmean(each**2 for each in self._samples)
+        return self.prompt + (squares + self.runaway * self.limit**2) / (2 * self.mean)
 
     def share_beyond(self, tokens: float) -> float:
-        return 1 - NormalDist().cdf(math.log(tokens / self.median) / _SPREAD)
+        ended = NormalDist().cdf(math.log(tokens / self.median) / _SPREAD)
+        return 1 - (1 - self.runaway) * ended
 
     def longest_of(self, responses: float) -> float:
+        """Return the expected length of the longest of so many."""
+        usual, none_runs_away = self.longest_usual_of(responses), (1 - self.runaway) ** responses
+        return float(usual + (1 - none_runs_away) * (self.limit - usual))
+
+    def longest_usual_of(self, responses: float) -> float:
         deviations = NormalDist().inv_cdf(max(0.5, responses / (responses + 1)))
         return min(self.limit, self.median * math.exp(_SPREAD * deviations))
 
     def with_mean(self, mean: float) -> "Lengths":
-        low, high = mean / 2, 8 * self.limit
+        """Fit the median. Runaways are held to half of all tokens."""
+        capped = replace(self, runaway=min(self.runaway, mean / self.limit / 2))
+        low, high = mean / 4, 8 * self.limit
         for _ in range(24):
             middle = math.sqrt(low * high)
-            is_short = replace(self, median=middle).mean < mean
+            is_short = replace(capped, median=middle).mean < mean
             low, high = (middle, high) if is_short else (low, middle)
-        return replace(self, median=high)
+        return replace(capped, median=high)
 
 
 class Expected(NamedTuple):
@@ -102,10 +115,11 @@ def expected_lengths(
         rounds = (min(most, max(1, drawn / earlier.get("groups", workload.groups))),) * 3
     trained = min(1, earlier.get("tokens/trained", 1) / (earlier.get("tokens/sampled") or 1))
     median = max(limit / 2, _SHORTEST_USUAL_MEDIAN)
+    medians, runaway = (median, median / 4, 8 * limit), _runaway_share(earlier, limit)
     usual, short, long = (
-        Lengths(prompt, each, limit, drawn, trained or 1)
-        for prompt, each, drawn in zip(
-            prompts, (median, median / 4, 8 * limit), rounds, strict=True
+        Lengths(prompt, each, limit, drawn, trained or 1, share)
+        for prompt, each, drawn, share in zip(
+            prompts, medians, rounds, (runaway, 0, runaway), strict=True
         )
     )
     source = "a guess that plan.response_tokens or plan.lengths_from=RUN can replace"
@@ -115,6 +129,8 @@ def expected_lengths(
         usual, short, long = (each.with_mean(min(mean, limit)) for each in (usual, short, long))
         source = "as given" if recipe.plan.response_tokens else f"as in {recipe.plan.lengths_from}"
     assumptions = [f"Responses have {usual.mean:.0f} tokens on average, {source}.", said]
+    if usual.runaway and usual.longest_usual_of(workload.groups * workload.group_size) < limit:
+        assumptions.append(f"One response in {1 / usual.runaway:,.0f} runs on to the limit.")
     if usual.drawn > 1:
         assumptions.append(
             f"Dynamic sampling draws {usual.drawn:.1f} groups for each that it keeps."
@@ -122,6 +138,14 @@ def expected_lengths(
     if usual.trained < 1:
         assumptions.append(f"{usual.trained:.0%} of the sampled tokens are trained on.")
     return Expected(usual, short, long, tuple(assumptions))
+
+
+def _runaway_share(earlier: Mapping[str, float], limit: int) -> float:
+    """Count the responses that an earlier run cut off, beyond those that its mean accounts for."""
+    mean, cut_off = earlier.get("response/length"), earlier.get("response/truncated")
+    if not mean or cut_off is None or earlier.get("response_limit") != limit:
+        return _RUNAWAY
+    return max(0, cut_off - Lengths(0, mean, limit).with_mean(mean).share_beyond(limit))
 
 
 def _of_rows(workload: Workload, data: DataSizes | None, earlier: Mapping[str, float]) -> Expected:
@@ -148,7 +172,7 @@ def _earlier_run(run: Path, _modified_ns: int) -> Mapping[str, float]:
     rows = deque(run_files.json_rows(run / run_files.METRICS), _LATEST_STEPS)
     names = (
         *("response/length", "sampling/groups_drawn", "tokens/trained", "tokens/sampled"),
-        *("tokens/total", "rows"),
+        *("response/truncated", "tokens/total", "rows"),
     )
     columns = {x: [row[x] for row in rows if isinstance(row.get(x), int | float)] for x in names}
     if not (columns["response/length"] or columns["tokens/total"]):
@@ -158,5 +182,5 @@ def _earlier_run(run: Path, _modified_ns: int) -> Mapping[str, float]:
         )
     planned = next(run_files.json_rows(run / run_files.PLAN), {}).get("bill") or {}
     planned = planned.get("lengths", {})
-    known = {name: planned[name] for name in ("prompt_tokens", "groups") if name in planned}
+    known = {x: planned[x] for x in ("prompt_tokens", "groups", "response_limit") if x in planned}
     return {name: fmean(values) for name, values in columns.items() if values} | known

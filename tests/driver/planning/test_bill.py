@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -13,7 +14,7 @@ from hybridrl.core.errors import InputError
 from hybridrl.driver.doctor import speed
 from hybridrl.driver.planning import local_hardware, speeds
 from hybridrl.driver.planning.cards import card_of
-from hybridrl.driver.planning.lengths import DataSizes
+from hybridrl.driver.planning.lengths import DataSizes, Lengths
 from tests import runs, tiny
 from tests.driver.planning.shapes import GIB, H100_NODE, LAPTOP, PLAIN
 
@@ -92,6 +93,40 @@ def test_dedicated_generators_work_beside_the_trainers_only_under_staleness(plan
         busy = {name: phase.busy_s for name, phase in bill.phases.items()}
         both = combined([busy["generate"], busy["train"]])
         assert bill.step_s.predicted == pytest.approx(both + busy["reshard"] + busy["driver"])
+
+
+def test_lengths_with_runaways_are_those_of_a_simulation():
+    lengths = Lengths(100, 1, 30000, runaway=0.002).with_mean(1000)
+    random = np.random.default_rng(0)
+    drawn = np.minimum(30000, lengths.median * random.lognormal(0, 0.6, (2000, 512)))
+    drawn[random.random(drawn.shape) < 0.002] = 30000
+    assert lengths.mean == pytest.approx(1000) == pytest.approx(drawn.mean(), rel=0.02)
+    assert lengths.longest_of(512) == pytest.approx(drawn.max(1).mean(), rel=0.03)
+    assert lengths.share_beyond(9000) == pytest.approx((drawn > 9000).mean(), rel=0.1)
+    context = 100 + (drawn**2).mean() / 2 / drawn.mean()
+    assert lengths.context == pytest.approx(context, rel=0.05)
+    assert Lengths(100, 1, 30000, runaway=0.002).with_mean(5).mean == pytest.approx(5)
+
+
+def test_a_step_waits_for_a_runaway_if_the_earlier_run_had_them(plan_of, tmp_path):
+    def bill(cut_off, earlier_limit):
+        (run := tmp_path / f"{cut_off}-{earlier_limit}").mkdir()
+        row = {"response/length": 500, "response/truncated": cut_off}
+        (run / "metrics.jsonl").write_text(json.dumps(row) + "\n")
+        lengths = {"response_limit": earlier_limit}
+        (run / "plan.json").write_text(json.dumps({"bill": {"lengths": lengths}}) + "\n")
+        keys = f"rollout.max_new_tokens=31000 rollout.prompts_per_step=256 plan.lengths_from={run}"
+        return plan_of("Qwen2.5-7B", f"{NODE} {keys}").bill
+
+    none, some, unknown = bill(0, 31000), bill(0.005, 31000), bill(0.5, 600)
+    assert some.lengths["response_limit"] == 31000
+    assert some.lengths["response_tokens"] == pytest.approx(500)
+    reading_weights_s = 2 * 7.1e9 / 3350e9  # For each token, at an H100's peak.
+    assert none.phases["generate"].busy_s < 31000 * reading_weights_s / 3
+    assert 1 < some.phases["generate"].busy_s / (31000 * reading_weights_s) < 2
+    assert not any("runs on" in each for each in none.assumptions)
+    assert "One response in 200 runs on to the limit." in some.assumptions
+    assert "One response in 1,000 runs on to the limit." in unknown.assumptions
 
 
 def test_the_bill_adds_up_and_says_what_it_rests_on(plan_of):
