@@ -72,10 +72,10 @@ def published(root: Path) -> None:
     for devices, (together, ahead) in _VERL_SECONDS.items():
         keys = f"{_VERL} cluster.devices={devices}"
         apart = f"rollout.devices={devices // 2} rollout.max_staleness=1"
-        ours = [step_s("Qwen2.5-7B", f"{keys} {more}")[0] for more in ("", apart)]
+        turns, beside = (step_s("Qwen2.5-7B", f"{keys} {more}")[0] for more in ("", apart))
         print(
-            f"Qwen2.5-7B, {devices} H20: {ours[0]:.0f} s for {together}, and asynchronous "
-            f"{ours[1]:.0f} s for {ahead}. That gains {ours[0] / ours[1]:.2f} times, for "
+            f"Qwen2.5-7B, {devices} H20: {turns:.0f} s for {together}, and asynchronous "
+            f"{beside:.0f} s for {ahead}. That gains {turns / beside:.2f} times, for "
             f"{together / ahead:.2f}"
         )
     unknown = step_s("Qwen2.5-7B", f"{_VERL} cluster.devices=128 plan.response_tokens=null")[0]

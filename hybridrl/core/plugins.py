@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import importlib
 import inspect
 import io
 import pickle
@@ -30,9 +29,7 @@ def resolve(name: str, key: str) -> Any:
         raise InputError(f"{key}: the file {where} does not exist.")
     outer = _loading.set(where)
     try:
-        file = Path(where).expanduser().resolve() if where.endswith(".py") else None
-        with user_modules.importing_from(file.parent if file else Path.cwd()):
-            module = user_modules.load_file(file) if file else importlib.import_module(where)
+        module = user_modules.load(where)
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
     except (Exception, SystemExit) as error:  # A script's exit status must not become the run's.
@@ -51,7 +48,7 @@ def begin_command() -> None:
             f"{where} starts a training run when it is loaded. Put its call of hybridrl.train "
             'under `if __name__ == "__main__":`.'
         )
-    user_modules.forget_if_edited()
+    user_modules.begin_command()
 
 
 def name_of(target: Any) -> str:

@@ -1,11 +1,12 @@
-"""Importing a user's files and the modules beside them, as they are on disk now.
+"""Importing a user's files and the modules beside them, as they are when a command begins.
 
-A run records the hash of these files, so it must never execute an earlier version of one.
+A run records the hash of these files, so it must never execute another version of one.
 """
 
 import contextlib
 import hashlib
 import importlib.util
+import pkgutil
 import sys
 from collections.abc import Iterator
 from importlib import machinery
@@ -14,30 +15,36 @@ from types import CodeType, ModuleType
 
 import cloudpickle
 
+from hybridrl.core.import_graph import is_the_users, sources_from
+
 FILE_MODULE_PREFIX = "hybridrl_user_"
 _folders: list[str] = []
 """The user's folders that have been added to `sys.path`, the latest first."""
 _beside: dict[str, Path] = {}
 """The modules that were imported from one of those."""
-_compiled: dict[str, tuple[Path, bytes]] = {}
-"""The file of each of the user's modules, and what it held when it was imported."""
+_sources: dict[Path, dict[Path, bytes]] = {}
+"""For each file that a command has used, its text and those of its imports at that time."""
+_of_the_command: dict[Path | str, ModuleType] | None = None
+"""What the command under way has loaded. It is None in workers, which begin no command."""
 
 
 class _SourceLoader(machinery.SourceFileLoader):
     """Ignores cached bytecode, which outlives an edit that keeps the file's size and second."""
 
     def get_code(self, fullname: str) -> CodeType:
-        source = self.get_data(self.path)
-        _compiled[fullname] = Path(self.path), source
-        return self.source_to_code(source, self.path)
+        return self.source_to_code(self.get_data(self.path), self.path)
 
 
 class _SourceFinder(machinery.FileFinder):
     """Gives `_SourceLoader` to the modules in a folder, and to those in its packages."""
 
     def __init__(self, folder: str) -> None:
-        extensions = machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES
-        super().__init__(folder, extensions, (_SourceLoader, machinery.SOURCE_SUFFIXES))
+        super().__init__(
+            folder,
+            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+            (_SourceLoader, machinery.SOURCE_SUFFIXES),
+            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+        )
 
     def find_spec(
         self, fullname: str, target: ModuleType | None = None
@@ -48,17 +55,98 @@ class _SourceFinder(machinery.FileFinder):
         return spec
 
 
-def forget_if_edited() -> None:
-    """Have all of the user's modules imported anew if one has been edited, as in a notebook."""
-    if any(file.is_file() and file.read_bytes() != text for file, text in _compiled.values()):
-        packages = {name.partition(".")[0] for name in _compiled}
-        for name in [x for x in sys.modules if x.partition(".")[0] in packages]:
-            del sys.modules[name]
-        _compiled.clear()
+class _OwnFirst:
+    """Finds some names in one folder, before Python searches `sys.path`."""
+
+    def __init__(self, folder: Path, names: set[str]) -> None:
+        self._finder, self._names = _SourceFinder(str(folder)), names
+
+    def find_spec(
+        self, fullname: str, path: object = None, target: ModuleType | None = None
+    ) -> machinery.ModuleSpec | None:
+        return self._finder.find_spec(fullname, target) if fullname in self._names else None
+
+
+def begin_command() -> None:
+    """Have the next loads take up any edit, and later ones keep to the code that those found."""
+    global _of_the_command
+    _of_the_command = {}
+
+
+def load(where: str) -> ModuleType:
+    """Import a file, if `where` ends in `.py`, or else a module."""
+    file = Path(where).expanduser().resolve() if where.endswith(".py") else None
+    if module := (_of_the_command or {}).get(file or where):
+        return module
+    folder = file.parent if file else Path.cwd()
+    shadows = _hiding_other_folders(folder) if file else contextlib.nullcontext()
+    with shadows, _importing_from(folder):
+        if _of_the_command is not None and (source := file or _file_of_module(where)):
+            _reload_edited(source)
+        module = _load_file(file) if file else importlib.import_module(where)
+    if _of_the_command is not None:
+        _of_the_command[file or where] = module
+    return module
+
+
+def _file_of_module(name: str) -> Path | None:
+    is_imported = name in sys.modules
+    spec = (
+        getattr(sys.modules[name], "__spec__", None)
+        if is_imported
+        else importlib.util.find_spec(name)
+    )
+    return Path(spec.origin) if spec and spec.origin and is_the_users(spec.origin) else None
+
+
+def _reload_edited(file: Path) -> None:
+    """Reload each module that `file` uses, if it or one that it imports has been edited.
+
+    A notebook may hold these modules too, so they stay the same objects.
+    """
+    now = {each: sources_from(each) for each in sources_from(file)}
+    stale = {each for each, sources in now.items() if _sources.setdefault(each, sources) != sources}
+    # A file has more sources than those that it imports, and so comes after them.
+    for each in sorted(stale, key=lambda each: len(now[each])):
+        for name, module in list(sys.modules.items()):
+            spec = getattr(module, "__dict__", {}).get("__spec__")
+            if spec and spec.name == name and spec.origin and Path(spec.origin).resolve() == each:
+                if name.startswith(FILE_MODULE_PREFIX):
+                    del sys.modules[name]
+                else:
+                    importlib.reload(module)
+    _sources.update(now)
 
 
 @contextlib.contextmanager
-def importing_from(folder: Path) -> Iterator[None]:
+def _hiding_other_folders(folder: Path) -> Iterator[None]:
+    """Put a folder's modules before the user's others of the same names.
+
+    The copy of `helper.py` in a run's folder would otherwise lose to the working directory's.
+    """
+    names = set()
+    for _, name, _ in pkgutil.iter_modules([str(folder)]):
+        other = _file_of_module(name) if name.isidentifier() and name != "__main__" else None
+        if other and other.resolve() not in (folder / f"{name}.py", folder / name / "__init__.py"):
+            names.add(name)
+
+    def taken_out() -> dict[str, ModuleType]:
+        found = [name for name in sys.modules if name.partition(".")[0] in names]
+        return {name: sys.modules.pop(name) for name in found}
+
+    hidden, finder = taken_out(), _OwnFirst(folder, names)
+    sys.meta_path[:0] = [finder] if names else []
+    try:
+        yield
+    finally:
+        if names and _of_the_command is not None:  # This is the user's process, and goes on.
+            sys.meta_path.remove(finder)
+            taken_out()
+            sys.modules.update(hidden)
+
+
+@contextlib.contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
     """Let a user's code import the modules in `folder`, also later and on other nodes.
 
     They come after the installed ones, so that a user's `tokenize.py` breaks no library. They come
@@ -70,7 +158,8 @@ def importing_from(folder: Path) -> Iterator[None]:
             (folder / x).exists() for x in (f"{top}.py", f"{top}/__init__.py")
         ):
             del _beside[name]
-            sys.modules.pop(name, None)
+            if Path(getattr(sys.modules.get(name), "__file__", "")).is_relative_to(home):
+                del sys.modules[name]
     if str(folder) in _folders or str(folder) not in sys.path:
         _folders[:] = [str(folder), *(each for each in _folders if each != str(folder))]
         sys.path[:] = [*(each for each in sys.path if each not in _folders), *_folders]
@@ -86,7 +175,7 @@ def importing_from(folder: Path) -> Iterator[None]:
             cloudpickle.register_pickle_by_value(sys.modules[name])
 
 
-def load_file(path: Path) -> ModuleType:
+def _load_file(path: Path) -> ModuleType:
     """Import a file under a name that is made from its place and its contents."""
     name = FILE_MODULE_PREFIX + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
     if name in sys.modules:

@@ -48,6 +48,7 @@ def train(
 
 def plan(recipe: RecipeLike) -> "Plan":
     """Check a recipe without its data, and return its plan. `to_json()` gives the figures."""
+    plugins.begin_command()
     checked = with_recipe_of_trunk(_recipe(recipe))
     from hybridrl.driver.preflight import plan_without_data
 

@@ -5,14 +5,12 @@ import contextlib
 import enum
 import functools
 import hashlib
-import importlib.util
 import inspect
 import io
 import itertools
 import os
 import re
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,9 +19,9 @@ from typing import Any, Self
 from hybridrl.core import plugins
 from hybridrl.core.config import secrets
 from hybridrl.core.config.recipe import Recipe
+from hybridrl.core.import_graph import imported_by, is_the_users
 from hybridrl.core.redaction import HIDDEN, redacted
 
-_LIBRARIES = (f"{sysconfig.get_path('stdlib')}/", f"{Path(__file__).parents[1]}/")
 _WITHOUT_FILE = "interactive.py"
 _LENGTH = ("steps", "epochs", "train.steps", "train.epochs")
 _DIFFER_AT_EVERY_START = {
@@ -116,7 +114,7 @@ class UserCode:
         for node in _secret_constants(tree):
             node.value = _without_keys("api_key", str(node.value))
         yield ast.unparse(tree)
-        for other in _imported_by(tree, file):
+        for other in imported_by(tree, file):
             yield from self._source(other, seen)
 
     def _describe_object(self, target: Any) -> list[str]:
@@ -249,41 +247,7 @@ def _file_of(value: Any) -> Path | None:
     else:
         module = getattr(inspect.getmodule(value), "__dict__", {})
     path = module.get("__file__") or ""
-    return Path(path) if module.get("__name__") != "__main__" and _is_the_users(path) else None
-
-
-def _is_the_users(path: str) -> bool:
-    installed = "site-packages" in path or "dist-packages" in path
-    own = not installed and path.endswith(".py") and not path.startswith(_LIBRARIES)
-    return own and Path(path).is_file()
-
-
-def _imported_by(tree: ast.AST, file: Path) -> Iterator[Path]:
-    """Find the user's modules that a file imports anywhere, without importing one."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            modules, level = [each.name for each in node.names], 0
-        elif isinstance(node, ast.ImportFrom):
-            modules = [f"{node.module or ''}.{each.name}".strip(".") for each in node.names]
-            level = node.level
-        else:
-            continue
-        for first, *rest in (module.split(".") for module in modules):
-            root = file.parents[level - 1] if level else _folder_with(first, file)
-            for count in range(len(rest) + 1) if root else ():
-                path = Path(str(root), first, *rest[:count])
-                for found in (path / "__init__.py", path.with_name(f"{path.name}.py")):
-                    if found.is_file() and _is_the_users(str(found)):
-                        yield found
-
-
-def _folder_with(module: str, importer: Path) -> Path | None:
-    if any((importer.parent / x).is_file() for x in (f"{module}.py", f"{module}/__init__.py")):
-        return importer.parent
-    with contextlib.suppress(ImportError, ValueError):
-        if spec := importlib.util.find_spec(module):
-            return Path(next(iter(spec.submodule_search_locations or ()), spec.origin or "")).parent
-    return None
+    return Path(path) if module.get("__name__") != "__main__" and is_the_users(path) else None
 
 
 def _secret_constants(tree: ast.AST) -> Iterator[ast.Constant]:

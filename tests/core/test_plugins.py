@@ -1,5 +1,6 @@
 """A user's code imports the files beside it."""
 
+import importlib
 import os
 import py_compile
 import subprocess
@@ -10,6 +11,7 @@ import cloudpickle
 import pytest
 
 from hybridrl.core import plugins
+from hybridrl.core.errors import InputError
 
 
 @pytest.mark.parametrize("name", ["sub/mine.py:score", "sub.own:score"])
@@ -40,6 +42,17 @@ def test_each_folder_has_its_own_helper_which_travels_with_the_code(tmp_path, mo
     assert subprocess.check_output([sys.executable, "-c", program], input=sent) == b"2\n"
 
 
+@pytest.fixture
+def notebook(tmp_path, monkeypatch):
+    """A process whose working directory comes first on its path."""
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    monkeypatch.chdir(tmp_path)
+    yield
+    for name, module in list(sys.modules.items()):
+        if str(tmp_path) in str(getattr(module, "__dict__", {}).get("__spec__")):
+            del sys.modules[name]
+
+
 @pytest.mark.parametrize(
     ("name", "edited", "text"),
     [
@@ -51,10 +64,8 @@ def test_each_folder_has_its_own_helper_which_travels_with_the_code(tmp_path, mo
     ],
 )
 def test_an_edit_is_run_though_it_keeps_the_files_size_and_time(
-    name, edited, text, tmp_path, monkeypatch
+    name, edited, text, tmp_path, notebook
 ):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.chdir(tmp_path)
     (tmp_path / "named.py").write_text(text)
     (file := tmp_path / edited).parent.mkdir(parents=True, exist_ok=True)
     for value in (0, 1, 2):
@@ -67,3 +78,44 @@ def test_an_edit_is_run_though_it_keeps_the_files_size_and_time(
         assert (function := plugins.resolve(name, "reward"))() == value
         plugins.begin_command()
         assert plugins.resolve(name, "reward") is function
+
+
+def at_a_new_command(name):
+    plugins.begin_command()
+    return plugins.resolve(name, "reward")
+
+
+def test_an_edit_during_a_run_waits_for_the_next_command(tmp_path, notebook):
+    (file := tmp_path / "mine.py").write_text("VALUE = 1")
+    assert at_a_new_command("mine.py:VALUE") == 1
+    file.write_text("VALUE = 22")
+    assert plugins.resolve("mine.py:VALUE", "reward") == 1  # As after a worker's restart.
+    assert at_a_new_command("mine.py:VALUE") == 22
+
+
+def test_only_what_an_edit_reaches_is_reloaded_and_a_notebook_keeps_its_modules(tmp_path, notebook):
+    files = {"low": "VALUE = 1", "apart": "class Row: pass", "between": "from low import VALUE"}
+    files |= dict.fromkeys(("first", "second"), "import apart\nfrom between import VALUE")
+    for name, text in files.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    assert at_a_new_command("first.py:VALUE") == plugins.resolve("second:VALUE", "reward") == 1
+    low, row = importlib.import_module("low"), importlib.import_module("apart").Row
+    (tmp_path / "low.py").write_text("VALUE = (")
+    with pytest.raises(InputError, match="SyntaxError"):
+        at_a_new_command("first.py:VALUE")
+    (tmp_path / "low.py").write_text("VALUE = 2")
+    assert at_a_new_command("first.py:VALUE") == plugins.resolve("second:VALUE", "reward") == 2
+    assert importlib.reload(low) is low and sys.modules["apart"].Row is row
+
+
+def test_a_copy_of_the_code_has_its_own_helper_and_not_the_working_directorys(tmp_path, notebook):
+    (tmp_path / "copy").mkdir()
+    for folder, value in ((tmp_path, 1), (tmp_path / "copy", 2)):
+        (folder / "helper.py").write_text(f"VALUE = {value}")
+        (folder / "mine.py").write_text("import helper\ndef f(): return helper.VALUE")
+    (tmp_path / "copy/late.py").write_text("def f():\n    import helper\n    return helper.VALUE")
+    helper = importlib.import_module("helper")
+    assert [at_a_new_command(f"{x}mine.py:f")() for x in ("", "copy/", "")] == [1, 2, 1]
+    assert sys.modules["helper"] is helper
+    worker = "from hybridrl.core.plugins import resolve; print(resolve('copy/late.py:f', '')())"
+    assert subprocess.check_output([sys.executable, "-c", worker]) == b"2\n"

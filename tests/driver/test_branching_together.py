@@ -80,6 +80,17 @@ def test_branches_made_from_one_mapping_keep_their_own_values(tmp_path):
     assert branches[0].model_dump(exclude_unset=True)["data"] == {"train": {"count": 1}}
 
 
+def test_a_branchs_keys_can_be_read_checked_and_copied_before_they_meet_the_trunk(tmp_path):
+    start = [trunk_with(tmp_path, {}), "data.train.count=5", "train.lr=1e-4"]
+    branch = hybridrl.Recipe.load(start, {"data.max_prompt_tokens": 7, "reward": len})
+    assert (branch.data.max_prompt_tokens, branch.reward[0].name) == (7, len)
+    assert json.loads(branch.model_dump_json())["reward"][0]["name"] == "builtins:len"
+    whole = with_recipe_of_trunk(branch.with_value("train.lr", 5e-4))
+    assert (whole.train.lr, whole.data.train[0].count) == (5e-4, 5)
+    with pytest.raises(InputError, match=r"Did you mean data.max_prompt_tokens"):
+        hybridrl.Recipe.load(start, {"data.max_promt_tokens": 7})
+
+
 def test_a_branch_of_sft_may_set_its_rows_or_go_on_with_rl(tmp_path):
     settings = {"model.path": "model", "algorithm.name": "sft", "reward": "auto"}
     start = trunk_with(tmp_path, settings | {"train.lr": 2e-5, "train.epochs": 2})

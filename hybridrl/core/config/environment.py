@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, ValidationInfo, model_validator
 
 from hybridrl.core.config.section import Named, OneOrMany, Section
 
@@ -50,7 +50,9 @@ class EnvironmentSettings(Section):
         return bool(self.name) or self.has_agent
 
     @model_validator(mode="after")
-    def _has_an_effect(self) -> Self:
+    def _has_an_effect(self, info: ValidationInfo) -> Self:
+        if (info.context or {}).get("is_partial"):
+            return self
         changed = self.model_dump(exclude_defaults=True).keys()
         if self.agent and self.command:
             raise ValueError("agent and command each play the whole episode. Keep one")

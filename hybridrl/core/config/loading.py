@@ -233,6 +233,17 @@ def _only_amends(value: Any, key: str) -> bool:
     return isinstance(value, Mapping) and value.keys() <= _LISTS[key][1]
 
 
+def split_amendments(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Set apart, by dotted key, what only amends an item below, as `data.train.count` does."""
+    rest, amendments = {k: dict(x) if isinstance(x, Mapping) else x for k, x in values.items()}, {}
+    for key in _LISTS:
+        section, _, name = key.rpartition(".")
+        holder = rest.get(section) if section else rest
+        if isinstance(holder, dict) and _only_amends(holder.get(name), key):
+            amendments[key] = holder.pop(name)
+    return rest, amendments
+
+
 def _only_item(value: Any, key: str) -> dict[str, Any]:
     """Spell `a.jsonl` out as {path: a.jsonl}, so that a setting can be added to it."""
     try:
@@ -247,10 +258,15 @@ def _only_item(value: Any, key: str) -> dict[str, Any]:
     return dict(items[0])
 
 
-def validate(kind: type[Settings], values: Mapping[str, Any], prefix: str = "") -> Settings:
-    """Build `kind`, or raise an InputError with one line for each key at fault."""
+def validate(
+    kind: type[Settings], values: Mapping[str, Any], prefix: str = "", is_partial: bool = False
+) -> Settings:
+    """Build `kind`, or raise an InputError with one line for each key at fault.
+
+    If `is_partial`, a key may rely on others that will be laid under it.
+    """
     try:
-        return kind.model_validate(values)
+        return kind.model_validate(values, context={"is_partial": is_partial})
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
         for problem in error.errors():

@@ -44,8 +44,6 @@ from hybridrl.core.config.train import TrainSettings
 from hybridrl.core.errors import InputError
 from hybridrl.core.layout import ParallelDims
 
-_NEED_A_TRUNK = ("data", "reward", "environment")
-"""A branch may amend these, as with `data.train.count`, so they are not checked by themselves."""
 Saving = Literal["share_prompts", "skip_groups", "reuse_logprobs", "chunk_head", "overlap_scoring"]
 
 
@@ -177,10 +175,10 @@ class Recipe(Section):
         InputError, with a line for each key at fault.
         """
         given = tuple(_mappings_in(layers))
-        values = secrets.with_variables(loading.merge(*given))
-        if not _amends_a_trunk(values):
-            return loading.validate(cls, values)
-        recipe = loading.validate(cls, {k: x for k, x in values.items() if k not in _NEED_A_TRUNK})
+        if not _amends_a_trunk(values := loading.merge(*given)):
+            return loading.validate(cls, secrets.with_variables(values))
+        values, _ = loading.split_amendments(values)
+        recipe = loading.validate(cls, secrets.with_variables(values), is_partial=True)
         BaseModel.__setattr__(recipe, "_branch_layers", _copied(given))
         return recipe
 
@@ -231,6 +229,17 @@ class Recipe(Section):
         changed = getattr(self, section).model_copy(update={name: value})
         return self.model_copy(update={section: changed})
 
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Copy as pydantic does. In a branch's keys, `update` becomes one more layer."""
+        copy = super().model_copy(update=update, deep=deep)
+        if self._branch_layers and update:
+            layer = {
+                k: x.model_dump(exclude_unset=True) if isinstance(x, Section) else x
+                for k, x in update.items()
+            }
+            BaseModel.__setattr__(copy, "_branch_layers", (*self._branch_layers, layer))
+        return copy
+
     @model_validator(mode="before")
     @classmethod
     def _is_within_limits(cls, values: Any) -> Any:
@@ -244,9 +253,11 @@ class Recipe(Section):
     ) -> dict[str, Any]:
         """Leave out the keys that mean nothing to the algorithm, and in JSON the secrets."""
         values = dump(self)
-        values |= {
-            k: x for k, x in loading.merge(*self._branch_layers).items() if k in _NEED_A_TRUNK
-        }
+        if self._branch_layers:
+            amendments = loading.split_amendments(loading.merge(*self._branch_layers))[1]
+            values = loading.merge(
+                {k: x for k, x in values.items() if k not in amendments}, amendments
+            )
         for section, name, _ in () if self.amends_its_trunk else _irrelevant_keys(self):
             values.get(section, {}).pop(name, None)
             if values.get(section) == {}:
