@@ -11,23 +11,27 @@ from pathlib import Path
 _LIBRARIES = (f"{sysconfig.get_path('stdlib')}/", f"{Path(__file__).parents[1]}/")
 
 
-def sources_from(file: Path) -> dict[Path, bytes]:
-    """Read a file, and all of the user's files that it imports directly or through others."""
-    sources, waiting = {}, [file]
-    while waiting:
-        if (file := waiting.pop().resolve()) not in sources:
-            sources[file] = file.read_bytes()
-            waiting += imported_by(_imports_in(sources[file]), file)
-    return sources
+def sources_by_file(file: Path) -> dict[Path, dict[Path, bytes]]:
+    """For a file and each of the user's that it leads to, read all that this one leads to."""
+    text_of = functools.cache(Path.read_bytes)
 
+    @functools.cache
+    def imports_of(importer: Path) -> list[Path]:
+        try:
+            tree = ast.parse(text_of(importer))
+        except (SyntaxError, ValueError):  # Importing it will say what is wrong.
+            return []
+        return [each.resolve() for each in imported_by(tree, importer)]
 
-@functools.lru_cache(1024)
-def _imports_in(source: bytes) -> ast.Module:
-    imports: list[ast.stmt] = []
-    with contextlib.suppress(SyntaxError, ValueError):  # Importing it will say what is wrong.
-        nodes = ast.walk(ast.parse(source))
-        imports += (x for x in nodes if isinstance(x, ast.Import | ast.ImportFrom))
-    return ast.Module(imports, [])
+    def sources_from(first: Path) -> dict[Path, bytes]:
+        sources, waiting = {}, [first]
+        while waiting:
+            if (each := waiting.pop()) not in sources:
+                sources[each] = text_of(each)
+                waiting += imports_of(each)
+        return sources
+
+    return {each: sources_from(each) for each in sources_from(file.resolve())}
 
 
 def is_the_users(path: str) -> bool:

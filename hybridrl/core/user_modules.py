@@ -8,6 +8,7 @@ import hashlib
 import importlib.util
 import pkgutil
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from importlib import machinery
 from pathlib import Path
@@ -15,7 +16,7 @@ from types import CodeType, ModuleType
 
 import cloudpickle
 
-from hybridrl.core.import_graph import is_the_users, sources_from
+from hybridrl.core.import_graph import is_the_users, sources_by_file
 
 FILE_MODULE_PREFIX = "hybridrl_user_"
 _folders: list[str] = []
@@ -104,18 +105,27 @@ def _reload_edited(file: Path) -> None:
 
     A notebook may hold these modules too, so they stay the same objects.
     """
-    now = {each: sources_from(each) for each in sources_from(file)}
+    now, imported = sources_by_file(file), _imported_modules()
     stale = {each for each, sources in now.items() if _sources.setdefault(each, sources) != sources}
     # A file has more sources than those that it imports, and so comes after them.
     for each in sorted(stale, key=lambda each: len(now[each])):
-        for name, module in list(sys.modules.items()):
-            spec = getattr(module, "__dict__", {}).get("__spec__")
-            if spec and spec.name == name and spec.origin and Path(spec.origin).resolve() == each:
-                if name.startswith(FILE_MODULE_PREFIX):
-                    del sys.modules[name]
-                else:
-                    importlib.reload(module)
+        for module in imported[each]:
+            if module.__name__.startswith(FILE_MODULE_PREFIX):
+                del sys.modules[module.__name__]
+            else:
+                importlib.reload(module)
     _sources.update(now)
+
+
+def _imported_modules() -> dict[Path, list[ModuleType]]:
+    """List this process's modules by their file, without the running script."""
+    imported = defaultdict(list)
+    for name, module in list(sys.modules.items()):
+        spec = getattr(module, "__dict__", {}).get("__spec__")
+        origin = spec.origin if spec and spec.name == name else None
+        if origin and (name.startswith(FILE_MODULE_PREFIX) or is_the_users(origin)):
+            imported[Path(origin).resolve()].append(module)
+    return imported
 
 
 @contextlib.contextmanager

@@ -185,7 +185,7 @@ class Recipe(Section):
     @classmethod
     def amended(cls, file: str | Path, *layers: Any) -> Self:
         """Like `load`, but without the keys of `file` that mean nothing to a new algorithm."""
-        values = loading.merge(*_mappings_in([file]))
+        values = loading.merge(read_recipe(file))
         before, now = StoredRecipe.load(values), StoredRecipe.load(values, *layers)
         dropped = [(section, name) for section, name, _ in _irrelevant_keys(now)]
         if before.is_supervised != now.is_supervised:  # SFT's rate is 20 times that of RL.
