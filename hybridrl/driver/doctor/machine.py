@@ -50,6 +50,7 @@ def versions() -> str:
 
 
 def gpus() -> str:
+    from hybridrl.backends.compiling import move_cuda_cache
     from hybridrl.backends.selection import ENGINES
     from hybridrl.core.devices import check_driver
     from hybridrl.driver.planning import local_hardware
@@ -57,6 +58,7 @@ def gpus() -> str:
     hardware = local_hardware()
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if hardware.kind == "cuda":
+        move_cuda_cache()
         check_driver()
         dtype = "bfloat16" if hardware.bfloat16 else "float16"
         found = f"{hardware.count} of {hardware.device_bytes / 2**30:.0f} GiB, computing in {dtype}"
