@@ -32,6 +32,7 @@ class Scripted(contextlib.ExitStack):
     def __init__(self, *script, template="qwen3", context=4000, calls=20, wait_s=0, **data):
         super().__init__()
         self.script, self.wait_s, self.sampled = list(script), wait_s, []
+        self.holds_replies = False
         self.words, stops = stand_in(template)
         recipe = Recipe.load({"data": data})
         self.chat = AgentChat(self.words, recipe.data, recipe.environment, stops, len(self.words))
@@ -87,6 +88,8 @@ class Scripted(contextlib.ExitStack):
             if any(x in self.words.decode(tokens[:end]) for x in turn.stop_strings):
                 tokens = tokens[:end]
                 break
+        while self.holds_replies:
+            await asyncio.sleep(0.01)
         await asyncio.sleep(self.wait_s)
         self.sampled.append((turn.episode.tokens.tolist(), tokens[:limit]))
         turn.episode.add_sampled(tokens[:limit], [-1.0] * len(tokens[:limit]), 0)

@@ -312,9 +312,11 @@ def test_a_retry_of_a_reply_that_was_lost_on_its_way_gets_it_again():
 
 def test_a_reply_that_nobody_waited_for_is_not_trained():
     with Scripted("lost", "kept", wait_s=0.2) as endpoint:
+        endpoint.holds_replies = True
         with pytest.raises(openai.APITimeoutError):
             hasty = endpoint.openai.with_options(timeout=0.05, max_retries=0)
             hasty.chat.completions.create(model="x", messages=[user("a")])
+        endpoint.holds_replies = False
         endpoint.ask([user("b")])
         assert [each["text"] for each in endpoint.episode.calls] == ["kept"]
 
