@@ -6,16 +6,19 @@ A run records the hash of these files, so it must never execute another version 
 import contextlib
 import hashlib
 import importlib.util
+import os
 import pkgutil
+import struct
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import machinery
 from pathlib import Path
 from types import CodeType, ModuleType
 
 import cloudpickle
 
+from hybridrl.core.errors import InputError
 from hybridrl.core.import_graph import is_the_users, sources_by_file
 
 FILE_MODULE_PREFIX = "hybridrl_user_"
@@ -32,8 +35,13 @@ _of_the_command: dict[Path | str, ModuleType] | None = None
 class _SourceLoader(machinery.SourceFileLoader):
     """Ignores cached bytecode, which outlives an edit that keeps the file's size and second."""
 
+    digest: bytes | None = None
+    """Of the text that it compiled."""
+
     def get_code(self, fullname: str) -> CodeType:
-        return self.source_to_code(self.get_data(self.path), self.path)
+        source = self.get_data(self.path)
+        self.digest = hashlib.sha256(source).digest()
+        return self.source_to_code(source, self.path)
 
 
 class _SourceFinder(machinery.FileFinder):
@@ -107,6 +115,8 @@ def _reload_edited(file: Path) -> None:
     """
     now, imported = sources_by_file(file), _imported_modules()
     stale = {each for each, sources in now.items() if _sources.setdefault(each, sources) != sources}
+    edited = {each for each in now if any(map(_predates_an_edit, imported[each]))}
+    stale |= {each for each, sources in now.items() if edited & sources.keys()}
     # A file has more sources than those that it imports, and so comes after them.
     for each in sorted(stale, key=lambda each: len(now[each])):
         for module in imported[each]:
@@ -115,6 +125,36 @@ def _reload_edited(file: Path) -> None:
             else:
                 importlib.reload(module)
     _sources.update(now)
+
+
+def check_up_to_date(files: Iterable[Path]) -> None:
+    """Refuse code from a module that the user has imported, and has edited since."""
+    if "IPython.extensions.autoreload" in sys.modules:  # It patches modules without a new import.
+        return
+    imported = _imported_modules()
+    for file in files:
+        for module in filter(_predates_an_edit, imported[file]):
+            raise InputError(
+                f"{file} has been edited since this process imported it. Call "
+                f"importlib.reload({module.__name__}) and pass its code again, or restart Python."
+            )
+
+
+def _predates_an_edit(module: ModuleType) -> bool:
+    """Go by what our loader compiled, or else by the bytecode that Python's wrote on import."""
+    spec = module.__spec__
+    assert spec and spec.origin
+    if spec.name.startswith(FILE_MODULE_PREFIX):  # An edit gives the file another module.
+        return False
+    file = Path(spec.origin)
+    if isinstance(spec.loader, _SourceLoader):
+        return spec.loader.digest != hashlib.sha256(file.read_bytes()).digest()
+    cached, found = Path(spec.cached or ""), file.stat()
+    writes = type(spec.loader) is machinery.SourceFileLoader and not sys.dont_write_bytecode
+    if not (writes and cached.is_file() and os.access(cached.parent, os.W_OK)):
+        return False
+    _, by_hash, *stamp = struct.unpack_from("<4I", cached.read_bytes())  # PEP 552
+    return not by_hash and stamp != [int(found.st_mtime) % 2**32, found.st_size % 2**32]
 
 
 def _imported_modules() -> dict[Path, list[ModuleType]]:

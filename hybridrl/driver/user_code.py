@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from hybridrl.core import plugins
+from hybridrl.core import plugins, user_modules
 from hybridrl.core.config import secrets
 from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.import_graph import imported_by, is_the_users
@@ -59,7 +59,9 @@ class UserCode:
 
     @classmethod
     def of(cls, recipe: Recipe, own_loop: Callable[..., None] | None = None) -> Self:
-        return cls([*scoring_code(recipe), *training_code(recipe), own_loop])
+        code = cls([*scoring_code(recipe), *training_code(recipe), own_loop])
+        user_modules.check_up_to_date(code._files)
+        return code
 
     def __init__(self, targets: list[Any]) -> None:
         self.hashes: dict[str, str] = {}

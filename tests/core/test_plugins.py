@@ -11,7 +11,9 @@ import cloudpickle
 import pytest
 
 from hybridrl.core import plugins
+from hybridrl.core.config.recipe import Recipe
 from hybridrl.core.errors import InputError
+from hybridrl.driver.user_code import UserCode
 
 
 @pytest.mark.parametrize("name", ["sub/mine.py:score", "sub.own:score"])
@@ -119,3 +121,21 @@ def test_a_copy_of_the_code_has_its_own_helper_and_not_the_working_directorys(tm
     assert sys.modules["helper"] is helper
     worker = "from hybridrl.core.plugins import resolve; print(resolve('copy/late.py:f', '')())"
     assert subprocess.check_output([sys.executable, "-c", worker]) == b"2\n"
+
+
+@pytest.mark.parametrize("has_run_before", [False, True])
+def test_a_module_that_the_notebook_imported_and_then_edited_never_runs_as_it_was(
+    tmp_path, notebook, monkeypatch, has_run_before
+):
+    monkeypatch.setattr(sys, "dont_write_bytecode", has_run_before)
+    if has_run_before:
+        at_a_new_command("math:pi")
+    (tmp_path / "low.py").write_text("VALUE = 1")
+    (tmp_path / "own.py").write_text("from low import VALUE\ndef f(response): return VALUE")
+    own = importlib.import_module("own")
+    UserCode.of(Recipe(reward=own.f))
+    (tmp_path / "low.py").write_text("VALUE = 22")
+    with pytest.raises(InputError, match=r"low.py has been edited .* importlib.reload\(low\)"):
+        UserCode.of(Recipe(reward=own.f))
+    assert at_a_new_command("own:f")("") == 22
+    assert "22" in UserCode.of(Recipe(reward=own.f)).copies()["low.py"]
